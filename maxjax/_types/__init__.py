@@ -1,0 +1,1 @@
+"""Descriptions of tensors, without data: dims, shapes, devices, layouts and types."""

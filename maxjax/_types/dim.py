@@ -1,0 +1,194 @@
+"""The size of one axis: a number, a name, or an expression over names."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from maxjax._types import polynomial
+from maxjax._types.polynomial import Polynomial
+from maxjax.errors import ArgumentError, UsageError
+
+
+def _arithmetic(
+    on_terms: Callable[[Polynomial, Polynomial], Polynomial] | None,
+    on_numbers: Callable[[Any, Any], Any],
+) -> tuple[Callable[[Dim, Any], Any], Callable[[Dim, Any], Any]]:
+    """Makes an operator and its reflection. What is no size, like `dim / 2`, is a number."""
+
+    def apply(lhs: Any, rhs: Any) -> Any:
+        if not all(isinstance(v, Dim | int | float | str | np.number) for v in (lhs, rhs)):
+            return NotImplemented
+        if on_terms is None or any(isinstance(v, float | np.floating) for v in (lhs, rhs)):
+            return on_numbers(*(int(v) if isinstance(v, Dim) else v for v in (lhs, rhs)))
+        return _from_terms(on_terms(Dim(lhs)._terms, Dim(rhs)._terms))
+
+    return apply, lambda self, other: apply(other, self)
+
+
+def _ordering(compare: Callable[[Any, Any], bool]) -> Callable[[Dim, Any], bool]:
+    def apply(self: Dim, other: Any) -> bool:
+        if not isinstance(other, Dim | int | float | np.number):
+            return NotImplemented
+        return compare(int(self), int(other) if isinstance(other, Dim) else other)
+
+    return apply
+
+
+class Dim:
+    """The size of an axis: static for an int, symbolic for a name, algebraic for an expression.
+
+    Dims are immutable, equal the int or name that they came from, and compare in a canonical
+    form. Only a static dim has an integer value and an order.
+
+    Example:
+        >>> from maxjax.graph import Dim
+        >>> Dim("n") + 1, (Dim("n") * 6) // 3 == Dim("n") + "n"
+        (Dim('n') + Dim(1), True)
+    """
+
+    __slots__ = ("_terms",)
+    __array_ufunc__ = None  # so that `np.int64(2) * dim` is a Dim
+    _terms: Polynomial
+
+    def __new__(cls, value: DimLike) -> Dim:
+        if isinstance(value, Dim):
+            return value
+        if isinstance(value, str):
+            if not value.isidentifier():
+                raise ArgumentError(f"the name of a dim must be an identifier, got {value!r}.")
+            return _from_terms(polynomial.variable(value))
+        try:
+            size = operator.index(value)
+        except TypeError:
+            raise UsageError(f"a size must be an int, a name or a Dim, got {value!r}.") from None
+        if not -(2**63) <= size < 2**63:
+            raise ArgumentError(f"a size must fit int64, got {size}.")
+        dim = object.__new__(StaticDim)
+        dim._terms = polynomial.constant(size)
+        return dim
+
+    @property
+    def parameters(self) -> Iterator[SymbolicDim]:
+        """The symbolic dims that this one depends on."""
+        return map(SymbolicDim, dict.fromkeys(polynomial.names(self._terms)))
+
+    __add__, __radd__ = _arithmetic(polynomial.add, operator.add)
+    __sub__, __rsub__ = _arithmetic(polynomial.subtract, operator.sub)
+    __mul__, __rmul__ = _arithmetic(polynomial.multiply, operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(polynomial.floor_divide, operator.floordiv)
+    __mod__, __rmod__ = _arithmetic(polynomial.modulo, operator.mod)
+    __truediv__, __rtruediv__ = _arithmetic(None, operator.truediv)
+    __pow__, __rpow__ = _arithmetic(None, operator.pow)
+    __lt__, __le__ = _ordering(operator.lt), _ordering(operator.le)
+    __gt__, __ge__ = _ordering(operator.gt), _ordering(operator.ge)
+
+    def __neg__(self) -> Dim:
+        return 0 - self
+
+    def __index__(self) -> int:
+        raise UsageError(
+            f"the dim {self} has no value until the graph runs.\n"
+            "Pass the Dim itself: ops take one as a size, and as an integer operand."
+        )
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Dim):
+            return self._terms == other._terms
+        if isinstance(other, int | str | np.integer):
+            return bool(self._plain() == other)
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._plain())
+
+    def _plain(self) -> object:
+        """What this dim equals and hashes as."""
+        return self._terms
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _from_terms, (self._terms,)
+
+    def __str__(self) -> str:
+        return polynomial.render(self._terms, str)
+
+    def __repr__(self) -> str:
+        return polynomial.render(self._terms, lambda atom: f"Dim({atom!r})")
+
+
+class StaticDim(Dim):
+    """A size that is known."""
+
+    __slots__ = ()
+
+    def __index__(self) -> int:
+        return self._terms[0][1] if self._terms else 0
+
+    _plain = __index__
+
+    @property
+    def dim(self) -> int:
+        """The size."""
+        return int(self)
+
+    def __bool__(self) -> bool:
+        return bool(self._terms)
+
+    def __format__(self, spec: str) -> str:
+        return format(int(self), spec)
+
+    def __repr__(self) -> str:
+        return f"Dim({int(self)})"
+
+
+class SymbolicDim(Dim):
+    """A size that has a name, and a value only when a model runs."""
+
+    __slots__ = ()
+
+    @property
+    def name(self) -> str:
+        """The name."""
+        return str(self._plain())
+
+    def _plain(self) -> object:
+        return self._terms[0][0][0]
+
+    def __new__(cls, value: DimLike) -> SymbolicDim:
+        dim = Dim(value)
+        if not isinstance(dim, SymbolicDim):
+            raise UsageError(f"a SymbolicDim needs a name, got {value!r}.")
+        return dim
+
+
+class AlgebraicDim(Dim):
+    """A size that is computed from named ones."""
+
+    __slots__ = ()
+
+
+DimLike: TypeAlias = int | str | Dim | np.integer
+
+
+def _from_terms(terms: Polynomial) -> Dim:
+    size = polynomial.as_constant(terms)
+    if size is not None:
+        return Dim(size)
+    is_name = isinstance(polynomial.as_factor(terms), str)
+    dim: Dim = object.__new__(SymbolicDim if is_name else AlgebraicDim)
+    dim._terms = terms
+    return dim
+
+
+def names_in(sizes: Iterable[object]) -> list[str]:
+    """Returns the names that the dims among `sizes` depend on, each once."""
+    found = (n for size in sizes if isinstance(size, Dim) for n in polynomial.names(size._terms))
+    return list(dict.fromkeys(found))
+
+
+def evaluate(size: Any, values: Mapping[str, Any]) -> Any:
+    """Returns the value of a dim, given those of its names. A plain size is returned as it is."""
+    return polynomial.evaluate(size._terms, values.__getitem__) if isinstance(size, Dim) else size

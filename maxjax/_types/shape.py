@@ -1,0 +1,49 @@
+"""The sizes of all of a tensor's axes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import TypeAlias
+
+from maxjax._types.dim import Dim, DimLike, StaticDim, SymbolicDim, names_in
+from maxjax.errors import UsageError
+
+ShapeLike: TypeAlias = Iterable[DimLike]
+
+
+class Shape(list[Dim]):
+    """A list of dims. It equals a list of the same ints and names.
+
+    Example:
+        >>> from maxjax.graph import Shape
+        >>> shape = Shape(["batch", 4])
+        >>> print(shape, shape.static_dims, shape == ["batch", 4])
+        [batch, 4] [4] True
+    """
+
+    def __init__(self, dims: ShapeLike = ()) -> None:
+        if isinstance(dims, str) or not isinstance(dims, Iterable):
+            raise UsageError(f"a shape must be a sequence of sizes, such as [{dims!r}].")
+        super().__init__(map(Dim, dims))
+
+    @property
+    def rank(self) -> int:
+        """The number of axes."""
+        return len(self)
+
+    @property
+    def static_dims(self) -> list[int]:
+        """The sizes of the static axes only."""
+        return [int(dim) for dim in self if isinstance(dim, StaticDim)]
+
+    @property
+    def parameters(self) -> Iterator[SymbolicDim]:
+        """The symbolic dims that the shape depends on."""
+        return map(SymbolicDim, names_in(self))
+
+    def is_static(self) -> bool:
+        """Whether every size is known."""
+        return not names_in(self)
+
+    def __str__(self) -> str:
+        return f"[{', '.join(map(str, self))}]"

@@ -1,0 +1,62 @@
+"""The errors that maxjax raises. Each is also the built-in class that MAX raises."""
+
+__all__ = [
+    "ArgumentError",
+    "CompileError",
+    "DTypeError",
+    "DeviceError",
+    "MaxjaxError",
+    "MissingWeightError",
+    "NoGraphError",
+    "OutOfRangeError",
+    "ShapeError",
+    "UsageError",
+]
+
+
+class MaxjaxError(Exception):
+    """The base of every error that maxjax raises."""
+
+    _op: str | None = None
+    _operands: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        first, *advice = Exception.__str__(self).split("\n")
+        heading = f"{self._op}: {first}" if self._op else first
+        return "\n".join([heading, *self._operands, *advice])
+
+
+class ArgumentError(MaxjaxError, ValueError):
+    """An argument has a value that the call cannot take."""
+
+
+class ShapeError(ArgumentError):
+    """A shape or size does not fit."""
+
+
+class DTypeError(ArgumentError, TypeError):
+    """A dtype does not fit."""
+
+
+class OutOfRangeError(ArgumentError, IndexError):
+    """An axis or an index is out of range."""
+
+
+class DeviceError(ArgumentError):
+    """A device is absent or repeated, or operands are on different devices."""
+
+
+class MissingWeightError(ArgumentError, KeyError):
+    """A weight was not supplied."""
+
+
+class NoGraphError(ArgumentError, LookupError):
+    """The call needs a current `Graph`, and there is none."""
+
+
+class UsageError(MaxjaxError, TypeError):
+    """An argument is the wrong kind of object, or the call has no meaning where it is made."""
+
+
+class CompileError(MaxjaxError, RuntimeError):
+    """A graph cannot be compiled or saved, or a size is asked for before it is known."""
