@@ -1,0 +1,230 @@
+"""Ops that make a tensor from numbers: constants and evenly spaced values."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax._types.defaults import resolve_dtype
+from maxjax.dtype import DType
+from maxjax.errors import ArgumentError, ShapeError, UsageError
+from maxjax.ops import _ranges
+from maxjax.ops._define import Spec, composite, op, op_with, settle_size
+from maxjax.ops._dtypes import check_real, index_dtype, is_complex, is_integer, widest
+from maxjax.ops._faults import require
+from maxjax.ops._numbers import as_element, as_number
+from maxjax.ops._roles import DeviceLike, DTypeLike, Exact, Size, Sizes
+from maxjax.ops._shapes import check_rank, is_static, is_tensor
+from maxjax.ops._sizes import check_broadcasts_to, check_not_negative, may_equal
+
+
+@composite
+def full(
+    shape: Sizes, value: Any, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+) -> Array:
+    """Returns a tensor that holds `value` everywhere, in the default dtype unless one is given.
+
+    Raises:
+        ValueError: If `value` is an integer that the dtype cannot hold.
+
+    Example:
+        >>> F.full([2], 7, dtype=DType.int8).tolist()
+        [7, 7]
+    """
+    dtype = resolve_dtype(dtype, device)
+    return _full(shape, as_element("value", value, dtype), dtype, device)
+
+
+@composite
+def zeros(
+    shape: Sizes, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+) -> Array:
+    """Returns a tensor of zeros, in the default dtype unless one is given.
+
+    Example:
+        >>> F.zeros([2]).tolist()
+        [0.0, 0.0]
+    """
+    return _full(shape, 0, resolve_dtype(dtype, device), device)
+
+
+@composite
+def ones(
+    shape: Sizes, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+) -> Array:
+    """Returns a tensor of ones, in the default dtype unless one is given.
+
+    Example:
+        >>> F.ones([2]).tolist()
+        [1.0, 1.0]
+    """
+    return _full(shape, 1, resolve_dtype(dtype, device), device)
+
+
+@composite
+def full_like(input: Any, value: Any) -> Array:
+    """Returns `value` everywhere, in the shape, dtype and device of a tensor, array or type.
+
+    Example:
+        >>> F.full_like(jnp.array([1, 2]), 7).tolist()
+        [7, 7]
+    """
+    if not (hasattr(input, "shape") and hasattr(input, "dtype")):
+        raise UsageError(
+            f"input must be a tensor, an array or a TensorType, got {type(input).__name__}.\n"
+            "F.full, F.zeros and F.ones take a shape."
+        )
+    dtype = DType(input.dtype)
+    value = as_element("value", value, dtype)
+    if isinstance(input, jax.Array) or hasattr(input, "__array__"):
+        return _full_like(input, value)
+    return _full(input.shape, value, dtype, getattr(input, "device", None))
+
+
+@composite
+def zeros_like(input: Any) -> Array:
+    """Returns zeros in the shape, dtype and device of a tensor, array or type.
+
+    Example:
+        >>> F.zeros_like(jnp.array([1, 2])).tolist()
+        [0, 0]
+    """
+    return full_like(input, 0)
+
+
+@composite
+def ones_like(input: Any) -> Array:
+    """Returns ones in the shape, dtype and device of a tensor, array or type.
+
+    Example:
+        >>> F.ones_like(jnp.array([1, 2])).tolist()
+        [1, 1]
+    """
+    return full_like(input, 1)
+
+
+def _filled(shape: tuple[Any, ...], value: Array, dtype: Any) -> Array:
+    check_not_negative(shape=shape)
+    check_broadcasts_to(shape, value=value)
+    if not is_complex(dtype):
+        check_real(value=value)
+    return jnp.broadcast_to(value.astype(dtype), shape)
+
+
+@op
+def _full(shape: Sizes, value: Exact, dtype: DTypeLike, device: DeviceLike) -> Array:
+    return _filled(shape, value, dtype)
+
+
+@op
+def _full_like(input: Exact, value: Exact) -> Array:
+    return _filled(input.shape, value, input.dtype)
+
+
+@composite
+def arange(
+    start: Any,
+    stop: Any,
+    step: Any = 1,
+    out_dim: Size | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+) -> Array:
+    """Returns `start`, `start + step` and so on, up to but not including `stop`.
+
+    The length is NumPy's: `ceil((stop - start) / step)`, or 0. The bounds are numbers, dims or
+    rank-0 tensors. Whatever they are, the dtype is the default one unless one is given.
+
+    Args:
+        out_dim: The length, or a name for it. Bounds that are tensors need it.
+
+    Example:
+        >>> F.arange(0, 7, 3, dtype=DType.int32).tolist()
+        [0, 3, 6]
+    """
+    dtype = resolve_dtype(dtype, device)
+    start, stop, step = as_number("start", start), as_number("stop", stop), as_number("step", step)
+    if not is_tensor(step) and step == 0:
+        raise ArgumentError("step must not be 0.")
+    length = _ranges.known_length(start, stop, step)
+    if length is None:
+        if out_dim is None:
+            raise ArgumentError(
+                "the length depends on the values of the bounds, so out_dim must give or name it."
+                '\nPass, say, out_dim="steps".'
+            )
+        out_dim = settle_size("out_dim", out_dim, lambda: _arange_length(start, stop, step))
+        return _arange_between(start, stop, step, out_dim, dtype, device)
+    out_dim = length if out_dim is None else settle_size("out_dim", out_dim, lambda: length)
+    if is_static(length):
+        start, step = _ranges.as_elements(start, step, length, dtype)
+    return _arange(start, step, length, out_dim, dtype, device)
+
+
+def _arange_rule(start: Any, step: Any, length: Any, out_dim: Any, dtype: Any, device: Any) -> Spec:
+    check_not_negative(**{"the length (stop - start) / step": length})
+    if not may_equal(length, out_dim):
+        raise ShapeError(f"out_dim is {out_dim}, but the range has {length} elements.")
+    return Spec((out_dim,), dtype)
+
+
+@op_with(rule=_arange_rule)
+def _arange(
+    start: Exact, step: Exact, length: Size, out_dim: Size, dtype: DTypeLike, device: DeviceLike
+) -> Array:
+    _arange_rule(start, step, length, out_dim, dtype, device)
+    return _ranges.progression(start, step, out_dim, dtype)
+
+
+@op_with(name="arange")
+def _arange_length(start: Exact, stop: Exact, step: Exact) -> Array:
+    return _ranges.measured_length(start, stop, step)
+
+
+@op_with(name="arange")
+def _arange_between(
+    start: Exact, stop: Exact, step: Exact, out_dim: Size, dtype: DTypeLike, device: DeviceLike
+) -> Array:
+    check_not_negative(out_dim=out_dim)
+    length = _ranges.measured_length(start, stop, step)
+    message = f"out_dim is {out_dim}, but the range has {{}} elements."
+    require(length == out_dim, message, length, ShapeError)
+    return _ranges.progression(start, step, out_dim, dtype)
+
+
+@composite
+def linspace(
+    start: Any,
+    stop: Any,
+    num: Size,
+    *,
+    dtype: DTypeLike = DType.float32,
+    device: DeviceLike | None = None,
+) -> Array:
+    """Returns `num` evenly spaced values from `start` to `stop`, both included.
+
+    The bounds are numbers or rank-0 tensors. An integer dtype rounds the values down.
+
+    Example:
+        >>> F.linspace(0, 1, 5).tolist()
+        [0.0, 0.25, 0.5, 0.75, 1.0]
+    """
+    return _linspace(start, stop, num, resolve_dtype(dtype, device), device)
+
+
+@op
+def _linspace(start: Exact, stop: Exact, num: Size, dtype: DTypeLike, device: DeviceLike) -> Array:
+    check_rank(0, start=start, stop=stop)
+    check_not_negative(num=num)
+    if not is_complex(dtype):
+        check_real(start=start, stop=stop)
+    wide = widest(jnp.complex128 if is_complex(dtype) else jnp.float64)
+    start, stop = start.astype(wide), stop.astype(wide)
+    index = lax.iota(index_dtype(), num)
+    # XLA would multiply by the reciprocal of a constant, which makes whole steps inexact.
+    steps = lax.optimization_barrier(jnp.maximum(jnp.asarray(num) - 1, 1))
+    values = start + index.astype(wide) * ((stop - start) / steps.astype(wide))
+    values = jnp.where(index == steps, stop, values)
+    return (jnp.floor(values) if is_integer(dtype) else values).astype(dtype)

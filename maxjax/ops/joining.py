@@ -1,0 +1,149 @@
+"""Ops that join tensors along an axis, and cut them apart."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from maxjax._types.dim import Dim
+from maxjax.errors import ArgumentError, ShapeError, UsageError
+from maxjax.ops._define import Spec, composite, op, op_with
+from maxjax.ops._dtypes import promote
+from maxjax.ops._roles import Operand, Operands, Sizes
+from maxjax.ops._shapes import check_axis, is_static, show
+from maxjax.ops._sizes import check_not_negative, may_equal, rebind_advice, with_size
+
+
+def _check_alike(argument: str, parts: Sequence[Array], free_axis: int | None = None) -> None:
+    first = parts[0].shape
+    for index, part in enumerate(parts):
+        pairs = enumerate(zip(first, part.shape, strict=False))
+        unequal = [
+            size for axis, (a, b) in pairs if axis != free_axis and a != b for size in (a, b)
+        ]
+        if unequal or part.ndim != len(first):
+            apart = "" if free_axis is None else f" apart from axis {free_axis}"
+            raise ShapeError(
+                f"{argument} must have one shape{apart}, but item 0 is {show(first)} "
+                f"and item {index} is {show(part.shape)}.{rebind_advice(*unequal)}"
+            )
+
+
+@op
+def concat(original_vals: Operands, axis: int = 0) -> Array:
+    """Joins tensors along an axis that they have, in their promoted dtype.
+
+    Example:
+        >>> F.concat([jnp.array([1, 2]), jnp.array([3])]).tolist()
+        [1, 2, 3]
+    """
+    if not original_vals:
+        raise ArgumentError("original_vals must hold at least one tensor.")
+    axis = check_axis(axis, original_vals[0].ndim)
+    _check_alike("original_vals", original_vals, axis)
+    return jnp.concatenate(promote(*original_vals), axis)
+
+
+@op
+def stack(values: Operands, axis: int = 0) -> Array:
+    """Joins tensors of one shape along a new axis, in their promoted dtype.
+
+    Example:
+        >>> F.stack([jnp.array([1, 2]), jnp.array([3, 4])], axis=1).tolist()
+        [[1, 3], [2, 4]]
+    """
+    if not values:
+        raise ArgumentError("values must hold at least one tensor.")
+    axis = check_axis(axis, values[0].ndim + 1)
+    _check_alike("values", values)
+    return jnp.stack(promote(*values), axis)
+
+
+@composite
+def split(x: Operand, split_size_or_sections: Any, axis: int = 0) -> list[Array]:
+    """Cuts `x` along an axis into a list of parts.
+
+    Args:
+        split_size_or_sections: The size of every part, the last being shorter if it has to be;
+            the axis must then be static. Or a list of sizes that add up to the axis.
+
+    Example:
+        >>> [part.tolist() for part in F.split(jnp.arange(5), 2)]
+        [[0, 1], [2, 3], [4]]
+    """
+    if isinstance(split_size_or_sections, int | np.integer | Dim):
+        return _split_by_size(x, split_size_or_sections, axis)
+    return _split(x, split_size_or_sections, axis)
+
+
+def _cut(x: Array, sizes: Sequence[Any], axis: int) -> list[Array]:
+    if sizes and all(map(is_static, (*sizes, x.shape[axis]))):
+        return list(lax.split(x, sizes, axis))  # its gradient is one concatenation
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [lax.slice_in_dim(x, start, stop, axis=axis) for start, stop in bounds]
+
+
+@op_with(name="split")
+def _split_by_size(x: Operand, split_size_or_sections: int, axis: int) -> list[Array]:
+    axis, size = check_axis(axis, x.ndim), split_size_or_sections
+    total = x.shape[axis]
+    if not is_static(total):
+        raise UsageError(
+            f"axis {axis} is not static, so the number of parts is unknown.\n"
+            "List the sizes of the parts, or use F.chunk."
+        )
+    if size <= 0:
+        raise ArgumentError(f"split_size_or_sections must be positive, got {size}.")
+    return _cut(x, [min(size, total - start) for start in range(0, total, size)], axis)
+
+
+def _split_rule(x: Any, split_size_or_sections: tuple[Any, ...], axis: int) -> list[Spec]:
+    axis, sizes = check_axis(axis, x.ndim), split_size_or_sections
+    check_not_negative(split_size_or_sections=sizes)
+    if not may_equal(sum(sizes), x.shape[axis]):
+        raise ShapeError(
+            f"split_size_or_sections {show(sizes)} adds up to {sum(sizes)}, "
+            f"but axis {axis} has size {x.shape[axis]}.\n"
+            "List the sizes of the parts, not the places to cut."
+        )
+    return [Spec(with_size(x.shape, axis, size), x.dtype) for size in sizes]
+
+
+@op_with(rule=_split_rule)
+def _split(x: Operand, split_size_or_sections: Sizes, axis: int) -> list[Array]:
+    _split_rule(x, split_size_or_sections, axis)
+    return _cut(x, split_size_or_sections, axis % x.ndim)
+
+
+def _chunk_rule(x: Any, chunks: int, axis: int = 0) -> list[Spec]:
+    if chunks <= 0:
+        raise ArgumentError(f"chunks must be positive, got {chunks}.")
+    axis = check_axis(axis, x.ndim or 1)
+    if x.ndim == 0:
+        if chunks > 1:
+            raise ShapeError(f"a rank-0 tensor cannot be cut into {chunks} chunks.")
+        return [Spec((), x.dtype)]
+    size = x.shape[axis] // chunks
+    if not may_equal(size * chunks, x.shape[axis]):
+        raise ShapeError(
+            f"axis {axis} of size {x.shape[axis]} does not divide into {chunks} chunks.\n"
+            "F.split allows a shorter last part."
+        )
+    return [Spec(with_size(x.shape, axis, size), x.dtype)] * chunks
+
+
+@op_with(rule=_chunk_rule)
+def chunk(x: Operand, chunks: int, axis: int = 0) -> list[Array]:
+    """Cuts `x` along an axis into a list of exactly `chunks` equal parts.
+
+    Example:
+        >>> [part.tolist() for part in F.chunk(jnp.arange(4), 2)]
+        [[0, 1], [2, 3]]
+    """
+    parts = _chunk_rule(x, chunks, axis)
+    if chunks == 1:
+        return [x]
+    return _cut(x, [part.shape[axis] for part in parts], axis % x.ndim)

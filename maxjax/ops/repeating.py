@@ -1,0 +1,209 @@
+"""Ops that enlarge a tensor with copies of its elements, or with a constant."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from maxjax.errors import ArgumentError, ShapeError
+from maxjax.ops._define import Spec, composite, op, op_with, settle_size
+from maxjax.ops._dtypes import check_integer, check_real, index_dtype, is_complex
+from maxjax.ops._faults import require
+from maxjax.ops._roles import Exact, Operand, Size, Sizes
+from maxjax.ops._shapes import as_size, at_most, check_axis, is_tensor, shape_of, show
+from maxjax.ops._sizes import check_not_negative, may_equal, with_size
+
+
+@op
+def tile(x: Operand, repeats: Sizes) -> Array:
+    """Lays copies of the whole of `x` end to end, `repeats[i]` of them along axis `i`.
+
+    Example:
+        >>> F.tile(jnp.array([[1, 2]]), [2, 2]).tolist()
+        [[1, 2, 1, 2], [1, 2, 1, 2]]
+    """
+    if len(repeats) != x.ndim:
+        raise ShapeError(
+            f"repeats must have a count for each of the {x.ndim} axes, got {show(repeats)}."
+        )
+    check_not_negative(repeats=repeats)
+    return jnp.tile(x, repeats)
+
+
+@composite
+def repeat_interleave(
+    x: Operand, repeats: Any, axis: int | None = None, out_dim: Size | None = None
+) -> Array:
+    """Repeats each element along an axis, with its copies next to it.
+
+    Args:
+        repeats: One count for all positions, or a list or integer tensor with a count for each.
+        axis: None flattens `x` first.
+        out_dim: Gives or names the new size of the axis. A tensor `repeats` needs it.
+
+    Example:
+        >>> F.repeat_interleave(jnp.array([7, 8, 9]), [2, 0, 1]).tolist()
+        [7, 7, 9]
+    """
+    shape, index = _repeated_axis(shape_of(x), axis)
+    if isinstance(repeats, list | tuple | range):
+        repeats = np.array([as_size(count) for count in repeats] or np.empty(0, int))
+    if isinstance(repeats, np.ndarray):
+        _check_counts(repeats, shape[index])
+        check_not_negative(repeats=int(repeats.min(initial=0)))
+        if repeats.size != 1:
+            total = int(repeats.sum())
+            return _repeat_each(x, repeats, axis, _settle_total(out_dim, total))
+        repeats = repeats.item()
+    if not is_tensor(repeats):
+        total = shape[index] * as_size(repeats)
+        return _repeat_all(x, repeats, axis, _settle_total(out_dim, total))
+    if out_dim is None:
+        raise ArgumentError(
+            "repeats is a tensor, so out_dim must give or name the new size.\n"
+            'Pass, say, out_dim="total".'
+        )
+    total = settle_size("out_dim", out_dim, lambda: _total_count(repeats, shape[index]))
+    return _repeat_each(x, repeats, axis, total)
+
+
+def _settle_total(out_dim: Any, total: Any) -> Any:
+    return total if out_dim is None else settle_size("out_dim", out_dim, lambda: total)
+
+
+def _repeated_axis(shape: tuple[Any, ...], axis: Any) -> tuple[tuple[Any, ...], int]:
+    """Returns the shape to repeat, which is flat if there is no axis, and the axis in it."""
+    if axis is None:
+        return (math.prod(shape),), 0
+    return shape, check_axis(axis if type(axis) is int else as_size(axis), len(shape))
+
+
+def _repeat_all_rule(x: Any, repeats: Any, axis: int | None, out_dim: Any) -> Spec:
+    shape, axis = _repeated_axis(x.shape, axis)
+    check_not_negative(repeats=repeats)
+    if not may_equal(out_dim, shape[axis] * repeats):
+        raise ShapeError(f"out_dim is {out_dim}, but the new size is {shape[axis] * repeats}.")
+    return Spec(with_size(shape, axis, out_dim), x.dtype)
+
+
+@op_with(name="repeat_interleave", rule=_repeat_all_rule)
+def _repeat_all(x: Operand, repeats: Size, axis: int | None, out_dim: Size) -> Array:
+    result = _repeat_all_rule(x, repeats, axis, out_dim)
+    shape, axis = _repeated_axis(x.shape, axis)
+    column = jnp.expand_dims(x.reshape(shape), axis + 1)
+    copies = jnp.broadcast_to(column, with_size(column.shape, axis + 1, repeats))
+    return lax.reshape(copies, result.shape)
+
+
+def _check_counts(repeats: Any, size: Any) -> None:
+    check_integer(repeats=repeats)
+    length = math.prod(repeats.shape)
+    if repeats.ndim > 1 or not (length == 1 or may_equal(length, size)):
+        raise ShapeError(
+            f"repeats must hold one count, or one for each of the {size} positions, "
+            f"got shape {show(repeats.shape)}."
+        )
+
+
+def _counts(repeats: Array, size: Any) -> Array:
+    """Returns a count for each of `size` positions."""
+    _check_counts(repeats, size)
+    require(repeats >= 0, "repeats must not be negative, but holds {}.", repeats, ShapeError)
+    return jnp.broadcast_to(jnp.maximum(repeats.astype(index_dtype()), 0), (size,))
+
+
+def _total_count_rule(repeats: Spec, size: Any) -> Spec:
+    _check_counts(repeats, size)
+    return Spec((), index_dtype())
+
+
+@op_with(name="repeat_interleave", rule=_total_count_rule)
+def _total_count(repeats: Exact, size: Size) -> Array:
+    return _counts(repeats, size).sum()
+
+
+def _repeat_each_rule(x: Any, repeats: Any, axis: int | None, out_dim: Any) -> Spec:
+    shape, axis = _repeated_axis(x.shape, axis)
+    _check_counts(repeats, shape[axis])
+    check_not_negative(out_dim=out_dim)
+    if shape[axis] == 0 and not may_equal(out_dim, 0):
+        raise ShapeError(f"out_dim is {out_dim}, but there is nothing to repeat.")
+    return Spec(with_size(shape, axis, out_dim), x.dtype)
+
+
+@op_with(name="repeat_interleave", rule=_repeat_each_rule)
+def _repeat_each(x: Operand, repeats: Exact, axis: int | None, out_dim: Size) -> Array:
+    _repeat_each_rule(x, repeats, axis, out_dim)
+    shape, axis = _repeated_axis(x.shape, axis)
+    counts = _counts(repeats, shape[axis])
+    total = counts.sum()
+    require(
+        total == out_dim, f"out_dim is {out_dim}, but repeats adds up to {{}}.", total, ShapeError
+    )
+    # An element's source is the number of runs of copies that end at or before it.
+    ends = jnp.zeros(out_dim, counts.dtype).at[jnp.cumsum(counts)].add(1, mode="drop")
+    return jnp.take(x.reshape(shape), jnp.cumsum(ends), axis, mode="fill")
+
+
+def _pad_rule(input: Any, paddings: tuple[Any, ...], mode: str, value: Any) -> Spec:
+    if mode not in ("constant", "reflect", "edge"):
+        raise ArgumentError(f'mode must be "constant", "reflect" or "edge", got {mode!r}.')
+    if len(paddings) != 2 * input.ndim:
+        raise ShapeError(
+            f"paddings must hold {2 * input.ndim} widths, got {show(paddings)}.\n"
+            "List them for every axis, the first axis first: [before0, after0, before1, ...]."
+        )
+    check_not_negative(paddings=paddings)
+    if math.prod(value.shape) != 1:
+        raise ShapeError(f"value must be a scalar, got shape {show(value.shape)}.")
+    if not is_complex(input.dtype):
+        check_real(value=value)
+    for index, width in enumerate(paddings):
+        axis, size = index // 2, input.shape[index // 2]
+        if mode == "edge" and width != 0 and not at_most(1, size):
+            raise ShapeError(f"axis {axis} is empty, so it has no edge to repeat.")
+        if mode == "reflect" and width != 0 and not at_most(width + 1, size):
+            raise ShapeError(
+                f"paddings to reflect must be below the size {size} of axis {axis}, got {width}."
+            )
+    sides = zip(paddings[::2], input.shape, paddings[1::2], strict=True)
+    return Spec(tuple(map(sum, sides)), input.dtype)
+
+
+@op_with(rule=_pad_rule)
+def pad(input: Operand, paddings: Sizes, mode: str = "constant", value: Operand = 0) -> Array:
+    """Adds elements at both ends of each axis, and keeps the dtype.
+
+    Args:
+        paddings: `[before0, after0, before1, after1, ...]` for every axis, the first axis first.
+        mode: `"constant"` adds `value`. `"edge"` repeats the border. `"reflect"` mirrors about
+            the border without repeating it, so its widths must be below the size of the axis.
+
+    Example:
+        >>> F.pad(jnp.array([1, 2, 3]), [2, 1], mode="reflect").tolist()
+        [3, 2, 1, 2, 3, 2]
+    """
+    _pad_rule(input, paddings, mode, value)
+    widths = list(zip(paddings[::2], paddings[1::2], strict=True))
+    if mode == "constant":
+        return lax.pad(input, value.reshape(()).astype(input.dtype), [(*w, 0) for w in widths])
+    for axis, (before, after) in enumerate(widths):
+        if before != 0 or after != 0:
+            input = _extend(input, axis, before, after, mode)
+    return input
+
+
+def _extend(x: Array, axis: int, before: Any, after: Any, mode: str) -> Array:
+    def mirrored(start: Any, width: Any) -> Array:
+        return lax.rev(lax.slice_in_dim(x, start, start + width, axis=axis), [axis])
+
+    def repeated(index: Any, width: Any) -> Array:
+        border = lax.slice_in_dim(x, index, index + 1, axis=axis)
+        return jnp.broadcast_to(border, with_size(x.shape, axis, width))
+
+    last = x.shape[axis] - 1
+    if mode == "reflect":
+        return lax.concatenate([mirrored(1, before), x, mirrored(last - after, after)], axis)
+    return lax.concatenate([repeated(0, before), x, repeated(last, after)], axis)
