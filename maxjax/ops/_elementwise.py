@@ -1,0 +1,46 @@
+"""The shape and dtype rules that elementwise ops share.
+
+Operands are passed by keyword, so that errors can name them, and reach `function` in order.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jax import Array
+
+from maxjax.ops._dtypes import as_float, check_real, promote, widened
+from maxjax.ops._shapes import broadcast_shapes
+
+
+def broadcast(**operands: Array) -> list[Array]:
+    """Gives operands one shape."""
+    shape = broadcast_shapes(**{name: x.shape for name, x in operands.items()})
+    return [jnp.broadcast_to(x, shape) for x in operands.values()]
+
+
+def aligned(**operands: Array) -> list[Array]:
+    """Gives operands one shape and one dtype."""
+    return promote(*broadcast(**operands))
+
+
+def in_common_dtype(function: Callable[..., Array], /, **operands: Array) -> Array:
+    """Applies a function of numbers and gives the result the operands' common dtype.
+
+    Bools count as 0 and 1, and a result other than 0 is true. Narrow floats are rounded once.
+    """
+    arrays = aligned(**operands)
+    dtype = arrays[0].dtype
+    numbers = [x.astype(jnp.uint8) if dtype == jnp.bool_ else widened(x) for x in arrays]
+    return function(*numbers).astype(dtype)
+
+
+def float_valued(function: Callable[..., Array], /, **operands: Array) -> Array:
+    """Applies a function of floats or complex numbers. Integers and bools give float32."""
+    arrays = [as_float(x) for x in aligned(**operands)]
+    return function(*map(widened, arrays)).astype(arrays[0].dtype)
+
+
+def real_valued(function: Callable[..., Array], /, **operands: Array) -> Array:
+    """`float_valued`, for a function that is not defined on complex numbers."""
+    check_real(**operands)
+    return float_valued(function, **operands)

@@ -1,0 +1,138 @@
+"""Exponentials, logarithms and roots. Integers give float32."""
+
+import math
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from maxjax.ops._define import op
+from maxjax.ops._dtypes import is_complex
+from maxjax.ops._elementwise import float_valued
+from maxjax.ops._roles import Operand
+
+
+@op
+def exp(x: Operand) -> Array:
+    """Returns e to the power `x`.
+
+    Example:
+        >>> F.exp(jnp.array([-jnp.inf, 0.0, 1.0])).tolist()
+        [0.0, 1.0, 2.7182...]
+    """
+    return float_valued(jnp.exp, x=x)
+
+
+@op
+def expm1(x: Operand) -> Array:
+    """Returns `exp(x) - 1`, without losing digits near 0.
+
+    Example:
+        >>> F.expm1(jnp.array([0.0, 1e-10])).tolist()
+        [0.0, 1.0000...e-10]
+    """
+    return float_valued(jnp.expm1, x=x)
+
+
+@op
+def exp2(x: Operand) -> Array:
+    """Returns 2 to the power `x`.
+
+    Example:
+        >>> F.exp2(jnp.array([-1, 0, 13])).tolist()
+        [0.5, 1.0, 8192.0]
+    """
+    # jnp.exp2 is exp(x * log(2)), which misses whole powers.
+    return float_valued(lambda x: jnp.power(2.0, x), x=x)
+
+
+@op
+def exp10(x: Operand) -> Array:
+    """Returns 10 to the power `x`.
+
+    Example:
+        >>> F.exp10(jnp.array([0, 3])).tolist()
+        [1.0, 1000.0]
+    """
+    return float_valued(lambda x: jnp.power(10.0, x), x=x)
+
+
+@op
+def log(x: Operand) -> Array:
+    """Returns the natural logarithm: -inf at 0, and NaN for a negative real `x`.
+
+    Example:
+        >>> F.log(jnp.array([-1.0, 0.0, 1.0, 2.0])).tolist()
+        [nan, -inf, 0.0, 0.6931...]
+    """
+    return float_valued(jnp.log, x=x)
+
+
+@op
+def log1p(x: Operand) -> Array:
+    """Returns `log(1 + x)`, without losing digits near 0.
+
+    Example:
+        >>> F.log1p(jnp.array([-1.0, 1e-10])).tolist()
+        [-inf, 1.0000...e-10]
+    """
+    return float_valued(jnp.log1p, x=x)
+
+
+@op
+def log2(x: Operand) -> Array:
+    """Returns the logarithm to base 2, which is whole for a power of 2.
+
+    Example:
+        >>> F.log2(jnp.array([0.5, 1.0, 8192.0])).tolist()
+        [-1.0, 0.0, 13.0]
+    """
+    return float_valued(lambda x: _exact_at_powers(jnp.log2, 2.0, x), x=x)
+
+
+@op
+def log10(x: Operand) -> Array:
+    """Returns the logarithm to base 10, which is whole for a power of 10.
+
+    Example:
+        >>> F.log10(jnp.array([0.01, 1.0, 1000.0])).tolist()
+        [-2.0, 0.0, 3.0]
+    """
+    return float_valued(lambda x: _exact_at_powers(jnp.log10, 10.0, x), x=x)
+
+
+@op
+def sqrt(x: Operand) -> Array:
+    """Returns the square root. A negative real `x` gives NaN.
+
+    Example:
+        >>> F.sqrt(jnp.array([-1.0, 0.0, 9.0])).tolist()
+        [nan, 0.0, 3.0]
+    """
+    return float_valued(jnp.sqrt, x=x)
+
+
+@op
+def rsqrt(x: Operand) -> Array:
+    """Returns `1 / sqrt(x)`: inf at 0, and NaN for a negative real `x`.
+
+    Example:
+        >>> F.rsqrt(jnp.array([-1.0, 0.0, 2.0])).tolist()
+        [nan, inf, 0.7071...]
+    """
+    return float_valued(lax.rsqrt, x=x)
+
+
+def _exact_at_powers(logarithm: Callable[[Array], Array], base: float, x: Array) -> Array:
+    """Mends the last digit of a logarithm where it should be whole, for `floor` and `ceil`."""
+    estimate = logarithm(x)
+    if is_complex(x.dtype):
+        return estimate
+    limit = int(math.log(jnp.finfo(x.dtype).max / 2, base)) + 1
+    with np.errstate(over="ignore", under="ignore"):
+        powers = (base ** np.arange(-limit, limit + 1)).astype(x.dtype)
+    whole = jnp.round(estimate)
+    nearest = jnp.take(powers, (whole + limit).astype(jnp.int32), mode="clip")
+    is_power = (x == nearest) & jnp.isfinite(whole)
+    return estimate + lax.stop_gradient(jnp.where(is_power, whole - estimate, 0))

@@ -1,0 +1,157 @@
+"""Circular and hyperbolic functions. Angles are in radians, and integers give float32."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax.ops._define import op
+from maxjax.ops._elementwise import float_valued, real_valued
+from maxjax.ops._roles import Operand
+
+
+@op
+def sin(x: Operand) -> Array:
+    """Returns the sine of angles in radians.
+
+    Example:
+        >>> F.sin(jnp.array([0.0, 1.0])).tolist()
+        [0.0, 0.8414...]
+    """
+    return float_valued(jnp.sin, x=x)
+
+
+@op
+def cos(x: Operand) -> Array:
+    """Returns the cosine of angles in radians.
+
+    Example:
+        >>> F.cos(jnp.array([0.0, 1.0])).tolist()
+        [1.0, 0.5403...]
+    """
+    return float_valued(jnp.cos, x=x)
+
+
+@op
+def tan(x: Operand) -> Array:
+    """Returns the tangent of angles in radians.
+
+    Example:
+        >>> F.tan(jnp.array([0.0, 1.0])).tolist()
+        [0.0, 1.5574...]
+    """
+    return float_valued(jnp.tan, x=x)
+
+
+@op
+def asin(x: Operand) -> Array:
+    """Returns the inverse sine, in [-π/2, π/2]. A real `x` outside [-1, 1] gives NaN.
+
+    Example:
+        >>> F.asin(jnp.array([0.0, 1.0, 2.0])).tolist()
+        [0.0, 1.5707..., nan]
+    """
+    return float_valued(jnp.asin, x=x)
+
+
+@op
+def acos(x: Operand) -> Array:
+    """Returns the inverse cosine, in [0, π]. A real `x` outside [-1, 1] gives NaN.
+
+    Example:
+        >>> F.acos(jnp.array([1.0, -1.0, 2.0])).tolist()
+        [0.0, 3.1415..., nan]
+    """
+    return float_valued(jnp.acos, x=x)
+
+
+@op
+def atan(x: Operand) -> Array:
+    """Returns the inverse tangent, in [-π/2, π/2].
+
+    Example:
+        >>> F.atan(jnp.array([0.0, 1.0])).tolist()
+        [0.0, 0.7853...]
+    """
+    return float_valued(jnp.atan, x=x)
+
+
+@op
+def atan2(y: Operand, x: Operand) -> Array:
+    """Returns the angle of the point (x, y), in [-π, π]. The numerator `y` comes first.
+
+    Example:
+        >>> F.atan2(jnp.array([0.0, 1.0]), -1.0).tolist()
+        [3.1415..., 2.3561...]
+    """
+    return real_valued(jnp.atan2, y=y, x=x)
+
+
+@op
+def sinh(x: Operand) -> Array:
+    """Returns the hyperbolic sine.
+
+    Example:
+        >>> F.sinh(jnp.array([0.0, 1.0])).tolist()
+        [0.0, 1.1752...]
+    """
+    return float_valued(jnp.sinh, x=x)
+
+
+@op
+def cosh(x: Operand) -> Array:
+    """Returns the hyperbolic cosine.
+
+    Example:
+        >>> F.cosh(jnp.array([1.0, -1.0])).tolist()
+        [1.5430..., 1.5430...]
+    """
+    return float_valued(jnp.cosh, x=x)
+
+
+@op
+def tanh(x: Operand) -> Array:
+    """Returns the hyperbolic tangent.
+
+    Example:
+        >>> F.tanh(jnp.array([0.0, 1.0, jnp.inf])).tolist()
+        [0.0, 0.7615..., 1.0]
+    """
+    return float_valued(jnp.tanh, x=x)
+
+
+@op
+def asinh(x: Operand) -> Array:
+    """Returns the inverse hyperbolic sine.
+
+    Example:
+        >>> F.asinh(jnp.array([0.0, 1.0])).tolist()
+        [0.0, 0.8813...]
+    """
+    return float_valued(jnp.asinh, x=x)
+
+
+@op
+def acosh(x: Operand) -> Array:
+    """Returns the inverse hyperbolic cosine. A real `x` below 1 gives NaN.
+
+    Example:
+        >>> F.acosh(jnp.array([0.0, 1.0, 2.0])).tolist()
+        [nan, 0.0, 1.3169...]
+    """
+    return float_valued(_acosh, x=x)
+
+
+@op
+def atanh(x: Operand) -> Array:
+    """Returns the inverse hyperbolic tangent: infinite at ±1, and NaN for a real `x` beyond.
+
+    Example:
+        >>> F.atanh(jnp.array([0.0, 1.0, 2.0])).tolist()
+        [0.0, inf, nan]
+    """
+    return float_valued(jnp.atanh, x=x)
+
+
+# JAX 0.10's slope, rsqrt(x² - 1), has the wrong sign in the left half of the complex plane.
+_acosh = jax.custom_jvp(lax.acosh)
+_acosh.defjvps(lambda tangent, _, x: tangent / (jnp.sqrt(x - 1) * jnp.sqrt(x + 1)))
