@@ -1,0 +1,161 @@
+"""Bands and diagonals. They select and never multiply by a mask, so NaN stays where it is."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax._types.dim import Dim
+from maxjax.errors import ArgumentError, ShapeError
+from maxjax.ops._define import Spec, op, op_with
+from maxjax.ops._dtypes import promote, widened
+from maxjax.ops._reducing import countable
+from maxjax.ops._roles import Operand
+from maxjax.ops._shapes import check_min_rank, is_static, show
+
+
+@op
+def band_part(
+    x: Operand, num_lower: int | None = None, num_upper: int | None = None, exclude: bool = False
+) -> Array:
+    """Keeps a band around the diagonal of the last two axes, and zeroes the rest.
+
+    Args:
+        num_lower: How many diagonals below the main one are in the band. None or -1 means all.
+        num_upper: The same above it.
+        exclude: Zero the band and keep the rest.
+
+    Example:
+        >>> F.band_part(jnp.array([[1, 2], [3, 4]]), num_upper=0).tolist()
+        [[1, 0], [3, 4]]
+    """
+    check_min_rank(2, x=x)
+    row, column = (lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - i) for i in (2, 1))
+    below, above = _band_width(num_lower, "num_lower"), _band_width(num_upper, "num_upper")
+    in_band = (row - column <= below) & (column - row <= above)
+    return lax.select(~in_band if exclude else in_band, x, jnp.zeros_like(x))
+
+
+def _band_width(count: int | None, argument: str) -> int:
+    unbounded = jnp.iinfo(jnp.int32).max
+    if count is None or count == -1:
+        return unbounded
+    if count < 0:
+        raise ArgumentError(f"{argument} must be 0 or more, or None or -1 for all, got {count}.")
+    return min(count, unbounded)
+
+
+def _diagonal_shape(x: Any) -> tuple[Any, ...]:
+    check_min_rank(2, x=x)
+    *batch, rows, columns = x.shape
+    if rows == columns:
+        return (*batch, rows)
+    if isinstance(rows, Dim) or isinstance(columns, Dim):
+        # A Dim has no `min`. This quotient is 1 if there are more rows than columns, else 0.
+        is_tall = 2 * rows // (rows + columns + 1)
+        return (*batch, rows - is_tall * (rows - columns))
+    return (*batch, jax.core.min_dim(rows, columns))
+
+
+def _diagonal_of(x: Array) -> Array:
+    positions = jnp.arange(_diagonal_shape(x)[-1])
+    return x[..., positions, positions]
+
+
+@op_with(rule=lambda x: Spec(_diagonal_shape(x), x.dtype))
+def diagonal(x: Operand) -> Array:
+    """Returns the main diagonal of the last two axes: `[..., m, n]` gives `[..., min(m, n)]`.
+
+    Example:
+        >>> F.diagonal(jnp.array([[1, 2, 3], [4, 5, 6]])).tolist()
+        [1, 5]
+    """
+    return _diagonal_of(x)
+
+
+@op
+def trace(x: Operand) -> Array:
+    """Adds up the main diagonal of the last two axes, which the result lacks, as `sum` would.
+
+    Example:
+        >>> F.trace(jnp.array([[1, 2], [3, 4]])).tolist()
+        5
+    """
+    terms = countable(_diagonal_of(x))
+    return jnp.sum(widened(terms), -1, promote_integers=False).astype(terms.dtype)
+
+
+@op
+def diag_embed(x: Operand) -> Array:
+    """Makes each vector the diagonal of a matrix of zeros: `[..., n]` gives `[..., n, n]`.
+
+    Example:
+        >>> F.diag_embed(jnp.array([1, 2])).tolist()
+        [[1, 0], [0, 2]]
+    """
+    check_min_rank(1, x=x)
+    return _embed(x)
+
+
+def _embed(x: Array) -> Array:
+    shape = (*x.shape, x.shape[-1])
+    on_diagonal = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=bool), shape)
+    return jnp.where(on_diagonal, x[..., None], jnp.zeros((), x.dtype))
+
+
+def _set_diagonal_rule(x: Any, diagonal: Any) -> Spec:
+    needed = _diagonal_shape(x)
+    rows, columns = x.shape[-2:]
+    # Which of two different sizes is the smaller is open while either has only a name.
+    compared = len(needed) if rows == columns or is_static(needed[-1]) else -1
+    if diagonal.ndim != len(needed) or tuple(diagonal.shape[:compared]) != needed[:compared]:
+        raise ShapeError(f"diagonal must have shape {show(needed)}, got {show(diagonal.shape)}.")
+    return Spec(x.shape, jnp.result_type(x.dtype, diagonal.dtype))
+
+
+@op_with(rule=_set_diagonal_rule)
+def set_diagonal(x: Operand, diagonal: Operand) -> Array:
+    """Returns `x` with the main diagonal of its last two axes replaced.
+
+    Args:
+        x: `[..., m, n]`.
+        diagonal: `[..., min(m, n)]`.
+
+    Example:
+        >>> F.set_diagonal(jnp.array([[1, 2], [3, 4]]), jnp.array([0, 9])).tolist()
+        [[0, 2], [3, 9]]
+    """
+    x, diagonal = promote(x, diagonal)
+    _set_diagonal_rule(x, diagonal)
+    positions = jnp.arange(diagonal.shape[-1])
+    return x.at[..., positions, positions].set(diagonal, unique_indices=True)
+
+
+@op
+def tensor_diag(x: Operand) -> Array:
+    """Returns zeros of shape `x.shape + x.shape` with `x[i]` at `[*i, *i]`, for every index i.
+
+    Example:
+        >>> F.tensor_diag(jnp.array([[1, 2]])).tolist()
+        [[[[1, 0]], [[0, 2]]]]
+    """
+    check_min_rank(1, x=x)
+    return _embed(x.ravel()).reshape(x.shape * 2)
+
+
+@op
+def tensor_diag_part(x: Operand) -> Array:
+    """Undoes `tensor_diag`: of a tensor of shape S + S, returns `x[*i, *i]` for each index i of S.
+
+    Example:
+        >>> F.tensor_diag_part(jnp.array([[[[1, 2]], [[3, 4]]]])).tolist()
+        [[1, 4]]
+    """
+    check_min_rank(2, x=x)
+    half = x.shape[: x.ndim // 2]
+    if x.shape != half * 2:
+        raise ShapeError(f"the shape of x must be the same sizes twice over, got {show(x.shape)}.")
+    size = math.prod(half)
+    return _diagonal_of(x.reshape(size, size)).reshape(half)

@@ -1,0 +1,163 @@
+"""Softmax, and the normalization layers. All compute in float32 at least."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax.errors import ArgumentError, ShapeError
+from maxjax.ops._define import Spec, op, op_with
+from maxjax.ops._dtypes import as_float, check_real, is_float, promote, widened
+from maxjax.ops._roles import Operand
+from maxjax.ops._shapes import check_axis, check_min_rank, is_static, show
+
+
+@op
+def softmax(value: Operand, axis: int = -1) -> Array:
+    """Returns `exp(value)` scaled to add up to 1 along an axis, without overflow.
+
+    An element of -inf gets weight 0. A row of nothing else gives NaN.
+
+    Example:
+        >>> F.softmax(jnp.array([1000.0, 1000.0, -jnp.inf])).tolist()
+        [0.5, 0.5, 0.0]
+    """
+    check_real(value=value)
+    value = as_float(value)
+    return jax.nn.softmax(widened(value), check_axis(axis, value.ndim)).astype(value.dtype)
+
+
+@op
+def logsoftmax(value: Operand, axis: int = -1) -> Array:
+    """Returns the logarithm of `softmax`, accurate even where that rounds to 0.
+
+    Example:
+        >>> F.logsoftmax(jnp.array([0.0, -200.0])).tolist()
+        [0.0, -200.0]
+    """
+    check_real(value=value)
+    value = as_float(value)
+    return jax.nn.log_softmax(widened(value), check_axis(axis, value.ndim)).astype(value.dtype)
+
+
+@op
+def layer_norm(input: Operand, gamma: Operand, beta: Operand, epsilon: float) -> Array:
+    """Returns `(input - mean) / sqrt(variance + epsilon) * gamma + beta`, over the last axis.
+
+    Args:
+        gamma: The scale, one for each position on the last axis.
+        beta: The shift, likewise.
+        epsilon: A positive number.
+
+    Example:
+        >>> F.layer_norm(jnp.array([0.0, 2.0]), jnp.ones(2), jnp.zeros(2), epsilon=3.0).tolist()
+        [-0.5, 0.5]
+    """
+    check_min_rank(1, input=input)
+    _check_parameters(input, -1, gamma=gamma, beta=beta)
+    if not epsilon > 0:
+        raise ArgumentError(f"epsilon must be positive, got {epsilon}.")
+    input, gamma, beta = map(as_float, promote(input, gamma, beta))
+    normalized = _standardize(widened(input), epsilon)
+    return _scale_and_shift(normalized, gamma, beta, input.ndim - 1).astype(input.dtype)
+
+
+@op
+def rms_norm(
+    input: Operand,
+    weight: Operand,
+    epsilon: float,
+    weight_offset: float = 0.0,
+    multiply_before_cast: bool = False,
+) -> Array:
+    """Returns `input / sqrt(mean(input²) + epsilon) * (weight + weight_offset)`, on the last axis.
+
+    The result has the dtype of `input`, or float32 for integers.
+
+    Args:
+        weight: The scale, one for each position on the last axis.
+        multiply_before_cast: Round a 16-bit result once, at the end, as Gemma does. By default
+            both factors are rounded before they are multiplied, as in Llama.
+
+    Example:
+        >>> F.rms_norm(jnp.array([2.0, -2.0]), jnp.array([1.0, 3.0]), epsilon=12.0).tolist()
+        [0.5, -1.5]
+    """
+    check_min_rank(1, input=input)
+    _check_parameters(input, -1, weight=weight)
+    _check_epsilon(epsilon)
+    input = as_float(input)
+    normalized = _divide_by_rms(widened(input), epsilon)
+    scale = jnp.broadcast_to(weight.astype(normalized.dtype) + weight_offset, input.shape)
+    if not multiply_before_cast:
+        normalized, scale = normalized.astype(input.dtype), scale.astype(input.dtype)
+    return (normalized * scale).astype(input.dtype)
+
+
+def _group_norm_rule(input: Any, gamma: Any, beta: Any, num_groups: int, epsilon: float) -> Spec:
+    check_min_rank(2, input=input)
+    _check_parameters(input, 1, gamma=gamma, beta=beta)
+    _check_epsilon(epsilon)
+    channels = input.shape[1]
+    if num_groups < 1 or (is_static(channels) and channels % num_groups):
+        raise ShapeError(
+            f"num_groups must be a positive divisor of the {channels} channels on axis 1, "
+            f"got {num_groups}."
+        )
+    dtype = jnp.result_type(input.dtype, gamma.dtype, beta.dtype)
+    return Spec(input.shape, dtype if is_float(dtype) else jnp.dtype(jnp.float32))
+
+
+@op_with(rule=_group_norm_rule)
+def group_norm(
+    input: Operand, gamma: Operand, beta: Operand, num_groups: int, epsilon: float
+) -> Array:
+    """Normalizes each sample's groups of consecutive channels, as `layer_norm` does a row.
+
+    Args:
+        input: `[batch, channels, ...]`. Unlike in a convolution, channels come first.
+        gamma: The scale, one for each channel.
+        beta: The shift, likewise.
+        num_groups: A divisor of the number of channels.
+
+    Example:
+        >>> x = jnp.array([[0.0, 2.0, 7.0, 5.0]])
+        >>> F.group_norm(x, jnp.ones(4), jnp.zeros(4), num_groups=2, epsilon=3.0).tolist()
+        [[-0.5, 0.5, 0.5, -0.5]]
+    """
+    dtype = _group_norm_rule(input, gamma, beta, num_groups, epsilon).dtype
+    group_size = math.prod(input.shape[1:]) // num_groups
+    groups = widened(input.astype(dtype)).reshape(input.shape[0], num_groups, group_size)
+    normalized = _standardize(groups, epsilon).reshape(input.shape)
+    return _scale_and_shift(normalized, gamma, beta, 1).astype(dtype)
+
+
+def _check_parameters(input: Any, axis: int, **parameters: Any) -> None:
+    check_real(input=input, **parameters)
+    for name, parameter in parameters.items():
+        if tuple(parameter.shape) != (input.shape[axis],):
+            raise ShapeError(
+                f"{name} must have shape [{input.shape[axis]}], to match axis {axis} of input, "
+                f"got {show(parameter.shape)}."
+            )
+
+
+def _check_epsilon(epsilon: float) -> None:
+    if not epsilon >= 0:
+        raise ArgumentError(f"epsilon must be 0 or more, got {epsilon}.")
+
+
+def _divide_by_rms(x: Array, epsilon: float) -> Array:
+    return x * lax.rsqrt(jnp.mean(jnp.square(x), -1, keepdims=True) + epsilon)
+
+
+def _standardize(x: Array, epsilon: float) -> Array:
+    # Centre first: mean(x²) - mean(x)² cancels to noise when the mean is large.
+    return _divide_by_rms(x - jnp.mean(x, -1, keepdims=True), epsilon)
+
+
+def _scale_and_shift(x: Array, gamma: Array, beta: Array, axis: int) -> Array:
+    gamma, beta = (lax.broadcast_in_dim(v.astype(x.dtype), x.shape, [axis]) for v in (gamma, beta))
+    return x * gamma + beta

@@ -1,0 +1,127 @@
+"""Sorting, selecting and searching. In all of them NaN is the largest value, and -0.0 is 0.0."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax.errors import ArgumentError, ShapeError
+from maxjax.ops._define import Spec, composite, op, op_with
+from maxjax.ops._dtypes import check_real, index_dtype, is_float, promote, widened
+from maxjax.ops._roles import Exact, Operand, Size
+from maxjax.ops._shapes import at_most, check_axis, check_rank, is_static, is_tensor
+
+
+@op
+def argsort(x: Operand, ascending: bool = True, *, axis: int = -1) -> Array:
+    """Returns the int64 indices that sort `x` along an axis.
+
+    Equal elements keep their order in both directions. NaN counts as the largest value.
+
+    Example:
+        >>> F.argsort(jnp.array([1, 3, 1, 2]), ascending=False).tolist()
+        [1, 3, 0, 2]
+    """
+    check_real(x=x)
+    order = jnp.argsort(widened(x), check_axis(axis, x.ndim), descending=not ascending)
+    return order.astype(index_dtype())
+
+
+def _selection_rule(input: Any, k: Any, axis: int = -1) -> list[Spec]:
+    check_real(input=input)
+    axis = check_axis(axis, input.ndim)
+    size = input.shape[axis]
+    if not (at_most(0, k) and at_most(k, size)):
+        raise ShapeError(f"k must be between 0 and {size}, the size of axis {axis}, got {k}.")
+    shape = (*input.shape[:axis], k, *input.shape[axis + 1 :])
+    return [Spec(shape, input.dtype), Spec(shape, index_dtype())]
+
+
+@op_with(rule=_selection_rule)
+def top_k(input: Operand, k: Size, axis: int = -1) -> list[Array]:
+    """Returns the `k` largest elements along an axis, largest first, and their int64 indices.
+
+    Of equal elements the one with the lower index comes first. NaN counts as the largest value.
+
+    Raises:
+        ShapeError: If the axis has fewer than `k` elements.
+
+    Example:
+        >>> values, indices = F.top_k(jnp.array([1, 7, 3, 7]), 3)
+        >>> values.tolist(), indices.tolist()
+        ([7, 7, 3], [1, 3, 2])
+    """
+    return _select(input, k, axis, largest=True)
+
+
+@op_with(rule=_selection_rule)
+def bottom_k(input: Operand, k: Size, axis: int = -1) -> list[Array]:
+    """Returns the `k` smallest elements along an axis, smallest first, and their int64 indices.
+
+    Ties, NaN and errors are as in `top_k`.
+
+    Example:
+        >>> values, indices = F.bottom_k(jnp.array([4, 1, 3, 1]), 3)
+        >>> values.tolist(), indices.tolist()
+        ([1, 1, 3], [1, 3, 2])
+    """
+    return _select(input, k, axis, largest=False)
+
+
+def _select(input: Array, k: Any, axis: int, *, largest: bool) -> list[Array]:
+    _selection_rule(input, k, axis)
+    keys = _ranking_keys(lax.stop_gradient(input), largest)
+    _, indices = lax.top_k(jnp.moveaxis(keys, axis, -1), k)
+    indices = jnp.moveaxis(indices, -1, axis)
+    values = jnp.take_along_axis(input, indices, axis, mode="promise_in_bounds")
+    return [values, indices.astype(index_dtype())]
+
+
+def _ranking_keys(x: Array, largest: bool) -> Array:
+    """Returns keys that `lax.top_k` ranks in the wanted order."""
+    if not is_float(x.dtype):
+        return x if largest else ~x  # -x would misplace unsigned values and the lowest integer
+    # It orders floats by their bits, which tell -0.0 from 0.0 and put NaN at either end by sign.
+    keys = widened(x if largest else -x)
+    nan = jnp.nan if largest else -jnp.nan
+    return jnp.where(jnp.isnan(keys), nan, jnp.where(keys == 0, 0, keys))
+
+
+@composite
+def searchsorted(boundaries: Operand, x: Operand, *, side: str = "left") -> Array:
+    """Returns where each element of `x` would go among sorted boundaries, as int64.
+
+    Args:
+        boundaries: A vector or a list, in ascending order, which is not checked.
+        side: Whether an element goes to the "left" or the "right" of boundaries equal to it.
+
+    Example:
+        >>> F.searchsorted([0, 10], jnp.array([-1, 0, 5, 10]), side="right").tolist()
+        [0, 1, 1, 2]
+    """
+    search = _search_tensor if is_tensor(boundaries) else _search_list
+    return search(boundaries, x, side)
+
+
+@op_with(name="searchsorted", widens=True)
+def _search_tensor(boundaries: Operand, x: Operand, side: str) -> Array:
+    return _search(boundaries, x, side)
+
+
+@op_with(name="searchsorted")
+def _search_list(boundaries: Exact, x: Exact, side: str) -> Array:
+    check_real(boundaries=boundaries)
+    if is_float(x.dtype):  # so that a boundary written as 0.1 equals a float32 0.1
+        boundaries = boundaries.astype(widened(x).dtype)
+    return _search(boundaries, x, side)
+
+
+def _search(boundaries: Array, x: Array, side: str) -> Array:
+    check_real(boundaries=boundaries, x=x)
+    check_rank(1, boundaries=boundaries)
+    if side not in ("left", "right"):
+        raise ArgumentError(f"side must be 'left' or 'right', got {side!r}.")
+    boundaries, x = promote(widened(boundaries), widened(x))
+    # Bisection has to know its number of steps.
+    method = "scan" if is_static(boundaries.size) else "compare_all"
+    return jnp.searchsorted(boundaries, x, side, method=method).astype(index_dtype())

@@ -1,0 +1,240 @@
+"""Sums, extremes and counts over axes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax.errors import ShapeError
+from maxjax.ops._define import Spec, composite, op, op_with
+from maxjax.ops._dtypes import as_float, check_real, index_dtype, is_integer, widened
+from maxjax.ops._reducing import Reduction, countable, integer_mean
+from maxjax.ops._roles import Axes, Operand, Sizes
+from maxjax.ops._shapes import as_size, at_most, is_static, show
+from maxjax.ops.arithmetic import elementwise_max, elementwise_min
+
+
+@op
+def sum(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
+    """Adds up elements in the dtype of `x`. Bools are counted, as int64.
+
+    Every reduction takes these two arguments, and by default keeps the axis that it reduces.
+
+    Args:
+        axis: One axis, a tuple of them, or None for all. `()` reduces nothing.
+        keepdims: Leave each reduced axis in the result, with size 1. For `axis=None` the shape is
+            `[1]`, or `[]` without `keepdims`.
+
+    Example:
+        >>> F.sum(jnp.array([[1, 2], [3, 4]])).tolist()
+        [[3], [7]]
+    """
+    reduction = Reduction(x, axis, keepdims)
+    x = countable(x)
+    return reduction.finish(reduction.sum(widened(x)), x.dtype)
+
+
+@op
+def prod(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
+    """Multiplies elements in the dtype of `x`, or int64 for bools, over axes as in `sum`.
+
+    Example:
+        >>> F.prod(jnp.array([[1, 2], [3, 4]]), axis=None).tolist()
+        [24]
+    """
+    reduction = Reduction(x, axis, keepdims)
+    x = countable(x)
+    return reduction.finish(jnp.prod(widened(x), reduction.axes, promote_integers=False), x.dtype)
+
+
+@op
+def mean(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
+    """Averages elements in the dtype of `x`, or float32 for bools, over axes as in `sum`.
+
+    The mean of integers is rounded toward zero, and never overflows. The mean of nothing is NaN,
+    or 0 for integers.
+
+    Example:
+        >>> F.mean(jnp.array([[1.0, 2.0], [3.0, 4.0]]), axis=0, keepdims=False).tolist()
+        [2.0, 3.0]
+    """
+    reduction = Reduction(x, axis, keepdims)
+    if is_integer(x.dtype):
+        return reduction.finish(integer_mean(x, reduction.sum, reduction.count), x.dtype)
+    x = as_float(x)
+    return reduction.finish(reduction.mean(widened(x)), x.dtype)
+
+
+@composite
+def max(
+    x: Operand, y: Operand | None = None, /, axis: Axes = -1, *, keepdims: bool = True
+) -> Array:
+    """Returns the largest element over axes as in `sum`, or the larger of `x` and `y`. NaN wins.
+
+    Args:
+        y: Makes the call elementwise. So `F.max(x, 1)` compares with 1: write `axis=1` to reduce.
+
+    Raises:
+        ShapeError: If a reduced axis is empty.
+
+    Example:
+        >>> F.max(jnp.array([[1, 5], [4, 2]]), axis=0).tolist()
+        [[4, 5]]
+    """
+    return _max(x, axis, keepdims) if y is None else elementwise_max(x, y)
+
+
+@composite
+def min(
+    x: Operand, y: Operand | None = None, /, axis: Axes = -1, *, keepdims: bool = True
+) -> Array:
+    """Returns the smallest element over axes as in `sum`, or the smaller of `x` and `y`. NaN wins.
+
+    Args:
+        y: Makes the call elementwise. So `F.min(x, 1)` compares with 1: write `axis=1` to reduce.
+
+    Raises:
+        ShapeError: If a reduced axis is empty.
+
+    Example:
+        >>> F.min(jnp.array([1, 5, 4]), 3).tolist()
+        [1, 3, 3]
+    """
+    return _min(x, axis, keepdims) if y is None else elementwise_min(x, y)
+
+
+@op
+def _max(x: Operand, axis: Axes, keepdims: bool) -> Array:
+    return _extreme(jnp.max, x, Reduction(x, axis, keepdims))
+
+
+@op
+def _min(x: Operand, axis: Axes, keepdims: bool) -> Array:
+    return _extreme(jnp.min, x, Reduction(x, axis, keepdims))
+
+
+def _extreme(choose: Callable[..., Array], x: Array, reduction: Reduction) -> Array:
+    check_real(x=x)
+    reduction.check_not_empty()
+    return reduction.finish(choose(widened(x), reduction.axes), x.dtype)
+
+
+@op
+def argmax(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
+    """Returns the int64 index of the first largest element, or of the first NaN.
+
+    Over several axes, given as in `sum`, it indexes their row-major flattening.
+
+    Raises:
+        ShapeError: If a reduced axis is empty.
+
+    Example:
+        >>> F.argmax(jnp.array([[1, 5, 5], [4, 2, 0]])).tolist()
+        [[1], [0]]
+    """
+    return _index_of_extreme(lax.argmax, x, Reduction(x, axis, keepdims))
+
+
+@op
+def argmin(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
+    """Returns the int64 index of the first smallest element, or of the first NaN.
+
+    Over several axes, given as in `sum`, it indexes their row-major flattening.
+
+    Raises:
+        ShapeError: If a reduced axis is empty.
+
+    Example:
+        >>> F.argmin(jnp.array([[1, 5, 5], [4, 2, 0]]), axis=None).tolist()
+        [5]
+    """
+    return _index_of_extreme(lax.argmin, x, Reduction(x, axis, keepdims))
+
+
+def _index_of_extreme(locate: Callable[..., Array], x: Array, reduction: Reduction) -> Array:
+    check_real(x=x)
+    reduction.check_not_empty()
+    axes = reduction.axes
+    first = axes[0] if axes else 0
+    adjacent = jnp.moveaxis(widened(x), axes, range(first, first + len(axes)))
+    merged = adjacent.reshape(
+        *adjacent.shape[:first], reduction.count, *adjacent.shape[first + len(axes) :]
+    )
+    return locate(merged, first, index_dtype()).reshape(reduction.shape)
+
+
+@op
+def all(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
+    """Returns whether every element is nonzero, over axes as in `sum`. NaN is nonzero.
+
+    Example:
+        >>> F.all(jnp.array([[1, 2], [3, 0]])).tolist()
+        [[True], [False]]
+    """
+    check_real(x=x)
+    reduction = Reduction(x, axis, keepdims)
+    return jnp.all(x.astype(bool), reduction.axes).reshape(reduction.shape)
+
+
+@op
+def any(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
+    """Returns whether some element is nonzero, over axes as in `sum`. NaN is nonzero.
+
+    Example:
+        >>> F.any(jnp.array([[0, 2], [0, 0]])).tolist()
+        [[True], [False]]
+    """
+    check_real(x=x)
+    reduction = Reduction(x, axis, keepdims)
+    return jnp.any(x.astype(bool), reduction.axes).reshape(reduction.shape)
+
+
+@op
+def count_nonzero(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
+    """Counts the nonzero elements as int64, over axes as in `sum`. NaN is nonzero.
+
+    Example:
+        >>> F.count_nonzero(jnp.array([[0, 2], [3, 4]])).tolist()
+        [[1], [2]]
+    """
+    reduction = Reduction(x, axis, keepdims)
+    return reduction.sum(countable(x != 0)).reshape(reduction.shape)
+
+
+def _sum_to_shape_rule(x: Any, shape: tuple[Any, ...]) -> Spec:
+    if len(shape) > x.ndim:
+        raise ShapeError(f"shape {show(shape)} has more axes than x, which has {x.ndim}.")
+    for size, target in zip(x.shape[x.ndim - len(shape) :], shape, strict=True):
+        if not at_most(0, target):
+            raise ShapeError(f"shape {show(shape)} has a negative size.")
+        left_over = as_size(size if target == 0 else size % target)
+        if is_static(left_over) and left_over:
+            raise ShapeError(
+                f"each size in shape {show(shape)} must divide that of x, "
+                f"but {size} is not a multiple of {target}."
+            )
+    return Spec(shape, index_dtype() if x.dtype == jnp.bool_ else x.dtype)
+
+
+@op_with(rule=_sum_to_shape_rule)
+def sum_to_shape(x: Operand, shape: Sizes) -> Array:
+    """Sums `x` down to a shape, which undoes a broadcast or a `repeat_interleave`.
+
+    Extra leading axes are summed away. Along each of the others, consecutive blocks are summed.
+
+    Raises:
+        ShapeError: If a size of `x` is not a multiple of its target.
+
+    Example:
+        >>> F.sum_to_shape(jnp.array([[1, 2, 3, 4], [10, 20, 30, 40]]), [2]).tolist()
+        [33, 77]
+    """
+    dtype = _sum_to_shape_rule(x, shape).dtype
+    extra = x.ndim - len(shape)
+    blocked = list(x.shape[:extra])
+    for size, target in zip(x.shape[extra:], shape, strict=True):
+        blocked += [target, 1 if target == size else size // target]
+    blocks = widened(x.astype(dtype)).reshape(blocked)
+    summed = (*range(extra), *range(extra + 1, blocks.ndim, 2))
+    return jnp.sum(blocks, summed, promote_integers=False).astype(dtype)

@@ -1,0 +1,62 @@
+"""Running sums and products along an axis."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from maxjax.ops._define import op
+from maxjax.ops._dtypes import widened, widest
+from maxjax.ops._reducing import countable
+from maxjax.ops._roles import Operand
+from maxjax.ops._shapes import check_axis
+
+
+@op
+def cumsum(x: Operand, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Array:
+    """Returns running totals along an axis, in the shape and dtype of `x`. Bools give int64.
+
+    float32 accumulates in float64. Where 64-bit types are off it is added up as a tree, whose
+    error grows only with the logarithm of the length.
+
+    Args:
+        exclusive: Leave each element out of its own total.
+        reverse: Run from the last element to the first.
+
+    Example:
+        >>> F.cumsum(jnp.array([1, 2, 3]), exclusive=True).tolist()
+        [0, 1, 3]
+    """
+    return _scan(lax.cumsum, 0, x, axis, exclusive, reverse)
+
+
+@op
+def cumprod(x: Operand, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Array:
+    """Returns running products along an axis. The arguments and dtypes are those of `cumsum`.
+
+    Example:
+        >>> F.cumprod(jnp.array([2, 3, 4]), reverse=True).tolist()
+        [24, 12, 4]
+    """
+    return _scan(lax.cumprod, 1, x, axis, exclusive, reverse)
+
+
+def _scan(
+    accumulate: Callable[..., Array],
+    identity: int,
+    x: Array,
+    axis: int,
+    exclusive: bool,
+    reverse: bool,
+) -> Array:
+    axis = check_axis(axis, x.ndim)
+    x = countable(x)
+    wide = x.astype(widest(np.float64)) if x.dtype == jnp.float32 else widened(x)
+    running = accumulate(wide, axis, reverse=reverse).astype(x.dtype)
+    if not exclusive:
+        return running
+    # Shift by one: taking x back out would fail at infinities, and at zeros in a product.
+    shift = [(0, 0, 0)] * x.ndim
+    shift[axis] = (-1, 1, 0) if reverse else (1, -1, 0)
+    return lax.pad(running, jnp.asarray(identity, x.dtype), shift)

@@ -1,0 +1,241 @@
+"""Reductions over the groups that integer ids define, and histograms."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxjax.errors import ArgumentError, ShapeError
+from maxjax.ops._define import composite, op, settle_size
+from maxjax.ops._dtypes import (
+    as_float,
+    check_integer,
+    check_real,
+    index_dtype,
+    is_integer,
+    promote,
+    widened,
+)
+from maxjax.ops._faults import require
+from maxjax.ops._reducing import countable, divide, integer_mean
+from maxjax.ops._roles import Exact, Indices, Operand, Size
+from maxjax.ops._segmenting import Segments
+from maxjax.ops._shapes import at_most, check_rank, show
+
+
+@composite
+def segment_sum(data: Operand, segment_ids: Indices, num_segments: Size | None = None) -> Array:
+    """Adds up the rows of `data` that share an id, in its dtype. An empty segment is 0.
+
+    Args:
+        segment_ids: Integers in any order, shaped as the leading axes of `data`. Those axes become
+            one, of size `num_segments`. Rows whose id is negative or too large are dropped.
+        num_segments: By default the largest id plus 1. Required under `jit` and in a graph.
+
+    Example:
+        >>> F.segment_sum(jnp.array([1, 2, 3, 4]), jnp.array([2, 0, 2, -1])).tolist()
+        [2, 0, 4]
+    """
+    return _segment_sum(data, segment_ids, _settle(segment_ids, num_segments))
+
+
+@composite
+def segment_prod(data: Operand, segment_ids: Indices, num_segments: Size | None = None) -> Array:
+    """Multiplies the rows that share an id, given as in `segment_sum`. An empty segment is 1.
+
+    Example:
+        >>> F.segment_prod(jnp.array([2, 3, 4]), jnp.array([0, 2, 0]), 3).tolist()
+        [8, 1, 3]
+    """
+    return _segment_prod(data, segment_ids, _settle(segment_ids, num_segments))
+
+
+@composite
+def segment_mean(data: Operand, segment_ids: Indices, num_segments: Size | None = None) -> Array:
+    """Averages the rows that share an id, given as in `segment_sum`. An empty segment is 0.
+
+    The mean of integers is rounded toward zero, and never overflows.
+
+    Example:
+        >>> F.segment_mean(jnp.array([2.0, 3.0, 5.0]), jnp.array([0, 2, 0]), 3).tolist()
+        [3.5, 0.0, 3.0]
+    """
+    return _segment_mean(data, segment_ids, _settle(segment_ids, num_segments))
+
+
+@composite
+def segment_sqrt_n(data: Operand, segment_ids: Indices, num_segments: Size | None = None) -> Array:
+    """Returns `segment_sum` over the square root of each segment's size, as a float.
+
+    Example:
+        >>> F.segment_sqrt_n(jnp.array([1, 2, 3, 4]), jnp.array([0, 0, 0, 0]), 2).tolist()
+        [5.0, 0.0]
+    """
+    return _segment_sqrt_n(data, segment_ids, _settle(segment_ids, num_segments))
+
+
+@composite
+def segment_max(
+    data: Operand,
+    segment_ids: Indices,
+    num_segments: Size | None = None,
+    *,
+    fill_value: Operand = 0,
+) -> Array:
+    """Returns the largest of the rows that share an id, given as in `segment_sum`.
+
+    Args:
+        fill_value: The scalar that an empty segment holds.
+
+    Example:
+        >>> F.segment_max(jnp.array([-2, -3, -4]), jnp.array([0, 2, 0]), 3).tolist()
+        [-2, 0, -3]
+    """
+    return _segment_max(data, segment_ids, _settle(segment_ids, num_segments), fill_value)
+
+
+@composite
+def segment_min(
+    data: Operand,
+    segment_ids: Indices,
+    num_segments: Size | None = None,
+    *,
+    fill_value: Operand = 0,
+) -> Array:
+    """Returns the smallest of the rows that share an id, given as in `segment_sum`.
+
+    Args:
+        fill_value: The scalar that an empty segment holds.
+
+    Example:
+        >>> F.segment_min(jnp.array([2, 3, 4]), jnp.array([0, 2, 0]), 3, fill_value=9).tolist()
+        [2, 9, 3]
+    """
+    return _segment_min(data, segment_ids, _settle(segment_ids, num_segments), fill_value)
+
+
+def _settle(segment_ids: Any, num_segments: Any) -> Any:
+    return settle_size("num_segments", num_segments, lambda: _count_segments(segment_ids))
+
+
+@op
+def _count_segments(segment_ids: Indices) -> Array:
+    check_integer(segment_ids=segment_ids)
+    return _past_largest(segment_ids)
+
+
+def _past_largest(ids: Array) -> Array:
+    return jnp.max(ids.astype(index_dtype()), initial=-1) + 1
+
+
+@op
+def _segment_sum(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
+    data = countable(data)
+    return Segments(data, segment_ids, num_segments).sum(widened(data)).astype(data.dtype)
+
+
+@op
+def _segment_prod(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
+    data = countable(data)
+    return Segments(data, segment_ids, num_segments).prod(widened(data)).astype(data.dtype)
+
+
+@op
+def _segment_mean(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
+    segments = Segments(data, segment_ids, num_segments)
+    if is_integer(data.dtype):
+        return integer_mean(data, segments.sum, segments.sizes())
+    data = as_float(data)
+    return divide(segments.sum(widened(data)), jnp.maximum(segments.sizes(), 1)).astype(data.dtype)
+
+
+@op
+def _segment_sqrt_n(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
+    check_real(data=data)
+    segments = Segments(data, segment_ids, num_segments)
+    data = as_float(data)
+    totals = segments.sum(widened(data))
+    sizes = jnp.maximum(segments.sizes(), 1).astype(totals.dtype)
+    return (totals / jnp.sqrt(sizes)).astype(data.dtype)
+
+
+@op
+def _segment_max(
+    data: Operand, segment_ids: Indices, num_segments: Size, fill_value: Operand
+) -> Array:
+    segments = Segments(data, segment_ids, num_segments)
+    return _extremes(jax.ops.segment_max, segments, data, fill_value)
+
+
+@op
+def _segment_min(
+    data: Operand, segment_ids: Indices, num_segments: Size, fill_value: Operand
+) -> Array:
+    segments = Segments(data, segment_ids, num_segments)
+    return _extremes(jax.ops.segment_min, segments, data, fill_value)
+
+
+def _extremes(
+    choose: Callable[..., Array], segments: Segments, data: Array, fill_value: Array
+) -> Array:
+    check_real(data=data, fill_value=fill_value)
+    check_rank(0, fill_value=fill_value)
+    data, fill_value = promote(data, fill_value)
+    extremes = segments.combine(choose, widened(data)).astype(data.dtype)
+    return jnp.where(segments.sizes() > 0, extremes, fill_value)
+
+
+@composite
+def bincount(
+    x: Indices,
+    weights: Exact | None = None,
+    minlength: int = 0,
+    *,
+    maxlength: int | None = None,
+    length: Size | None = None,
+) -> Array:
+    """Counts how often each of 0, 1, 2, ... occurs in `x`, as int64.
+
+    There are enough bins for the largest value, within the limits below. Values past the last bin
+    are dropped.
+
+    Args:
+        weights: What each element adds to its bin, in the shape of `x`. It sets the result's dtype.
+        minlength: The fewest bins.
+        maxlength: The most bins. It wins over `minlength`.
+        length: The exact number of bins, which wins over both. Required under `jit` and in a graph.
+
+    Raises:
+        OutOfRangeError: If a value is negative. Under `jit` it is dropped.
+
+    Example:
+        >>> F.bincount(jnp.array([1, 3, 1]), minlength=5).tolist()
+        [0, 2, 0, 1, 0]
+    """
+    length = settle_size("length", length, lambda: _count_bins(x, minlength, maxlength))
+    return _bincount(x, weights, length)
+
+
+@op
+def _count_bins(x: Indices, minlength: int, maxlength: int | None) -> Array:
+    check_integer(x=x)
+    for name, limit in (("minlength", minlength), ("maxlength", maxlength)):
+        if limit is not None and limit < 0:
+            raise ArgumentError(f"{name} must be 0 or more, got {limit}.")
+    return jnp.clip(_past_largest(x), minlength, maxlength)
+
+
+@op
+def _bincount(x: Indices, weights: Exact | None, length: Size) -> Array:
+    check_integer(x=x)
+    if weights is not None and weights.shape != x.shape:
+        raise ShapeError(
+            f"weights must have the shape of x, {show(x.shape)}, got {show(weights.shape)}."
+        )
+    if not at_most(0, length):
+        raise ShapeError(f"length must be 0 or more, got {length}.")
+    require(x >= 0, "x holds {}, but only values of 0 or more have a bin.", x)
+    weights = jnp.ones(x.shape, index_dtype()) if weights is None else countable(weights)
+    return Segments(weights, x, length).sum(widened(weights)).astype(weights.dtype)
