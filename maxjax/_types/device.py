@@ -111,9 +111,9 @@ def jax_device(device: DeviceLike) -> Any:
     return present[ref.id]
 
 
-def device_of(array: jax.Array) -> DeviceRef | None:
-    """Returns where an array is: its first device if sharded, and None for a tracer."""
-    if isinstance(array, jax.core.Tracer):
+def device_of(array: Any) -> DeviceRef | None:
+    """Returns where an array is: its first device if sharded, None for a tracer or NumPy's."""
+    if isinstance(array, jax.core.Tracer) or not hasattr(array, "sharding"):
         return None
     return _name_jax_device(min(array.sharding.addressable_devices, key=lambda d: d.id))
 

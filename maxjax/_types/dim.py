@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ast
+import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -10,7 +13,7 @@ import numpy as np
 
 from maxjax._types import polynomial
 from maxjax._types.polynomial import Polynomial
-from maxjax.errors import ArgumentError, UsageError
+from maxjax.errors import ArgumentError, ShapeError, UsageError
 
 
 def _arithmetic(
@@ -192,3 +195,41 @@ def names_in(sizes: Iterable[object]) -> list[str]:
 def evaluate(size: Any, values: Mapping[str, Any]) -> Any:
     """Returns the value of a dim, given those of its names. A plain size is returned as it is."""
     return polynomial.evaluate(size._terms, values.__getitem__) if isinstance(size, Dim) else size
+
+
+_OPERATORS: dict[object, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.USub: operator.neg,
+    # JAX spells its dims with these.
+    ast.Pow: lambda base, exponent: math.prod([base] * int(exponent)),
+    "floordiv_": operator.floordiv,
+    "mod_": operator.mod,
+}
+
+
+def parse_dim(text: str, lookup: Callable[[str], Dim] = Dim) -> Dim:
+    """Reads the `str` of a `Dim`, or of one of JAX's symbolic dims."""
+
+    def read(node: ast.expr) -> Dim:
+        match node:
+            case ast.Constant(value=int(size)):
+                return Dim(size)
+            case ast.Name(id=name):
+                return lookup(name.removesuffix("_"))
+            case ast.UnaryOp(op=op, operand=operand):
+                return _OPERATORS[type(op)](read(operand))
+            case ast.BinOp(left=left, op=op, right=right):
+                return _OPERATORS[type(op)](read(left), read(right))
+            case ast.Call(func=ast.Name(id=function), args=arguments):
+                return _OPERATORS[function](*map(read, arguments))
+        raise KeyError(node)
+
+    # The suffix lets a dim be named like a keyword, such as "in".
+    source = re.sub(r"[^\W\d]\w*", r"\g<0>_", text).replace("^", "**")
+    try:
+        return read(ast.parse(source, mode="eval").body)
+    except (KeyError, SyntaxError):
+        raise ShapeError(f"the size {text} cannot be written with +, -, * and //.") from None

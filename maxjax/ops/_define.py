@@ -7,10 +7,13 @@ installs, which unwraps tensors and runs or records the op.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
 from maxjax.errors import MaxjaxError
 from maxjax.ops._signatures import Decorator
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 class Spec(NamedTuple):
@@ -18,7 +21,7 @@ class Spec(NamedTuple):
 
     shape: tuple[Any, ...]
     dtype: Any
-    device: Any = None  # of a result, where it is not that of the operands
+    device: Any = None  # a rule gives it only where it is not that of the operands
 
     @property
     def ndim(self) -> int:
@@ -37,7 +40,10 @@ class Op:
             It is used when named dims are involved, and needed only where JAX cannot infer them.
         widens: A Python int that the other operands' dtype cannot hold stays an int64,
             where otherwise it is refused.
-        has_effect: A graph runs the op even if nothing uses its results.
+        updates: How many of the leading operands are stored into. Their memory is donated, and
+            as many leading results are their new values.
+        takes_packed: The body gets an operand that is stored as `Packed` bits in that form.
+        has_effect: The op runs even if nothing uses its results. It has at least one.
         spans_devices: The operands and results may be on several devices. The body is not
             compiled, but runs between programs, and `rule` always gives the results' types.
     """
@@ -46,11 +52,15 @@ class Op:
     name: str
     rule: Callable[..., Any] | None = None
     widens: bool = False
+    updates: int = 0
+    takes_packed: bool = False
     has_effect: bool = False
     spans_devices: bool = False
 
 
 class Dispatcher(Protocol):
+    tensor: Callable[[Any], Any]
+
     def call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     def settle_size(self, argument: str, declared: Any, measure: Callable[[], Any]) -> Any: ...
@@ -62,6 +72,15 @@ _dispatcher: Dispatcher
 def install(dispatcher: Dispatcher) -> None:
     global _dispatcher
     _dispatcher = dispatcher
+
+
+def call_op(definition: Op, *args: Any) -> Any:
+    return _dispatcher.call(definition, args, {})
+
+
+def wrap_storage(storage: Any) -> Any:
+    """Returns the dispatcher's kind of tensor, for the layers below the one that defines it."""
+    return _dispatcher.tensor(storage)
 
 
 def op_with(*, name: str | None = None, **traits: Any) -> Decorator:
@@ -82,11 +101,11 @@ def op_with(*, name: str | None = None, **traits: Any) -> Decorator:
 op = op_with()
 
 
-def named_in_errors(function: Callable[..., Any]) -> Any:
+def named_in_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
     """Puts a function's name on the errors of the ops that it calls."""
 
     @functools.wraps(function)
-    def front(*args: Any, **kwargs: Any) -> Any:
+    def front(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
             return function(*args, **kwargs)
         except MaxjaxError as error:

@@ -1,0 +1,74 @@
+"""Runs an op's body on traced arrays, in the same way for every mode."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+from jax import lax
+
+from maxjax._dispatch import mode
+from maxjax._dispatch.signature import signature_of
+from maxjax._types.defaults import setting
+from maxjax.errors import ArgumentError, MaxjaxError
+from maxjax.ops._define import Op
+from maxjax.ops._dtypes import widest
+from maxjax.ops._faults import collector
+from maxjax.ops._packed import Packed, unpack
+from maxjax.ops._shapes import show
+
+_OPERANDS_SHOWN = 6
+
+
+def run_body(op: Op, statics: tuple[Any, ...], operands: Sequence[Any]) -> Any:
+    """Returns the op's result: an array or a list of them."""
+    found = collector.get()
+    if found is not None:
+        found.op = op.name
+    with (
+        setting(mode.current, None),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.named_scope(op.name),
+        explaining(op, statics, operands),
+    ):
+        arrays = [_as_array(x if op.takes_packed else unpack(x)) for x in operands]
+        result = signature_of(op.function).call(op.function, statics, arrays)
+        return list(map(firm, result)) if isinstance(result, list | tuple) else firm(result)
+
+
+def _as_array(x: Any) -> Any:
+    """Narrows an operand where 64-bit types are off."""
+    if isinstance(x, Packed) or (isinstance(x, jax.Array) and x.dtype == widest(x.dtype)):
+        return x
+    return jax.numpy.asarray(x, widest(x.dtype))
+
+
+def firm(x: Any) -> Any:
+    """Drops JAX's weak typing, which would let the next operand decide a tensor's dtype."""
+    return lax.convert_element_type(x, x.dtype) if getattr(x, "weak_type", False) else x
+
+
+@contextmanager
+def explaining(op: Op, statics: tuple[Any, ...], operands: Sequence[Any]) -> Iterator[None]:
+    """Adds the op's name and its operands' types to an error."""
+    try:
+        try:
+            yield
+        except MaxjaxError:
+            raise
+        except (TypeError, ValueError, IndexError, OverflowError, NotImplementedError) as error:
+            raise ArgumentError(str(error)) from error
+    except MaxjaxError as error:
+        error._op = error._op or op.name
+        if not error._operands:
+            parameters = signature_of(op.function).operand_parameters(statics)
+            shown = list(zip(parameters, operands, strict=True))[:_OPERANDS_SHOWN]
+            error._operands = tuple(f"  {p.name}: {x.dtype}{show(x.shape)}" for p, x in shown)
+        raise
+
+
+def at_the_call(error: MaxjaxError) -> MaxjaxError:
+    """Drops the frames below the call, and JAX's note about having hidden its own."""
+    vars(error).pop("__notes__", None)
+    return error.with_traceback(None)

@@ -1,0 +1,178 @@
+"""The one place that decides whether a call is run or recorded, and what it returns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from maxjax._dispatch import eager, mode
+from maxjax._dispatch.body import at_the_call
+from maxjax._dispatch.nodes import SizeOperand
+from maxjax._dispatch.operands import convert_operands
+from maxjax._dispatch.recorder import size_is_needed
+from maxjax._dispatch.signature import Signature, signature_of
+from maxjax._dispatch.storage import Handle, Storage, is_sharded, location
+from maxjax._types.defaults import chosen_device
+from maxjax._types.device import DeviceRef
+from maxjax._types.dim import SymbolicDim, names_in
+from maxjax.errors import DeviceError, MaxjaxError, UsageError
+from maxjax.ops._define import Op
+from maxjax.ops._moving import transfer
+from maxjax.ops._shapes import as_size, is_tensor
+
+
+class Dispatcher:
+    def __init__(self, tensor_class: type[Handle]) -> None:
+        self.tensor: Callable[[Storage], Any] = tensor_class._over
+
+    def call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._call(op, args, kwargs)
+        except MaxjaxError as error:
+            error._op = error._op or op.name
+            raise at_the_call(error)  # noqa: B904
+
+    def _call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        signature = signature_of(op.function)
+        statics, operands = signature.split(args, kwargs)
+        current, trace = mode.current.get(), mode.current_trace()
+        handles = arrays = 0
+        for x in operands:
+            if isinstance(x, Handle):
+                handles += 1
+            elif isinstance(x, jax.Array):
+                arrays += 1
+        gives_tensors = current is not None or not (arrays or (trace is not None and not handles))
+        if handles + arrays < len(operands):
+            operands = convert_operands(
+                operands,
+                signature.operand_parameters(statics),
+                arrays_are_weak=handles > 0 and gives_tensors,
+                widens=op.widens,
+            )
+
+        recorder = current and current.recorder
+        if recorder and recorder.trace == trace:
+            device = self._bring_together(op, signature, statics, operands)
+            record = recorder.record_update if op.updates else recorder.record
+            return self._wrap(record(op, statics, operands, device), op, trace)
+
+        wide = trace is None and gives_tensors and (current is None or current.wide)
+        values = [x._storage.read() if isinstance(x, Handle) else x for x in operands]
+        device = None
+        if trace is None and not _are_together(signature, statics, values, handles + arrays):
+            device = self._bring_together(op, signature, statics, operands)
+            values = [x._storage.read() if isinstance(x, Handle) else x for x in operands]
+        if handles + arrays < len(operands):
+            _refuse_named_sizes(values)
+        if op.updates:
+            result = _update(op, statics, operands, values, trace)
+        else:
+            result, report = eager.run(op, statics, values, device, wide)
+            if report is not None:
+                report.raise_if_failed()
+        if op.spans_devices:
+            for x in operands:
+                if isinstance(x, Handle):
+                    x._storage.owned = False
+        return self._wrap(result, op, trace) if gives_tensors else result
+
+    def _wrap(self, result: Any, op: Op, trace: Any) -> Any:
+        owned = not op.spans_devices  # only XLA promises fresh memory
+        if isinstance(result, list):
+            return [self.tensor(Storage(x, owned, trace)) for x in result[op.updates :]]
+        return self.tensor(Storage(result, owned, trace))
+
+    def _bring_together(
+        self, op: Op, signature: Signature, statics: tuple[Any, ...], operands: list[Any]
+    ) -> DeviceRef | None:
+        """Returns the call's device, or None if JAX may choose it.
+
+        Operands are moved only to a device that the call names, or if they are scalar indices.
+        """
+        parameters = signature.operand_parameters(statics)
+        places = {i: place for i, x in enumerate(operands) if (place := _pinned_to(x))}
+        device = signature.device(statics)
+        if op.spans_devices:
+            return next(iter(places.values()), None)
+        if not places:
+            spread = any(is_sharded(_described(x)) for x in operands)
+            return device or (None if spread else chosen_device.get())
+        first = min(places, key=lambda i: not parameters[i].is_peer)
+        for i, place in places.items():
+            if place == (device or places[first]):
+                continue
+            if not device and (parameters[i].is_peer or _described(operands[i]).shape != ()):
+                raise DeviceError(
+                    f"{parameters[first].name} is on {places[first]} but {parameters[i].name} is "
+                    f"on {place}.\nNothing moves by itself: use .to(device) or F.transfer_to."
+                )
+            operands[i] = self.call(transfer, (operands[i], device or places[first]), {})
+        return device or (places[first] if mode.current_recorder() else None)
+
+    def settle_size(self, argument: str, declared: Any, measure: Callable[[], Any]) -> Any:
+        recorder = mode.current_recorder()
+        if recorder is not None:
+            return recorder.settle_size(argument, declared, measure)
+        size = None if declared is None else as_size(declared)
+        if not (size is None or isinstance(size, SymbolicDim)):
+            return size
+        measured = measure()
+        if not is_tensor(measured):
+            return as_size(measured)
+        count = measured._storage.read() if isinstance(measured, Handle) else measured
+        if isinstance(count, jax.core.Tracer):
+            raise size_is_needed(argument, "as an int under jax.jit and the like")
+        return int(count.item())
+
+
+def _described(x: Any) -> Any:
+    return x._described if isinstance(x, Handle) else x
+
+
+def _pinned_to(x: Any) -> DeviceRef | None:
+    """Returns an operand's device, unless it follows the others or is on several."""
+    if isinstance(x, jax.core.Tracer) or not isinstance(x, Handle | jax.Array):
+        return None
+    if is_sharded(_described(x)) or (isinstance(x, jax.Array) and not x.committed):
+        return None
+    return location(_described(x))
+
+
+def _are_together(
+    signature: Signature, statics: tuple[Any, ...], values: Sequence[Any], placed: int
+) -> bool:
+    """A quick test for the usual call, whose result goes where all its operands are."""
+    if not placed or signature.device(statics):
+        return False
+    if placed == 1:
+        return True
+    shardings = [s for x in values if (s := getattr(x, "sharding", None)) is not None]
+    return shardings.count(shardings[0]) == len(shardings) if shardings else True
+
+
+def _refuse_named_sizes(values: Sequence[Any]) -> None:
+    for value in values:
+        if type(value) is SizeOperand:
+            raise eager.unknown_dim(names_in(value.sizes)[0])
+
+
+def _update(
+    op: Op, statics: tuple[Any, ...], operands: Sequence[Any], values: list[Any], trace: Any
+) -> list[Any]:
+    """Runs an op that stores into its leading operands, in place unless it is being traced."""
+    storages = [destination._storage for destination in operands[: op.updates]]
+    for position, storage in enumerate(storages):
+        if trace is None:
+            values[position] = storage.claim(beside=values)
+        elif storage.trace != trace:
+            raise UsageError(
+                "the destination comes from outside this JAX transform, so the store would be "
+                "lost.\nPass the tensor in as an argument, and return it."
+            )
+    results, report = eager.run(op, statics, values, None, trace is None, donate=trace is None)
+    for storage, result in zip(storages, results, strict=False):
+        storage.value = result
+    if report is not None:
+        report.raise_if_failed()
+    return results

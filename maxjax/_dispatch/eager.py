@@ -1,0 +1,101 @@
+"""Runs a call now, as one dispatch of a cached executable."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from maxjax._dispatch import host
+from maxjax._dispatch.body import explaining, firm, run_body
+from maxjax._dispatch.signature import dims_in, signature_of
+from maxjax._types.device import DeviceRef, jax_device
+from maxjax.errors import ShapeError
+from maxjax.ops._define import Op
+from maxjax.ops._dtypes import widest
+from maxjax.ops._faults import Report, collecting
+from maxjax.ops._packed import unpack
+
+# An executable takes up to a dozen of a process's 65,530 memory maps.
+CACHE_SIZE = 2048
+
+_WIDE_INTEGERS = (np.dtype(np.int64), np.dtype(np.uint64))
+
+
+class _Executable(NamedTuple):
+    run: Callable[..., tuple[Any, Report | None]]
+    wide_integers: tuple[int, ...]  # the operands that may not survive narrowing
+
+
+def unknown_dim(dim: Any) -> ShapeError:
+    return ShapeError(
+        f"the dim {dim} has no size here.\n"
+        "A name gets its size from a graph's input types, from F.rebind or from an out_dim."
+    )
+
+
+@functools.lru_cache(maxsize=CACHE_SIZE)
+def _executable(
+    op: Op,
+    statics: tuple[Any, ...],
+    types: tuple[Any, ...],
+    device: DeviceRef | None,
+    wide: bool,
+    donate: bool,
+) -> _Executable:
+    """Makes a `jax.jit` for each signature, so that JAX frees what this cache drops."""
+    for dim in dims_in(statics):
+        raise unknown_dim(dim)
+
+    def program(*operands: Any) -> tuple[Any, Report | None]:
+        with collecting() as found:
+            result = run_body(op, statics, list(map(firm, operands)) if wide else operands)
+        return result, found.report()
+
+    program.__name__ = op.name
+    options: dict[str, Any] = {}
+    if device is not None:
+        options["out_shardings"] = jax.sharding.SingleDeviceSharding(jax_device(device))
+    if donate:
+        options.update(donate_argnums=tuple(range(op.updates)), keep_unused=True)
+    integers = tuple(i for i, (_, dtype) in enumerate(types) if dtype in _WIDE_INTEGERS)
+    return _Executable(jax.jit(program, **options), integers)
+
+
+def run(
+    op: Op,
+    statics: tuple[Any, ...],
+    operands: Sequence[Any],
+    device: DeviceRef | None,
+    wide: bool,
+    donate: bool = False,
+) -> tuple[Any, Report | None]:
+    """Returns the result, and the report of its run-time checks for the caller to raise.
+
+    Args:
+        device: Where the result goes, if not with the operands.
+        wide: Switch 64-bit types on for the call.
+        donate: Let the op reuse the memory of the operands that it updates.
+    """
+    if op.spans_devices:
+        return _run_uncompiled(op, statics, operands, wide), None
+    types = tuple([(x.shape, x.dtype) for x in operands])
+    executable = _executable(op, statics, types, device, wide, donate)
+    if wide:
+        with jax.enable_x64(True):
+            return executable.run(*operands)
+    for position in executable.wide_integers:
+        check_narrows(operands[position], op, statics, position)
+    return executable.run(*operands)
+
+
+def check_narrows(x: Any, op: Op, statics: tuple[Any, ...], position: int) -> None:
+    if x.dtype != widest(x.dtype) and not isinstance(x, jax.core.Tracer):
+        name = signature_of(op.function).operand_parameters(statics)[position].name
+        host.check_fits(x, widest(x.dtype), name, host.X64_ADVICE)
+
+
+def _run_uncompiled(op: Op, statics: tuple[Any, ...], operands: Sequence[Any], wide: bool) -> Any:
+    with jax.enable_x64(wide or jax.config.jax_enable_x64), explaining(op, statics, operands):
+        return signature_of(op.function).call(op.function, statics, list(map(unpack, operands)))

@@ -1,0 +1,64 @@
+"""Where a call is being made: eagerly, under a recorder, or under a JAX transform."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+from jax.extend.core import get_opaque_trace_state
+
+if TYPE_CHECKING:
+    from maxjax._dispatch.recorder import Recorder
+
+
+class Mode(NamedTuple):
+    """While there is a mode, every call gives Tensors."""
+
+    recorder: Recorder | None = None
+    wide: bool = True  # 64-bit types are real, whatever the user's JAX setting
+    in_graph: bool = False
+
+
+TENSORS = Mode()
+current: ContextVar[Mode | None] = ContextVar("mode", default=None)
+
+with jax.ensure_compile_time_eval():  # the import itself may happen under a transform
+    _NO_TRACE = get_opaque_trace_state()
+
+
+def current_trace() -> Any:
+    """Returns a token for the user's innermost JAX transform, or None outside any."""
+    state = get_opaque_trace_state()
+    return None if state == _NO_TRACE else state
+
+
+def current_recorder() -> Recorder | None:
+    """Returns the recorder that calls go to. A transform inside its block is not recorded."""
+    mode = current.get()
+    recorder = mode and mode.recorder
+    return recorder if recorder and recorder.trace == current_trace() else None
+
+
+def in_graph_context() -> bool:
+    """Returns whether a `Graph` is current, or this is inside `lazy()` or a `functional` body.
+
+    Example:
+        >>> with F.lazy():
+        ...     F.in_graph_context()
+        True
+    """
+    mode = current.get()
+    return mode is not None and mode.in_graph
+
+
+def giving_tensors(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a function whose ops give Tensors, even from JAX arrays."""
+    if current.get() is not None:
+        return function(*args, **kwargs)
+    token = current.set(TENSORS)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        current.reset(token)

@@ -1,0 +1,240 @@
+"""Splits a call's arguments into operands and hashable statics, and joins them again."""
+
+import functools
+import inspect
+import operator
+import typing
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from maxjax._dispatch.storage import Handle
+from maxjax._types.device import DeviceRef
+from maxjax._types.dim import Dim
+from maxjax.dtype import DType
+from maxjax.errors import ArgumentError, MaxjaxError, UsageError
+from maxjax.ops._dtypes import widest
+from maxjax.ops._roles import Role
+from maxjax.ops._shapes import as_size, is_tensor
+
+_SINGLE = (Role.OPERAND, Role.EXACT)
+_SEVERAL = (Role.OPERANDS, Role.EXACTS)
+
+
+class _NotAnIntegerError(ArgumentError, TypeError):
+    """A size, axis or count is no integer: a bad value to MAX, and a bad type to Python."""
+
+
+def _integers(value: Any, convert: Callable[[Any], Any] = operator.index) -> Any:
+    if type(value) is int:
+        return value
+    if isinstance(value, Dim) or jax.export.is_symbolic_dim(value):
+        return as_size(value)
+    if isinstance(value, Handle):
+        value = np.asarray(value._storage.read())
+    is_scalar = isinstance(value, str) or getattr(value, "ndim", None) == 0
+    if isinstance(value, Iterable) and not is_scalar:
+        return tuple([_integers(item, convert) for item in value])
+    return convert(value)
+
+
+def _sizes(value: Any) -> tuple[Any, ...]:
+    sizes = _integers(value, as_size)
+    return sizes if isinstance(sizes, tuple) else (sizes,)
+
+
+def _size(value: Any) -> Any:
+    size = _integers(value, as_size)
+    if isinstance(size, tuple):
+        raise TypeError
+    return size
+
+
+def _frozen(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return tuple(map(_frozen, value))
+    if isinstance(value, Dim):
+        return as_size(value)
+    if isinstance(value, np.generic):
+        return value.item()
+    if is_tensor(value):
+        raise TypeError
+    return value
+
+
+_CONVERSIONS: dict[Role, tuple[Callable[[Any], Any], str]] = {
+    Role.SIZE: (_size, "an int, a name or a Dim"),
+    Role.SIZES: (_sizes, "a sequence of ints, names or Dims"),
+    Role.DTYPE: (lambda dtype: DType(dtype).dtype, "a DType"),
+    Role.DEVICE: (DeviceRef.from_device, "a device, such as CPU()"),
+    Role.INTEGERS: (_integers, "made of integers"),
+    Role.FLAG: (bool, "True or False"),
+    Role.REAL: (float, "a number"),
+    Role.OTHER: (_frozen, "a plain Python value"),
+}
+
+
+class Parameter(NamedTuple):
+    name: str
+    role: Role
+    optional: bool
+
+    @property
+    def is_peer(self) -> bool:
+        """Whether scalars take their dtype from it, or give way to the others'."""
+        return self.role in (Role.OPERAND, Role.OPERANDS)
+
+
+def _leaves(annotation: Any) -> set[Any]:
+    if typing.get_origin(annotation) is typing.Annotated:
+        return set(annotation.__metadata__)
+    parts = typing.get_args(annotation)
+    return set().union(*map(_leaves, parts)) if parts else {annotation}
+
+
+def _read_parameter(parameter: inspect.Parameter, annotation: Any) -> Parameter:
+    leaves = _leaves(annotation)
+    optional = type(None) in leaves or parameter.default is None
+    leaves -= {type(None), ...}
+    roles = [leaf for leaf in leaves if isinstance(leaf, Role)]
+    plain = {int: Role.INTEGERS, bool: Role.FLAG, float: Role.REAL}
+    fallback = plain.get(leaves.pop(), Role.OTHER) if len(leaves) == 1 else Role.OTHER
+    return Parameter(parameter.name, roles[0] if roles else fallback, optional)
+
+
+class Signature:
+    """An op's parameters. In `statics`, an operand's place holds how many arrays it has."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._signature = inspect.signature(function)
+        declared = self._signature.parameters.values()
+        hints = typing.get_type_hints(function, include_extras=True)
+        self.parameters = [_read_parameter(p, hints[p.name]) for p in declared]
+        self._defaults = tuple(p.default for p in declared)
+        self._required = max(
+            (i + 1 for i, p in enumerate(declared) if p.default is p.empty), default=0
+        )
+        self._positional = sum(p.kind is not p.KEYWORD_ONLY for p in declared)
+        self._keywords = {p.name: i for i, p in enumerate(declared) if p.kind != p.POSITIONAL_ONLY}
+        roles = [parameter.role for parameter in self.parameters]
+        self._device = roles.index(Role.DEVICE) if Role.DEVICE in roles else None
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
+        """`inspect`'s own binding takes as long as a dispatch, so it only words the errors."""
+        values = [*args, *self._defaults[len(args) :]]
+        is_valid = len(args) <= self._positional
+        for name, value in kwargs.items():
+            position = self._keywords.get(name, -1)
+            is_valid &= position >= len(args)
+            values[position] = value
+        missing = inspect.Parameter.empty
+        if not is_valid or any(v is missing for v in values[len(args) : self._required]):
+            try:
+                self._signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise UsageError(f"{error}.") from None
+        return values
+
+    def split(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], list[Any]]:
+        """Returns the statics and the operands."""
+        is_whole = not kwargs and len(args) == self._positional == len(self._defaults)
+        statics: list[Any] = []
+        operands: list[Any] = []
+        for (name, role, optional), value in zip(  # noqa: B905
+            self.parameters, args if is_whole else self._bind(args, kwargs)
+        ):
+            if value is None and optional:
+                statics.append(None)
+            elif role in _SINGLE:
+                statics.append(1)
+                operands.append(value)
+            elif role in _SEVERAL:
+                items = _listed(name, value)
+                statics.append(len(items))
+                operands += items
+            else:
+                statics.append(_static(name, role, value))
+        return tuple(statics), operands
+
+    def call(
+        self, function: Callable[..., Any], statics: tuple[Any, ...], operands: Sequence[Any]
+    ) -> Any:
+        """Calls the op's body, or its shape rule."""
+        remaining = iter(operands)
+        values = []
+        for (_, role, _), static in zip(self.parameters, statics, strict=True):
+            if static is None:
+                values.append(None)
+            elif role in _SINGLE:
+                values.append(next(remaining))
+            elif role in _SEVERAL:
+                values.append([next(remaining) for _ in range(static)])
+            else:
+                values.append(widest(static) if role is Role.DTYPE else static)
+        named = zip(self.parameters[self._positional :], values[self._positional :], strict=True)
+        return function(*values[: self._positional], **{p.name: value for p, value in named})
+
+    def operand_parameters(self, statics: tuple[Any, ...]) -> list[Parameter]:
+        """Returns the parameter of each operand; those of a sequence are named with an index."""
+        found = []
+        for parameter, count in zip(self.parameters, statics, strict=True):
+            if parameter.role in _SINGLE and count:
+                found.append(parameter)
+            elif parameter.role in _SEVERAL and count:
+                found += [parameter._replace(name=f"{parameter.name}[{i}]") for i in range(count)]
+        return found
+
+    def options(self, statics: tuple[Any, ...]) -> dict[str, Any]:
+        """Returns the static arguments by name."""
+        pairs = zip(self.parameters, statics, strict=True)
+        return {p.name: value for p, value in pairs if p.role not in _SINGLE + _SEVERAL}
+
+    def device(self, statics: tuple[Any, ...]) -> DeviceRef | None:
+        """Returns where the caller asked for the result."""
+        return None if self._device is None else statics[self._device]
+
+
+signature_of = functools.lru_cache(maxsize=1024)(Signature)
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    if type(value) is not list and (is_tensor(value) or not isinstance(value, Iterable)):
+        raise UsageError(f"{name} must be a sequence of tensors, got {type(value).__name__}.")
+    return list(value)
+
+
+def _static(name: str, role: Role, value: Any) -> Any:
+    convert, needed = _CONVERSIONS[role]
+    try:
+        return convert(value)
+    except (TypeError, ValueError) as error:
+        if isinstance(error, MaxjaxError) and not isinstance(error, UsageError):
+            raise
+    if is_tensor(value) and not isinstance(value, np.ndarray):
+        raise UsageError(
+            f"{name} must be {needed}, got a tensor.\n"
+            "It fixes what is compiled, so it cannot be a value that is computed."
+        )
+    raise _NotAnIntegerError(f"{name} must be {needed}, got {value!r}.")
+
+
+def map_sizes(static: Any, convert: Callable[[Dim], Any]) -> Any:
+    """Returns static arguments with each `Dim` in them converted."""
+    if isinstance(static, Dim):
+        return convert(static)
+    if hasattr(static, "map_sizes"):
+        return static.map_sizes(lambda part: map_sizes(part, convert))
+    if type(static) is tuple:
+        return tuple([map_sizes(item, convert) for item in static])
+    return static
+
+
+def dims_in(static: Any) -> list[Dim]:
+    """Returns the distinct dims in static arguments."""
+    found: dict[Dim, None] = {}
+    map_sizes(static, found.setdefault)
+    return list(found)

@@ -1,0 +1,121 @@
+"""The types of the values in a graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from maxjax._types import mlir
+from maxjax._types.device import DeviceLike, DeviceRef
+from maxjax._types.dim import StaticDim, SymbolicDim
+from maxjax._types.layouts import FilterLayout
+from maxjax._types.shape import Shape, ShapeLike
+from maxjax.dtype import DType
+from maxjax.errors import CompileError, ShapeError, UsageError
+
+
+class _NegativeSizeError(ShapeError, TypeError):
+    """MAX raises TypeError for a negative size in a type, and ValueError in an op."""
+
+
+@dataclass(init=False, repr=False)
+class Type:
+    """What `TensorType` and `BufferType` share. Types compare and hash by value."""
+
+    dtype: DType
+    shape: Shape
+    device: DeviceRef
+
+    def __init__(self, dtype: Any, shape: ShapeLike, device: DeviceLike) -> None:
+        self.dtype = DType(dtype)
+        self.shape = Shape(shape)
+        self.device = DeviceRef.from_device(device)
+        if any(isinstance(dim, StaticDim) and dim < 0 for dim in self.shape):
+            raise _NegativeSizeError(
+                f"a size cannot be negative, got shape {self.shape}.\n"
+                'For a size that varies, use a name such as "batch".'
+            )
+
+    @property
+    def rank(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def parameters(self) -> Iterator[SymbolicDim]:
+        """The symbolic dims that the shape depends on."""
+        return self.shape.parameters
+
+    def num_elements(self) -> int:
+        """Returns the number of elements, which needs a static shape."""
+        if not self.shape.is_static():
+            raise CompileError(f"the number of elements in shape {self.shape} is not known.")
+        return math.prod(self.shape.static_dims)
+
+    def cast(self, dtype: Any) -> Self:
+        """Returns this type with another dtype."""
+        return type(self)(dtype, self.shape, self.device)
+
+    def __hash__(self) -> int:
+        return hash((self.dtype, *self.shape, self.device))
+
+    def __repr__(self) -> str:
+        name = type(self).__name__
+        return f"{name}(dtype={self.dtype!r}, shape={self.shape!r}, device={self.device})"
+
+
+class TensorType(Type):
+    """The dtype, shape and device of a tensor, without its data.
+
+    Example:
+        >>> from maxjax.graph import TensorType
+        >>> TensorType(DType.int8, ["batch", 5], DeviceRef.CPU())
+        TensorType(dtype=int8, shape=[Dim('batch'), Dim(5)], device=cpu:0)
+    """
+
+    def __init__(
+        self, dtype: Any, shape: ShapeLike, device: DeviceLike, _layout: FilterLayout | None = None
+    ) -> None:
+        super().__init__(dtype, shape, device)
+        self._layout = _layout
+
+    def as_buffer(self) -> BufferType:
+        """Returns the mutable twin of this type."""
+        return BufferType(self.dtype, self.shape, self.device)
+
+    def to_mlir(self) -> Any:
+        """Returns an MLIR `tensor` type, whose encoding keeps the dims, device and layout."""
+        return mlir.write(self.dtype, self.shape, self.device, self._layout, mutable=False)
+
+    @classmethod
+    def from_mlir(cls, type: Any) -> TensorType:
+        """Returns the type that an MLIR `tensor` type stands for."""
+        return cls(*mlir.read(type, mutable=False))
+
+
+class BufferType(Type):
+    """The type of a graph input that the graph may write to."""
+
+    def as_tensor(self) -> TensorType:
+        """Returns the immutable twin of this type."""
+        return TensorType(self.dtype, self.shape, self.device)
+
+    def to_mlir(self) -> Any:
+        """Returns an MLIR `memref` type, whose memory space keeps the dims and device."""
+        return mlir.write(self.dtype, self.shape, self.device, None, mutable=True)
+
+    @classmethod
+    def from_mlir(cls, type: Any) -> BufferType:
+        """Returns the type that an MLIR `memref` type stands for."""
+        return cls(*mlir.read(type, mutable=True)[:3])
+
+
+def check_type(value: object, argument: str) -> Type:
+    if not isinstance(value, Type):
+        raise UsageError(
+            f"{argument} must be a TensorType or a BufferType, got {type(value).__name__}.\n"
+            "A tensor's type is `tensor.type`."
+        )
+    return value

@@ -1,0 +1,24 @@
+"""The ops that give a value a new home and change nothing else."""
+
+import jax
+from jax import Array
+
+from maxjax._types.device import DeviceRef, jax_device
+from maxjax.ops._define import Op, Spec
+from maxjax.ops._roles import DeviceLike, Exact
+
+
+def _copy(x: Exact, device: DeviceLike | None = None) -> Array:
+    return x
+
+
+def _transfer(x: Exact, target: DeviceRef) -> Array:
+    return jax.device_put(x, jax_device(target), may_alias=False)
+
+
+def _transfer_rule(x: Spec, target: DeviceRef) -> Spec:
+    return x._replace(device=target)
+
+
+copy = Op(_copy, "copy")
+transfer = Op(_transfer, "transfer_to", rule=_transfer_rule, spans_devices=True)

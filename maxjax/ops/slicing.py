@@ -1,0 +1,197 @@
+"""Reading and replacing a window of a tensor."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax.errors import DTypeError, OutOfRangeError, ShapeError
+from maxjax.ops._define import Op, Spec, composite, op_with
+from maxjax.ops._dtypes import index_dtype, is_inexact
+from maxjax.ops._faults import none_failed, require
+from maxjax.ops._packed import in_form_of
+from maxjax.ops._roles import Exact, Exacts, Operand
+from maxjax.ops._shapes import at_most, broadcast_shapes, is_static, shape_of, show
+from maxjax.ops._window import (
+    From,
+    Span,
+    Window,
+    fill_bounds,
+    index_scalar,
+    plan_window,
+    traced_range,
+)
+
+
+@composite
+def slice_tensor(x: Operand, indices: Any) -> Array:
+    """Returns the part of `x` that `indices` select, by NumPy's basic indexing.
+
+    Args:
+        indices: A sequence of ints, slices, `None`, at most one `...`, one-element integer
+            tensors and `(slice, size)` pairs. A bound may be a `Dim` or a tensor. A pair gives
+            or names the size of its axis, which a slice with tensor bounds needs in a graph.
+            Along a named dim, bounds are not clamped: the model checks them when it runs.
+
+    Raises:
+        IndexError: If an index is out of range.
+
+    Example:
+        >>> F.slice_tensor(jnp.arange(6).reshape(2, 3), [-1, slice(None, None, -2)]).tolist()
+        [5, 3]
+    """
+    return _read(x, *plan_window(shape_of(x), indices))
+
+
+def _check_declared(window: Window) -> None:
+    for axis, span in enumerate(window.spans):
+        if is_static(span.length) and is_static(span.declared) and span.length != span.declared:
+            raise ShapeError(
+                f"the slice of axis {axis} has size {span.length}, not {span.declared}."
+            )
+
+
+def _read_rule(x: Spec, window: Window, offsets: Spec | None, tensors: list[Spec]) -> Spec:
+    _check_declared(window)
+    return Spec(window.shape, x.dtype)
+
+
+@op_with(name="slice_tensor", rule=_read_rule)
+def _read(x: Operand, window: Window, offsets: Exact | None, tensors: Exacts) -> Array:
+    located, ok = _locate(x.shape, window, offsets, tensors, strict=False)
+    if any(span.length == 0 for span in window.spans):
+        return jnp.zeros(window.shape, x.dtype)
+    for axis, (span, (first, step)) in enumerate(zip(window.spans, located, strict=True)):
+        x = _take(x, axis, first, span.length, step)
+    x = x.reshape(window.shape)
+    return x if ok is None else jnp.where(ok, x, _fill_value(x.dtype))
+
+
+def _take(x: Array, axis: int, first: Any, length: Any, step: Any) -> Array:
+    if not is_static(step):
+        return jnp.take(x, first + jnp.arange(length) * step, axis, mode="clip")
+    extent = (length - 1) * abs(step) + 1
+    low = first if step > 0 else first - extent + 1
+    if isinstance(low, Array):
+        x = lax.dynamic_slice_in_dim(x, low, extent, axis, allow_negative_indices=False)
+        low = 0
+    x = lax.slice_in_dim(x, low, low + extent, abs(step), axis)
+    return x if step > 0 else jnp.flip(x, axis)
+
+
+def _fill_value(dtype: Any) -> Array:
+    """What JAX's own gather reads out of range."""
+    if is_inexact(dtype) or dtype == jnp.bool_:
+        return jnp.asarray(jnp.nan).astype(dtype)
+    return jnp.asarray(jnp.iinfo(dtype).min or jnp.iinfo(dtype).max, dtype)
+
+
+def _locate(
+    shape: Sequence[Any], window: Window, offsets: Array | None, tensors: Any, *, strict: bool
+) -> tuple[list[tuple[Any, Any]], Array | None]:
+    """Returns each axis's first position and step, and whether the tensors are in range."""
+    _check_declared(window)
+    next_offset, tensors = iter(() if offsets is None else offsets), iter(tensors)
+    located, verdicts = [], []
+    for axis, (span, size) in enumerate(zip(window.spans, shape, strict=True)):
+        first, step = span.start, span.step
+        where = f"axis {axis} of size {size}"
+        if span.source is From.START:
+            _check_span(span, size, where)
+        elif span.source is From.OFFSET:
+            first = next(next_offset)
+        elif span.source is From.INDEX:
+            if size == 0:
+                raise OutOfRangeError(f"every index is out of range for {where}.")
+            index = index_scalar(next(tensors))
+            verdicts.append((index >= -size) & (index < size))
+            require(verdicts[-1], f"index {{}} is out of range for {where}.", index)
+            first = jnp.where(index < 0, index + size, index)
+        else:
+            if not at_most(span.length, size):
+                raise OutOfRangeError(f"a slice of size {span.length} does not fit {where}.")
+            start, stop, step = fill_bounds(span.start, tensors)
+            for bound in (jnp.asarray(b) for b in (start, stop) if strict and b is not None):
+                verdicts.append((bound >= -size) & (bound <= size))
+                require(verdicts[-1], f"the bound {{}} is out of range for {where}.", bound)
+            first, length = traced_range(start, stop, step, size)
+            verdicts.append((length == span.length) & (step != 0))
+            message = f"the slice of {where} has size {{}}, not {span.length}."
+            require(verdicts[-1], message, length)
+        located.append((first, step))
+    return located, functools.reduce(operator.and_, verdicts) if verdicts else None
+
+
+def _check_span(span: Span, size: Any, where: str) -> None:
+    """Checks the bounds that were taken on trust because a dim was named."""
+    if span.length == 0:
+        return
+    last = span.start + (span.length - 1) * span.step
+    low, high = (last, span.start) if is_static(span.step) and span.step < 0 else (span.start, last)
+    if not (at_most(0, span.length) and at_most(0, low) and at_most(high + 1, size)):
+        raise OutOfRangeError(
+            f"positions {span.start} to {last} are out of range for {where}.\n"
+            "Where a dim is named, a slice's size is fixed when it is recorded, so its bounds "
+            "are not clamped."
+        )
+
+
+def _check_source(source: Any, dtype: Any, shape: Sequence[Any], broadcast: bool) -> None:
+    if source.dtype != dtype:
+        raise DTypeError(
+            f"source is {source.dtype} but destination is {dtype}.\nCast it with F.cast."
+        )
+    given = broadcast_shapes(source=source.shape, target=shape) if broadcast else source.shape
+    if tuple(given) != tuple(shape):
+        raise ShapeError(f"source must have shape {show(shape)}, got {show(source.shape)}.")
+
+
+def _write_rule(
+    destination: Spec,
+    source: Spec,
+    window: Window,
+    offsets: Spec | None,
+    tensors: list[Spec],
+    broadcast: bool,
+) -> list[Spec]:
+    _check_declared(window)
+    _check_source(source, destination.dtype, window.shape, broadcast)
+    return [destination]
+
+
+def _write(
+    destination: Operand,
+    source: Operand,
+    window: Window,
+    offsets: Exact | None,
+    tensors: Exacts,
+    broadcast: bool,
+) -> list[Any]:
+    """Replaces a window, unless it is out of range or an earlier check of the run has failed."""
+    _check_source(source, destination.dtype, window.shape, broadcast)
+    located, ok = _locate(destination.shape, window, offsets, tensors, strict=True)
+    lengths = [span.length for span in window.spans]
+    if any(length == 0 for length in lengths):
+        return [destination]
+    ok = ok if none_failed() is None else none_failed()
+
+    def update(old: Array, new: Array) -> Array:
+        new = jnp.broadcast_to(new, window.shape).reshape(lengths)
+        if all(is_static(step) and step == 1 for _, step in located):
+            corner = [jnp.asarray(first).astype(index_dtype()) for first, _ in located]
+            if ok is not None:
+                new = jnp.where(ok, new, lax.dynamic_slice(old, corner, lengths))
+            return lax.dynamic_update_slice(old, new, corner)
+        axes = [f + jnp.arange(n) * step for (f, step), n in zip(located, lengths, strict=True)]
+        if ok is not None:
+            axes[0] = jnp.where(ok, axes[0], old.shape[0])
+        return old.at[jnp.ix_(*axes)].set(new, mode="drop")
+
+    return [jax.tree.map(update, destination, in_form_of(destination, source))]
+
+
+write_window = Op(_write, "buffer_store_slice", rule=_write_rule, updates=1, takes_packed=True)
