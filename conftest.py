@@ -1,0 +1,38 @@
+"""Settings for every test and doctest."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+import maxjax
+
+jax.config.update("jax_num_cpu_devices", 8)
+# Several test processes share a GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=12,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _doctest_names(doctest_namespace):
+    doctest_namespace.update(jax=jax, jnp=jnp, np=np, F=maxjax.functional)
+    doctest_namespace.update(Tensor=maxjax.Tensor, DType=maxjax.DType, DeviceRef=maxjax.DeviceRef)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_executables():
+    """Thousands of live executables would use up the process's memory maps."""
+    yield
+    jax.clear_caches()

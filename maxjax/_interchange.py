@@ -1,0 +1,86 @@
+"""How a `Tensor` or a `Buffer` hands its values to Python, NumPy, JAX and DLPack, and takes them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from maxjax._dispatch import host
+from maxjax._dispatch.storage import Handle, Storage
+from maxjax._types.device import Device
+from maxjax.errors import UsageError
+from maxjax.ops._packed import unpack
+from maxjax.ops._shapes import show
+
+_DLPACK_CPU = 1
+
+
+class Readable(Handle):
+    __slots__ = ()
+
+    @property
+    def device(self) -> Device:
+        """Where the values are."""
+        return self._device.to_device()
+
+    def _peek(self) -> np.ndarray:
+        """Returns the values for a use that ends at once, so a later store need not copy."""
+        return np.asarray(_known(unpack(self._storage.read())))
+
+    def to_numpy(self) -> np.ndarray:
+        """Returns the present values as a read-only NumPy array, from any device."""
+        return np.asarray(_known(self._storage.share()))
+
+    def tolist(self) -> Any:
+        """Returns the values as nested lists of Python numbers."""
+        return self._peek().tolist()
+
+    def item(self) -> Any:
+        """Returns the only element, at any rank, as a Python number."""
+        value = self._storage.read()
+        if math.prod(value.shape) != 1:
+            raise UsageError(
+                f"only a tensor of one element is a number or a truth value; this one has shape "
+                f"{show(value.shape)}.\nReduce it first, as with F.all(x, axis=None)."
+            )
+        return self._peek().item()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.to_numpy(), dtype, copy=copy)
+
+    def __jax_array__(self) -> jax.Array:
+        return host.narrowed(self._storage.share(), "the tensor")
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return _known(self._storage.share()).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[Any, int]:
+        return _known(unpack(self._storage.read())).__dlpack_device__()
+
+
+def _known(array: Any) -> Any:
+    if isinstance(array, jax.core.Tracer):
+        array = array.to_concrete_value()
+    if array is None:
+        raise UsageError(
+            "a tensor's values cannot be read under jax.jit and the like.\n"
+            "Return the tensor, or branch with F.where or F.cond."
+        )
+    return array
+
+
+def import_array(array: Any) -> Storage:
+    """Returns storage for any DLPack array, in the array's own memory where JAX can use that."""
+    if isinstance(array, Handle):
+        return array._storage
+    if isinstance(array, jax.Array):
+        return Storage(array)
+    if not hasattr(array, "__dlpack__"):
+        raise UsageError(f"from_dlpack needs an array, got {type(array).__name__}.")
+    with jax.core.eval_context(), jax.enable_x64(True):
+        if array.__dlpack_device__()[0] != _DLPACK_CPU:
+            return Storage(jax.dlpack.from_dlpack(array))
+        return Storage(host.borrow(host.as_numpy(array)))

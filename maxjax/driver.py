@@ -1,0 +1,184 @@
+"""Devices, and `Buffer`: mutable storage without arithmetic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from maxjax._dispatch import host, mode, stores
+from maxjax._dispatch.storage import Handle, Storage, copy_of
+from maxjax._interchange import Readable, import_array
+from maxjax._types.defaults import setting
+from maxjax._types.device import (
+    CPU,
+    Accelerator,
+    Device,
+    DeviceLike,
+    DeviceRef,
+    accelerator_api,
+    accelerator_architecture_name,
+    accelerator_count,
+)
+from maxjax.dtype import DType
+from maxjax.errors import ArgumentError, DTypeError, ShapeError
+from maxjax.ops import creation, shaping, slicing
+from maxjax.ops._define import call_op
+from maxjax.ops._moving import transfer
+from maxjax.ops._shapes import show
+
+__all__ = [
+    "CPU",
+    "Accelerator",
+    "Buffer",
+    "DLPackArray",
+    "Device",
+    "accelerator_api",
+    "accelerator_architecture_name",
+    "accelerator_count",
+]
+
+
+@runtime_checkable
+class DLPackArray(Protocol):
+    """An array of any library that exports DLPack."""
+
+    def __dlpack__(self, *, stream: Any = None) -> Any: ...
+
+    def __dlpack_device__(self) -> Any: ...
+
+
+class Buffer(Readable):
+    """Mutable storage on a device, which models take and return. A new one holds zeros.
+
+    Reading, whether by indexing, `view` or `to_numpy`, gives the values as of then: a later
+    write to the buffer does not show in them, nor the reverse.
+
+    Example:
+        >>> from maxjax.driver import Buffer
+        >>> buffer = Buffer.zeros([3], DType.int32)
+        >>> buffer[1] = 7
+        >>> buffer.to_numpy().tolist()
+        [0, 7, 0]
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        dtype: Any,
+        shape: Sequence[int],
+        device: DeviceLike | None = None,
+        pinned: bool = False,
+    ) -> None:
+        zeros = _now(creation.zeros, shape, dtype=DType(dtype), device=device or CPU())
+        self._storage = zeros._storage
+
+    @staticmethod
+    def zeros(shape: Sequence[int], dtype: Any, device: DeviceLike | None = None) -> Buffer:
+        """Returns a buffer of zeros, by default on the CPU."""
+        return Buffer(dtype, shape, device)
+
+    @staticmethod
+    def scalar(value: Any, dtype: Any, device: DeviceLike | None = None) -> Buffer:
+        """Returns a rank-0 buffer."""
+        return _uploaded(host.from_python(value, DType(dtype).dtype, "value"), device)
+
+    @staticmethod
+    def from_numpy(arr: np.ndarray) -> Buffer:
+        """Returns a copy of an array, on the CPU."""
+        return _uploaded(host.as_numpy(arr), None)
+
+    @staticmethod
+    def from_dlpack(array: Any, *, copy: bool | None = None) -> Buffer:
+        """Returns a buffer that may share an array's memory, until it is first written to."""
+        buffer = Buffer._over(import_array(array))
+        return buffer.copy() if copy else buffer
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The size of each axis."""
+        return self._sizes
+
+    @property
+    def num_elements(self) -> int:
+        """The number of elements."""
+        return math.prod(self.shape)
+
+    @property
+    def element_size(self) -> int:
+        """The bytes in one element."""
+        return self.dtype.size_in_bytes
+
+    @property
+    def is_contiguous(self) -> bool:
+        """Always true."""
+        return True
+
+    @property
+    def is_host(self) -> bool:
+        """Whether the buffer is on a CPU."""
+        return self._device.is_cpu()
+
+    def contiguous(self) -> Buffer:
+        """Returns this buffer."""
+        return self
+
+    def to(self, device: DeviceLike) -> Buffer:
+        """Returns this buffer if it is on `device`, and otherwise a copy there."""
+        return self if DeviceRef.from_device(device) == self._device else self.copy(device)
+
+    def copy(self, device: DeviceLike | None = None) -> Buffer:
+        """Returns a copy, by default on the same device."""
+        if device is None:
+            return Buffer._over(Storage(copy_of(self._storage.read()), owned=True))
+        return _now(call_op, transfer, self, DeviceRef.from_device(device))
+
+    def view(self, dtype: Any, shape: Sequence[int] | None = None) -> Buffer:
+        """Returns the same bytes as another dtype. By default the last axis changes size."""
+        try:
+            values = np.atleast_1d(self._peek())
+            values = (values if shape is None else values.ravel()).view(DType(dtype).dtype)
+            is_scalar = shape is None and self.rank == 0 and values.size == 1
+            values = values.reshape(() if is_scalar else values.shape if shape is None else shape)
+        except ValueError as error:
+            target = f"{DType(dtype).name}{'' if shape is None else show(shape)}"
+            raise ArgumentError(f"the bytes of {self!r} do not make a {target}.") from error
+        return _uploaded(values, self._device)
+
+    def inplace_copy_from(self, src: Any) -> None:
+        """Overwrites this buffer with as many elements of the same dtype, from any device."""
+        source = Buffer.from_dlpack(src, copy=not isinstance(src, Handle))
+        if source.dtype != self.dtype:
+            raise DTypeError(f"src is {source.dtype.name} but the buffer is {self.dtype.name}.")
+        if source.num_elements != self.num_elements:
+            raise ShapeError(
+                f"src has {source.num_elements} elements but the buffer has {self.num_elements}."
+            )
+        self[...] = _now(shaping.reshape, source.to(self._device), self.shape)
+
+    def __getitem__(self, index: Any) -> Buffer:
+        return _now(slicing.slice_tensor, self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        with setting(mode.current, mode.TENSORS):
+            stores.store(self, value, index, broadcast=True)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Buffer.from_numpy, (self.to_numpy(),)
+
+    def __repr__(self) -> str:
+        return f"maxjax.driver.Buffer({self.dtype}, {self.shape}, {self.device})"
+
+
+def _now(op: Any, *args: Any, **kwargs: Any) -> Buffer:
+    """Runs an op at once, even inside a graph: a buffer always has its values."""
+    with setting(mode.current, mode.TENSORS):
+        return Buffer._over(op(*args, **kwargs)._storage)
+
+
+def _uploaded(array: np.ndarray, device: DeviceLike | None) -> Buffer:
+    placed = host.upload(array, DeviceRef.from_device(device or CPU()))
+    return Buffer._over(Storage(placed, owned=True))

@@ -1,0 +1,94 @@
+"""Checks a model's arguments against its input types, and finds the sizes of their named dims."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from maxjax._dispatch import host
+from maxjax._dispatch.storage import Handle, is_sharded, location
+from maxjax._types.device import jax_device
+from maxjax._types.dim import SymbolicDim, evaluate
+from maxjax._types.tensor_type import Type
+from maxjax.errors import ArgumentError, DeviceError, DTypeError, ShapeError, UsageError
+from maxjax.ops._dtypes import widest
+from maxjax.ops._shapes import show
+
+
+class _BadInputError(ArgumentError, TypeError):
+    """MAX raises ValueError from `execute` for what Python calls a TypeError."""
+
+
+def input_value(argument: Any, type: Type, position: int) -> Any:
+    """Returns an argument as an array, or packed bits, of the input's dtype."""
+    dtype = type.dtype.dtype
+    if isinstance(argument, Handle):
+        value = argument._storage.read()
+    elif isinstance(argument, jax.Array):
+        value = argument
+        if value.dtype != dtype and value.dtype == widest(dtype):  # JAX could not make it wider
+            with jax.enable_x64(True):
+                value = value.astype(dtype)
+    elif isinstance(argument, int | float | complex | np.generic):
+        if type.dtype.is_integral() and argument % 1:
+            raise DTypeError(f"input {position} must be {dtype}, got {argument}.")
+        return host.from_python(argument, dtype, f"input {position}")
+    elif host.is_host_array(argument):
+        value = np.array(host.as_numpy(argument))  # the caller may refill it while the model runs
+    else:
+        raise _BadInputError(
+            f"input {position} must be a Buffer, a tensor, an array or a number, "
+            f"got {argument.__class__.__name__}.\nFor a list, use np.array(values, {dtype.name!r})."
+        )
+    if value.dtype != dtype:
+        raise DTypeError(
+            f"input {position} must be {dtype}, got {value.dtype}.\n"
+            "Convert it first: a model does not cast its inputs."
+        )
+    is_pinned = isinstance(argument, Handle) or getattr(value, "committed", False)
+    if is_pinned and not isinstance(value, np.ndarray):
+        _check_device(value, type, position)
+    return value
+
+
+def _check_device(value: Any, type: Type, position: int) -> None:
+    if value.sharding.device_set != {jax_device(type.device)}:
+        place = "several devices" if is_sharded(value) else location(value)
+        raise DeviceError(
+            f"input {position} must be on {type.device}, but is on {place}.\n"
+            "Move it with .to(device)."
+        )
+
+
+def check_destinations(arguments: Sequence[Any], written: Sequence[int]) -> None:
+    seen: dict[Any, int] = {}
+    for position in written:
+        argument = arguments[position]
+        if not isinstance(argument, Handle):
+            raise _BadInputError(
+                f"the model writes to input {position}, so it must be a Buffer or a Tensor, "
+                f"got {type(argument).__name__}.\nWrap it, and read the result from the wrapper."
+            )
+        first = seen.setdefault(argument._storage, position)
+        if first != position:
+            raise UsageError(f"inputs {first} and {position} are one buffer, and both are written.")
+
+
+def bind_sizes(types: Sequence[Type], shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for type, shape in zip(types, shapes, strict=True):
+        for dim, size in zip(type.shape, shape, strict=False):
+            if isinstance(dim, SymbolicDim) and len(shape) == type.rank:
+                sizes.setdefault(dim.name, size)
+    # Ranks first: a name has no size yet if its input has the wrong rank.
+    for check_sizes in (False, True):
+        for position, (type, shape) in enumerate(zip(types, shapes, strict=True)):
+            expected = [evaluate(dim, sizes) for dim in type.shape] if check_sizes else None
+            if len(shape) != type.rank or (check_sizes and expected != list(shape)):
+                known = [f"{d} = {sizes[d.name]}" for d in type.parameters if check_sizes]
+                where = f" with {', '.join(known)}" if known else ""
+                raise ShapeError(
+                    f"input {position} must have shape {type.shape}{where}, got {show(shape)}."
+                )
+    return sizes

@@ -1,0 +1,178 @@
+"""`Model`: a loaded graph."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+
+from maxjax._dispatch import mode
+from maxjax._dispatch.body import at_the_call
+from maxjax._dispatch.storage import Storage
+from maxjax._types.device import Device
+from maxjax._types.dim import StaticDim
+from maxjax._types.tensor_type import Type
+from maxjax.driver import Buffer
+from maxjax.dtype import DType
+from maxjax.engine import _inputs
+from maxjax.engine._plan import Plan
+from maxjax.engine._stages import CACHED_SIZES, Program
+from maxjax.errors import MaxjaxError, UsageError
+
+_COMPILES_BEFORE_WARNING = 16
+
+
+class RecompileWarning(UserWarning):
+    """A model has been compiled for many sizes."""
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output of a model. A named dim is None in `shape`."""
+
+    name: str
+    dtype: DType
+    shape: list[int | None]
+
+
+class _WrongCountError(UsageError, ValueError):
+    """MAX raises TypeError from a call, and ValueError from `execute`."""
+
+
+class Model:
+    """A graph with its weights, ready to run. `InferenceSession.load` makes one.
+
+    It is compiled the first time that it meets each size of its named dims, and keeps the 64
+    most recently used. Several threads may run it at once, each with its own buffers.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._written = sorted(set(plan.states.values()))
+        self._sizes = functools.lru_cache(CACHED_SIZES)(
+            functools.partial(_inputs.bind_sizes, plan.input_types)
+        )
+        watch = _RecompileWatch(plan.name)
+        for stage in plan.stages:
+            if isinstance(stage, Program):
+                stage.on_compile = watch
+
+    def execute(self, *args: Any) -> list[Buffer]:
+        """Runs the model, and returns a list of its outputs.
+
+        Args:
+            *args: Buffers, tensors, arrays of any library, or numbers. An input that the graph
+                writes to must be a `Buffer` or a `Tensor`, and is updated in place.
+
+        Raises:
+            ValueError: If an input does not have its type, or a check fails. Stores that came
+                before that check have been made, and later ones have not.
+        """
+        try:
+            return [Buffer._over(Storage(array, owned=True)) for array in self._run(args)]
+        except MaxjaxError as error:
+            error._op = error._op or self._plan.name
+            raise at_the_call(error)  # noqa: B904
+
+    def __call__(self, *args: Any, **kwargs: Any) -> list[Buffer]:
+        """As `execute`, and also takes inputs by their names: `input0`, `input1` and so on."""
+        names = [f"input{i}" for i in range(len(args), len(args) + len(kwargs))]
+        if set(names) != set(kwargs):
+            raise UsageError(
+                f"after {len(args)} positional inputs, the names must be {', '.join(names)}; "
+                f"got {', '.join(kwargs)}."
+            )
+        return self.execute(*args, *map(kwargs.get, names))
+
+    def _run(self, arguments: Sequence[Any]) -> list[Any]:
+        plan, count = self._plan, len(arguments)
+        if count != len(plan.input_types):
+            raise _WrongCountError(f"the model takes {len(plan.input_types)} inputs, got {count}.")
+        if mode.current_trace() is not None:
+            raise UsageError(
+                "a compiled model cannot run under jax.jit and the like.\n"
+                "Apply the transform to the function or Module that it was built from."
+            )
+        _inputs.check_destinations(arguments, self._written)
+        values = plan.constants.copy()
+        values[:count] = given = list(
+            map(_inputs.input_value, arguments, plan.input_types, range(count))
+        )
+        sizes = self._sizes(tuple([value.shape for value in given])).copy()
+        for position in self._written:
+            values[position] = arguments[position]._storage.claim(beside=given)
+        for slot, (_, provide) in plan.feeds.items():
+            values[slot] = provide()
+        with jax.enable_x64(True):
+            for stage, released in zip(plan.stages, plan.released, strict=True):
+                report = stage.run(values, sizes)
+                for slot in stage.outputs:
+                    if slot in plan.states:
+                        arguments[plan.states[slot]]._storage.value = values[slot]
+                if report is not None:
+                    report.raise_if_failed()
+                for slot in released:
+                    values[slot] = None
+        return [values[slot] for slot in plan.outputs]
+
+    @property
+    def input_metadata(self) -> list[TensorSpec]:
+        """The name, dtype and shape of each input."""
+        return _specs("input", self._plan.input_types)
+
+    @property
+    def output_metadata(self) -> list[TensorSpec]:
+        """The name, dtype and shape of each output."""
+        return _specs("output", self._plan.output_types)
+
+    @property
+    def input_devices(self) -> list[Device]:
+        """The device of each input."""
+        return [type.device.to_device() for type in self._plan.input_types]
+
+    @property
+    def output_devices(self) -> list[Device]:
+        """The device of each output."""
+        return [type.device.to_device() for type in self._plan.output_types]
+
+    @property
+    def devices(self) -> list[Device]:
+        """The devices that the model uses."""
+        working = [s.device.to_device() for s in self._plan.stages if isinstance(s, Program)]
+        return list(dict.fromkeys([*self.input_devices, *working, *self.output_devices]))
+
+    def __repr__(self) -> str:
+        return f"Model({self._plan.name!r}, inputs={self.input_metadata})"
+
+
+def _specs(prefix: str, types: Sequence[Type]) -> list[TensorSpec]:
+    return [
+        TensorSpec(
+            f"{prefix}{i}", t.dtype, [int(d) if type(d) is StaticDim else None for d in t.shape]
+        )
+        for i, t in enumerate(types)
+    ]
+
+
+class _RecompileWatch:
+    """Warns once, when one program of a model has been compiled many times."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._warned = False
+
+    def __call__(self, compiles: int, sizes: dict[str, int]) -> None:
+        if compiles >= _COMPILES_BEFORE_WARNING and not self._warned:
+            self._warned = True
+            latest = ", ".join(f"{name}={size}" for name, size in sizes.items())
+            warnings.warn(
+                f"the model {self._name!r} has been compiled for {compiles} sizes, now {latest}: "
+                "each new size of a named dim recompiles. To avoid that, pad inputs to a few "
+                "sizes such as powers of two, and decode with a fixed-size cache in a buffer.",
+                RecompileWarning,
+                stacklevel=6,
+            )

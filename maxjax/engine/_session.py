@@ -1,0 +1,75 @@
+"""`InferenceSession`: turns graphs into models."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from maxjax._types.defaults import resolve_device
+from maxjax._types.device import CPU, Device, DeviceLike, DeviceRef
+from maxjax.engine._model import Model
+from maxjax.engine._plan import make_plan
+from maxjax.engine._weights import find_weights
+from maxjax.errors import ShapeError, UsageError
+from maxjax.graph import Graph
+
+
+class InferenceSession:
+    """Loads graphs.
+
+    Args:
+        devices: Kept in `devices`, with the CPU. A graph runs on the devices that it names.
+        num_threads: Kept for compatibility: XLA sizes its own thread pool.
+        custom_extensions: Python files that register custom ops, or folders of them.
+        check_indices: If false, models make no checks on values while they run. A bad read
+            then gives NaN or the dtype's fill value, and a bad write is dropped.
+
+    Example:
+        >>> from maxjax import Graph, InferenceSession, TensorType
+        >>> vector = TensorType(DType.int64, ["n"], DeviceRef.CPU())
+        >>> model = InferenceSession().load(Graph("total", F.sum, [vector]))
+        >>> model(np.arange(4))[0].tolist(), model(np.arange(5))[0].tolist()
+        ([6], [10])
+    """
+
+    def __init__(
+        self,
+        devices: Iterable[DeviceLike] | None = None,
+        num_threads: int | None = None,
+        *,
+        custom_extensions: Any = None,
+        check_indices: bool = True,
+    ) -> None:
+        if not isinstance(devices, Iterable | None):
+            raise UsageError("devices must be a list, even of one device.")
+        named = [resolve_device()] if devices is None else map(DeviceRef.from_device, devices)
+        self._devices = list(dict.fromkeys([*(ref.to_device() for ref in named), CPU()]))
+        self._check_indices = check_indices
+
+    @property
+    def devices(self) -> list[Device]:
+        """The devices given, each once, and the CPU."""
+        return list(self._devices)
+
+    def load(
+        self,
+        model: Graph,
+        *,
+        custom_extensions: Any = None,
+        weights_registry: Mapping[str, Any] | None = None,
+    ) -> Model:
+        """Returns a model for a graph.
+
+        Args:
+            weights_registry: The data of each `Weight` and `constant_external`, by name: arrays
+                of any library, or tensors. The model keeps the values that they have now.
+        """
+        if not isinstance(model, Graph):
+            raise UsageError(f"load needs a Graph, got {type(model).__name__}.")
+        if model._unsolved:
+            raise ShapeError(
+                f"the dim {model._unsolved[0]} appears in the input types only within "
+                "expressions.\nGive some input an axis of just that size."
+            )
+        weights = find_weights(model._recorder.weights, weights_registry or {})
+        return Model(make_plan(model, weights, self._check_indices))

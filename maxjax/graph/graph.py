@@ -1,0 +1,155 @@
+"""`Graph`: a computation that is recorded once, to be compiled and run at any size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextvars import Token
+from typing import Any
+
+from maxjax._dispatch import mode
+from maxjax._dispatch.nodes import Symbol
+from maxjax._dispatch.storage import Storage
+from maxjax._types.dim import SymbolicDim, names_in
+from maxjax._types.tensor_type import BufferType, TensorType, Type, check_type
+from maxjax.errors import ArgumentError, MaxjaxError, UsageError
+from maxjax.graph._listing import listing
+from maxjax.graph._recorder import GraphRecorder, current_graph_recorder, spec_of
+from maxjax.graph.value import BufferValue, TensorValue
+from maxjax.graph.weight import Weight
+from maxjax.ops._define import call_op
+from maxjax.ops._moving import copy
+
+__all__ = ["Graph"]
+
+
+class _CurrentGraph:
+    def __get__(self, instance: object, owner: type) -> Graph:
+        return current_graph_recorder("Graph.current").graph
+
+
+class Graph:
+    """A recorded computation. Each op is checked as it is added.
+
+    Build it inside `with graph:` and end with `graph.output(...)`, or pass `forward`, which is
+    called at once on the inputs, then `*args` and `**kwargs`, and whose result is the output.
+
+    Args:
+        input_types: A `TensorType` for each input, or a `BufferType` for one that is written to.
+        path: Not supported. `InferenceSession.load` reads a saved model.
+        custom_extensions: Python files that register custom ops, or folders of them.
+
+    Attributes:
+        current: On the class, the graph that is being built; `LookupError` if there is none.
+
+    Example:
+        >>> from maxjax import Graph, TensorType
+        >>> rows = TensorType(DType.float32, ["n", 4], DeviceRef.CPU())
+        >>> with Graph("scale", input_types=[rows]) as graph:
+        ...     graph.output(F.relu(graph.inputs[0]) * 2)
+        >>> print(graph)
+        graph scale(%0: float32[n, 4] on cpu:0):
+          %1: float32[n, 4] = relu(%0)
+          %2: float32[n, 4] = mul(%1, 2.0)
+          return %2
+    """
+
+    current = _CurrentGraph()
+
+    def __init__(
+        self,
+        name: str,
+        forward: Callable[..., Any] | None = None,
+        input_types: Iterable[Type] = (),
+        path: None = None,
+        *args: Any,
+        custom_extensions: Any = (),
+        **kwargs: Any,
+    ) -> None:
+        if path is not None:
+            raise ArgumentError("a Graph has no file form.\nUse InferenceSession().load(path).")
+        if forward is not None and not callable(forward):
+            raise UsageError(
+                f"forward must be a function, got {type(forward).__name__}.\n"
+                "Pass the types by keyword: Graph(name, input_types=[...])."
+            )
+        if not isinstance(input_types, Iterable):
+            raise UsageError("input_types must be a list of types, even for one input.")
+        self.name = name
+        self._recorder = GraphRecorder(self)
+        self._tokens: list[Token[mode.Mode | None]] = []
+        self._weights: dict[str, Weight] = {}
+        self._outputs: list[Symbol] | None = None
+        self._input_types = [check_type(t, f"input_types[{i}]") for i, t in enumerate(input_types)]
+        self._inputs = [self._recorder.new_symbol(spec_of(t)) for t in self._input_types]
+        self.inputs: tuple[Any, ...] = tuple(
+            (BufferValue if isinstance(type, BufferType) else TensorValue)._over(Storage(symbol))
+            for type, symbol in zip(self._input_types, self._inputs, strict=True)
+        )
+        dims = [dim for type in self._input_types for dim in type.shape]
+        self._recorder.bindings.update(dict.fromkeys(names_in(dims)))
+        self._unsolved = sorted(set(names_in(dims)) - {d for d in dims if type(d) is SymbolicDim})
+        if forward is not None:
+            with self:
+                self.output(*as_values(forward(*self.inputs, *args, **kwargs)))
+
+    def __enter__(self) -> Graph:
+        if mode.current_trace() is not None:
+            raise UsageError("a Graph cannot be built under jax.jit and the like.")
+        self._tokens.append(mode.current.set(mode.Mode(self._recorder, in_graph=True)))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        mode.current.reset(self._tokens.pop())
+
+    def output(self, *values: Any) -> None:
+        """Ends the graph, with the values that a model returns."""
+        if self._outputs is not None:
+            raise UsageError(f"output was called twice on the graph {self.name!r}.")
+        outputs: list[Symbol] = []
+        with self:
+            for position, value in enumerate(values):
+                if isinstance(value, list | tuple):
+                    raise UsageError("output takes each value by itself: graph.output(*values).")
+                try:
+                    # A copy, free unless it is needed, so that no output is also something else.
+                    outputs.append(call_op(copy, value)._storage.value)
+                except MaxjaxError as error:
+                    error._op = f"output {position}"
+                    raise
+        self._outputs = outputs
+        self._final_states = [value._storage.value for value in self.inputs]
+
+    def _finished_outputs(self) -> list[Symbol]:
+        if self._outputs is None:
+            raise UsageError(
+                f"the graph {self.name!r} is not finished.\nEnd it with graph.output(...)."
+            )
+        return self._outputs
+
+    @property
+    def output_types(self) -> list[TensorType]:
+        """The types of the values given to `output`."""
+        return [TensorType(s.dtype, s.shape, s.device) for s in self._finished_outputs()]
+
+    def add_weight(self, weight: Weight) -> TensorValue:
+        """Adds a weight, as its first use would, and returns its value."""
+        if self._weights.setdefault(weight.name, weight) is not weight:
+            raise ArgumentError(f"the graph {self.name!r} has another weight {weight.name!r}.")
+        return TensorValue._over(Storage(self._recorder.weight(weight.name, weight.type)))
+
+    def add_subgraph(
+        self, name: str, forward: Callable[..., Any] | None = None, input_types: Iterable[Type] = ()
+    ) -> Graph:
+        """Returns a graph for `ops.call` to run within this one."""
+        return Graph(name, forward, input_types)
+
+    def __repr__(self) -> str:
+        return listing(self.name, self._inputs, self._input_types, self._recorder, self._outputs)
+
+
+def as_values(result: Any) -> list[Any]:
+    """Returns what a function gave as a list: None is no value, and an iterable is several."""
+    if result is None:
+        return []
+    is_several = isinstance(result, Iterable) and not hasattr(result, "dtype")
+    return list(result) if is_several else [result]

@@ -1,0 +1,141 @@
+"""The values that flow through a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
+
+import numpy as np
+
+from maxjax._dispatch import mode, placement, stores
+from maxjax._dispatch.storage import Handle
+from maxjax._operators import Operators
+from maxjax._types.device import DeviceRef
+from maxjax._types.dim import Dim
+from maxjax._types.shape import Shape
+from maxjax._types.tensor_type import BufferType
+from maxjax.driver import DLPackArray
+from maxjax.dtype import DType
+from maxjax.errors import UsageError
+from maxjax.ops import shaping, slicing
+from maxjax.ops.printing import print_tensor
+
+__all__ = [
+    "BufferValue",
+    "BufferValueLike",
+    "HasTensorValue",
+    "TensorValue",
+    "TensorValueLike",
+    "Value",
+]
+
+
+class Value(Handle):
+    """The base of `TensorValue` and `BufferValue`."""
+
+    __slots__ = ()
+
+    @property
+    def device(self) -> DeviceRef:
+        """Where the value will be."""
+        return self._device
+
+    @property
+    def tensor(self) -> TensorValue:
+        """This value, which must be a `TensorValue`."""
+        if not isinstance(self, TensorValue):
+            raise UsageError(f"{self!r} is not a TensorValue.\nRead a buffer with buffer[...].")
+        return self
+
+    @property
+    def buffer(self) -> BufferValue:
+        """This value, which must be a `BufferValue`."""
+        if not isinstance(self, BufferValue):
+            raise UsageError(f"{self!r} is not a BufferValue.\nDeclare it with a BufferType.")
+        return self
+
+    def print(self, label: str = "debug_tensor") -> None:
+        """Prints the value when the model runs."""
+        print_tensor(self, label)
+
+    def __iter__(self) -> Any:
+        raise UsageError(f"a {type(self).__name__} cannot be iterated over.\nUse F.split.")
+
+    def __bool__(self) -> bool:
+        raise UsageError(
+            "a graph's value is symbolic, so it is neither true nor false.\n"
+            "Branch with F.where or F.cond."
+        )
+
+    def __repr__(self) -> str:
+        described = f"dtype={self.dtype!r}, shape={Shape(self._sizes)!r}, device={self.device}"
+        return f"{type(self).__name__}({described})"
+
+
+class TensorValue(Value, Operators):
+    """A tensor in a graph. It has the operators of `Tensor`, and cannot be stored into.
+
+    Args:
+        value: A tensor, a `Dim`, a `Shape`, or an object with a `__tensorvalue__` method.
+    """
+
+    __slots__ = ()
+    _is_mutable = False
+
+    def __init__(self, value: Any) -> None:
+        if hasattr(value, "__tensorvalue__"):
+            value = value.__tensorvalue__()
+        if isinstance(value, Dim | Shape):
+            value = mode.giving_tensors(placement.constant, value, DType.int64, DeviceRef.CPU())
+        if not isinstance(value, Operators):
+            raise UsageError(
+                f"TensorValue needs a tensor, a Dim or a Shape, got {type(value).__name__}.\n"
+                "For numbers and arrays, use ops.constant."
+            )
+        self._storage = mode.giving_tensors(placement.constant, value)._storage
+
+    def _apply(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Self:
+        return TensorValue._over(super()._apply(op, *args, **kwargs)._storage)
+
+    def transpose(self, dim_1: int, dim_2: int) -> Self:
+        """As `F.transpose`."""
+        return self._apply(shaping.transpose, self, dim_1, dim_2)
+
+
+class BufferValue(Value):
+    """Mutable storage in a graph: `buffer[index]` reads it, and `buffer[index] = x` writes it."""
+
+    __slots__ = ()
+
+    def __init__(self, value: Any) -> None:
+        stores.check_destination(value, "value")
+        self._storage = value._storage
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis."""
+        return Shape(self._sizes)
+
+    @property
+    def type(self) -> BufferType:
+        """The dtype, shape and device."""
+        return BufferType(self.dtype, self._sizes, self._device)
+
+    def __getitem__(self, index: Any) -> TensorValue:
+        return TensorValue._over(mode.giving_tensors(slicing.slice_tensor, self, index)._storage)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        stores.store(self, value, index, broadcast=True)
+
+
+@runtime_checkable
+class HasTensorValue(Protocol):
+    """An object that ops take in place of a tensor."""
+
+    def __tensorvalue__(self) -> TensorValue: ...
+
+
+TensorValueLike: TypeAlias = (
+    TensorValue | Shape | Dim | HasTensorValue | int | float | np.number | DLPackArray
+)
+BufferValueLike: TypeAlias = BufferValue | DLPackArray

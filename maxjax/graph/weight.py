@@ -1,0 +1,71 @@
+"""Values whose data is supplied by name when a graph is loaded."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from maxjax._dispatch.storage import Storage
+from maxjax._types.device import DeviceLike
+from maxjax._types.shape import ShapeLike
+from maxjax._types.tensor_type import TensorType, check_type
+from maxjax.errors import ArgumentError
+from maxjax.graph._recorder import current_graph_recorder, spec_of
+from maxjax.graph.value import TensorValue
+from maxjax.ops._define import named_in_errors
+from maxjax.tensor import Tensor
+
+__all__ = ["Weight"]
+
+
+class Weight(TensorValue):
+    """A named parameter. It joins the current graph when it is first used.
+
+    Its data comes from the `weights_registry` of `InferenceSession.load`. `align` and
+    `sharding_strategy` are kept for compatibility and change nothing.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        dtype: Any,
+        shape: ShapeLike,
+        device: DeviceLike,
+        quantization_encoding: None = None,
+        align: int | None = None,
+        sharding_strategy: Any = None,
+    ) -> None:
+        if quantization_encoding is not None:
+            raise ArgumentError(f"the weight {name!r} is quantized, which is not supported.")
+        self.name = name
+        self.quantization_encoding = quantization_encoding
+        self.align = align
+        self.sharding_strategy = sharding_strategy
+        self._spec = spec_of(TensorType(dtype, shape, device))
+
+    @property
+    def _described(self) -> Any:
+        return self._spec
+
+    @property
+    def _storage(self) -> Storage:  # type: ignore[override]
+        graph = current_graph_recorder(f"the weight {self.name!r}").graph
+        return graph.add_weight(self)._storage
+
+    def __repr__(self) -> str:
+        return f"Weight({self.name!r}, {super().__repr__().partition('(')[2]}"
+
+
+@named_in_errors
+def constant_external(name: str, type: TensorType) -> Tensor:
+    """Returns a tensor whose data is `weights_registry[name]` when the graph is loaded.
+
+    Example:
+        >>> from maxjax import Graph, InferenceSession, TensorType
+        >>> pair = TensorType(DType.int64, [2], DeviceRef.CPU())
+        >>> graph = Graph("double", lambda: F.constant_external("w", pair) * 2)
+        >>> model = InferenceSession().load(graph, weights_registry={"w": np.array([1, 2])})
+        >>> model()[0].tolist()
+        [2, 4]
+    """
+    symbol = current_graph_recorder(f"the weight {name!r}").weight(name, check_type(type, "type"))
+    return Tensor._over(Storage(symbol))
