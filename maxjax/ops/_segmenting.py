@@ -31,7 +31,10 @@ class Segments:
 
     def combine(self, segment_op: Callable[..., Array], data: Array) -> Array:
         """Applies one of the `jax.ops.segment_*` functions, which drop ids out of range."""
-        return segment_op(data.reshape(self._ids.size, *self._row_shape), self._ids, self._count)
+        rows = data.reshape(self._ids.size, *self._row_shape)
+        if self._count == 0:  # JAX cannot differentiate a scatter into nothing
+            return rows[:0]
+        return segment_op(rows, self._ids, self._count)
 
     def sum(self, data: Array) -> Array:
         return self.combine(jax.ops.segment_sum, data)

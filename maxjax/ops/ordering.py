@@ -122,6 +122,24 @@ def _search(boundaries: Array, x: Array, side: str) -> Array:
     if side not in ("left", "right"):
         raise ArgumentError(f"side must be 'left' or 'right', got {side!r}.")
     boundaries, x = promote(widened(boundaries), widened(x))
-    # Bisection has to know its number of steps.
-    method = "scan" if is_static(boundaries.size) else "compare_all"
-    return jnp.searchsorted(boundaries, x, side, method=method).astype(index_dtype())
+    if is_static(boundaries.size):
+        return jnp.searchsorted(boundaries, x, side).astype(index_dtype())
+    return _search_unsized(boundaries, x, side)
+
+
+def _search_unsized(boundaries: Array, x: Array, side: str) -> Array:
+    """Bisects boundaries whose number is symbolic, which `jnp.searchsorted` cannot."""
+    count = jnp.asarray(boundaries.size, index_dtype())
+
+    def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        position, remaining = state
+        stride = (remaining + 1) // 2
+        boundary = boundaries[position + stride - 1]
+        passes = (boundary <= x) | jnp.isnan(x)
+        if side == "left":
+            passes &= (boundary != x) & ~jnp.isnan(boundary)
+        passes &= position + stride <= count
+        return jnp.where(passes, position + stride, position), remaining - stride
+
+    start = jnp.zeros_like(x, index_dtype())
+    return lax.while_loop(lambda state: state[1] > 0, advance, (start, count))[0]

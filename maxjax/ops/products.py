@@ -93,7 +93,8 @@ def outer(lhs: Operand, rhs: Operand) -> Array:
         >>> F.outer(jnp.array([1, 2]), jnp.array([1, 10, 100])).tolist()
         [[1, 10, 100], [2, 20, 200]]
     """
-    return jnp.outer(*promote(lhs, rhs))
+    lhs, rhs = promote(lhs, rhs)
+    return jnp.outer(lhs, rhs)
 
 
 @op
