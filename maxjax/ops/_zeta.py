@@ -28,9 +28,8 @@ def zeta(x: Array, q: Array) -> Array:
     # The terms below zero mirror a run of terms above it, which is the difference of two zetas.
     below_zero = q < 0
     fraction = q - jnp.floor(q)
-    ahead = _positive_zeta(x, jnp.where(below_zero, fraction, q))
-    mirrored = _positive_zeta(x, jnp.where(below_zero, jnp.ceil(q) - q, 1))
-    beyond = _positive_zeta(x, jnp.where(below_zero, 1 - q, 1))
+    starts = jnp.stack([fraction, jnp.ceil(q) - q, 1 - q])
+    ahead, mirrored, beyond = _positive_zeta(x, jnp.where(below_zero, starts, q))
     sign = _minus_one_to_the(x)
     total = jnp.where(below_zero, (ahead + sign * mirrored) - sign * beyond, ahead)
 
@@ -58,12 +57,13 @@ def polygamma(n: Array, x: Array) -> Array:
 
 def _positive_zeta(x: Array, q: Array) -> Array:
     """Sums the first terms, and the rest by the Euler-Maclaurin formula."""
-    first = sum((q + k) ** -x for k in range(_SUMMED_TERMS))
+    steps = jnp.arange(_SUMMED_TERMS, dtype=q.dtype)
+    first = jnp.sum((q[..., None] + steps) ** -x[..., None], axis=-1)
     start = q + _SUMMED_TERMS
     # The series diverges for an x this large, but by then the rest is too small to count.
     tame = jnp.minimum(x, 6 * start)
     factor = tame / (2 * start)
-    correction = jnp.full_like(x, 0.5)
+    correction = jnp.full_like(q, 0.5)
     for j, bernoulli in enumerate(_BERNOULLI, 1):
         correction += bernoulli * factor
         k = 2 * j

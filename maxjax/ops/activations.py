@@ -150,7 +150,8 @@ def lisht(x: Operand) -> Array:
         >>> F.lisht(jnp.array([-1.0, 0.0, 1.0])).tolist()
         [0.7615..., 0.0, 0.7615...]
     """
-    return real_valued(lambda x: x * jnp.tanh(x), x=x)
+    # tanh is flat beyond ±20, where a large x would cancel the rest of the gradient.
+    return real_valued(lambda x: x * jnp.tanh(jnp.clip(x, -20, 20)), x=x)
 
 
 def _leaky_relu(x: Array, negative_slope: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 
 import jax.numpy as jnp
 import numpy as np
@@ -88,7 +89,7 @@ def log2(x: Operand) -> Array:
         >>> F.log2(jnp.array([0.5, 1.0, 8192.0])).tolist()
         [-1.0, 0.0, 13.0]
     """
-    return float_valued(lambda x: _exact_at_powers(jnp.log2, 2.0, x), x=x)
+    return float_valued(lambda x: _exact_at_powers(jnp.log2, 2, x), x=x)
 
 
 @op
@@ -99,7 +100,7 @@ def log10(x: Operand) -> Array:
         >>> F.log10(jnp.array([0.01, 1.0, 1000.0])).tolist()
         [-2.0, 0.0, 3.0]
     """
-    return float_valued(lambda x: _exact_at_powers(jnp.log10, 10.0, x), x=x)
+    return float_valued(lambda x: _exact_at_powers(jnp.log10, 10, x), x=x)
 
 
 @op
@@ -124,14 +125,13 @@ def rsqrt(x: Operand) -> Array:
     return float_valued(lax.rsqrt, x=x)
 
 
-def _exact_at_powers(logarithm: Callable[[Array], Array], base: float, x: Array) -> Array:
+def _exact_at_powers(logarithm: Callable[[Array], Array], base: int, x: Array) -> Array:
     """Mends the last digit of a logarithm where it should be whole, for `floor` and `ceil`."""
     estimate = logarithm(x)
     if is_complex(x.dtype):
         return estimate
-    limit = int(math.log(jnp.finfo(x.dtype).max / 2, base)) + 1
-    with np.errstate(over="ignore", under="ignore"):
-        powers = (base ** np.arange(-limit, limit + 1)).astype(x.dtype)
+    limit = int(math.log(int(jnp.finfo(x.dtype).max) * 2 // 3, base))  # the last finite power
+    powers = np.array([Fraction(base) ** k for k in range(-limit, limit + 1)], x.dtype)
     whole = jnp.round(estimate)
     nearest = jnp.take(powers, (whole + limit).astype(jnp.int32), mode="clip")
     is_power = (x == nearest) & jnp.isfinite(whole)
