@@ -1,0 +1,109 @@
+"""The geometry of a window that slides along an axis, for convolutions, pools and folds."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax.errors import ArgumentError
+from maxjax.ops._shapes import at_most, show
+
+AXIS_NAMES = ("depth", "height", "width")
+
+
+class Window(NamedTuple):
+    """A window of `size` elements, on an axis that is padded by `before` and `after`."""
+
+    size: Any
+    stride: int = 1
+    dilation: int = 1
+    before: Any = 0
+    after: Any = 0
+
+    @property
+    def span(self) -> Any:
+        return self.dilation * (self.size - 1) + 1
+
+    def padded(self, length: Any) -> Any:
+        return length + self.before + self.after
+
+    def count(self, length: Any) -> Any:
+        """Returns how many places the window takes on an axis."""
+        return (self.padded(length) - self.span) // self.stride + 1
+
+    def extent(self, count: Any) -> Any:
+        """Returns the length that `count` windows cover, padding included."""
+        return (count - 1) * self.stride + self.span
+
+    def positions(self, count: Any) -> Array:
+        """Returns the `[count, size]` indices that the windows cover in the padded axis."""
+        return jnp.arange(count)[:, None] * self.stride + jnp.arange(self.size) * self.dilation
+
+
+def check_at_least(minimum: int, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        several = isinstance(value, tuple)
+        if not all(at_most(minimum, v) for v in (value if several else [value])):
+            given = show(value) if several else value
+            raise ArgumentError(f"{name} must be at least {minimum}, got {given}.")
+
+
+def per_axis(argument: str, value: Any, rank: int, minimum: int = 1) -> tuple[Any, ...]:
+    """Returns a value for each of an image's `rank` axes, given that or one for them all."""
+    values = value if isinstance(value, tuple) else (value,)
+    if len(values) not in (1, rank):
+        raise ArgumentError(
+            f"{argument} must be an int or ({', '.join(AXIS_NAMES[-rank:])}), got {show(values)}."
+        )
+    check_at_least(minimum, **{argument: value})
+    return values * (rank // len(values))
+
+
+def evenly_padded_windows(
+    kernel_size: Any, stride: Any, dilation: Any, padding: Any
+) -> list[Window]:
+    """Returns the windows along height and width that a pool's or fold's arguments describe."""
+    margins = per_axis("padding", padding, 2, minimum=0)
+    return list(
+        map(
+            Window,
+            per_axis("kernel_size", kernel_size, 2),
+            per_axis("stride", stride, 2),
+            per_axis("dilation", dilation, 2),
+            margins,
+            margins,
+        )
+    )
+
+
+def overhang(argument: str, lengths: Sequence[Any], windows: Sequence[Window]) -> str | None:
+    """Describes the first window that is larger than its padded axis, if there is one."""
+    for name, length, window in zip(AXIS_NAMES[-len(windows) :], lengths, windows, strict=True):
+        if not at_most(window.span, window.padded(length)):
+            padding = window.before + window.after
+            return f"the window spans {window.span}, but {argument} has {name} {length}" + (
+                f", or {window.padded(length)} with padding." if padding else "."
+            )
+    return None
+
+
+def pad_axis(x: Array, axis: int, window: Window, value: Any = 0, spacing: int = 1) -> Array:
+    """Adds a window's padding to an axis, whose elements end up `spacing` apart."""
+    widths = [(0, 0, 0)] * x.ndim
+    widths[axis] = (window.before, window.after, spacing - 1)
+    return lax.pad(x, jnp.asarray(value, x.dtype), widths)
+
+
+def take_windows(padded: Array, axis: int, window: Window) -> Array:
+    """Replaces an axis, already padded, by two: the windows and their elements."""
+    count = (padded.shape[axis] - window.span) // window.stride + 1
+    return jnp.take(padded, window.positions(count), axis, mode="clip")
+
+
+def add_windows(x: Array, axis: int, window: Window, length: Any) -> Array:
+    """Sums the windows in `axis` and the next into one axis, dropping the padding."""
+    total = jnp.zeros((*x.shape[:axis], window.padded(length), *x.shape[axis + 2 :]), x.dtype)
+    places = total.at[*[slice(None)] * axis, window.positions(x.shape[axis])]
+    total = places.max(x) if x.dtype == jnp.bool_ else places.add(x)  # bools add by "or"
+    return lax.slice_in_dim(total, window.before, window.before + length, axis=axis)

@@ -1,0 +1,84 @@
+"""Complex numbers: as a dtype, and in MAX's form, a last axis of (real, imaginary) pairs."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax.errors import DTypeError, ShapeError
+from maxjax.ops._define import Spec, op, op_with
+from maxjax.ops._dtypes import as_float, check_real, promote, widened
+from maxjax.ops._roles import Operand
+from maxjax.ops._shapes import broadcast_shapes, check_min_rank, is_static, show
+
+__all__ = ["as_interleaved_complex", "complex", "complex_mul", "conj"]
+
+
+@op
+def complex(real: Operand, imag: Operand) -> Array:
+    """Joins real and imaginary parts, which broadcast, into complex numbers.
+
+    float64 parts give complex128, and any others complex64.
+
+    Example:
+        >>> F.complex(jnp.array([1.0, 2.0]), 3.0).tolist()
+        [(1+3j), (2+3j)]
+    """
+    check_real(real=real, imag=imag)
+    shape = broadcast_shapes(real=real.shape, imag=imag.shape)
+    parts = (widened(as_float(part)) for part in promote(real, imag))
+    return lax.complex(*(jnp.broadcast_to(part, shape) for part in parts))
+
+
+@op
+def conj(x: Operand) -> Array:
+    """Returns the complex conjugate. Real numbers are unchanged.
+
+    Example:
+        >>> F.conj(jnp.array([1 + 2j])).tolist()
+        [(1-2j)]
+    """
+    return jnp.conj(x)
+
+
+def _paired(x: Any) -> Spec:
+    check_real(x=x)
+    check_min_rank(1, x=x)
+    *leading, last = x.shape
+    if is_static(last) and last % 2:
+        raise ShapeError(f"the last axis of x must have an even size, got {last}.")
+    return Spec((*leading, last // 2, 2), x.dtype)
+
+
+@op_with(rule=_paired)
+def as_interleaved_complex(x: Operand) -> Array:
+    """Pairs up alternating real and imaginary parts: `[..., 2 * n]` becomes `[..., n, 2]`.
+
+    Example:
+        >>> F.as_interleaved_complex(jnp.array([1, 2, 3, 4])).tolist()
+        [[1, 2], [3, 4]]
+    """
+    return x.reshape(_paired(x).shape)
+
+
+@op
+def complex_mul(lhs: Operand, rhs: Operand) -> Array:
+    """Multiplies complex numbers held as `[..., 2]` pairs. The other axes broadcast.
+
+    Example:
+        >>> F.complex_mul(jnp.array([1, 2]), jnp.array([3, 4])).tolist()
+        [-5, 10]
+    """
+    check_real(lhs=lhs, rhs=rhs)
+    for name, x in (("lhs", lhs), ("rhs", rhs)):
+        if x.shape[-1:] != (2,):
+            raise ShapeError(
+                f"{name} must have shape [..., 2], got {show(x.shape)}.\n"
+                f"If real and imaginary parts alternate, pass F.as_interleaved_complex({name})."
+            )
+    shape = broadcast_shapes(lhs=lhs.shape, rhs=rhs.shape)
+    lhs, rhs = (jnp.broadcast_to(x, shape) for x in promote(lhs, rhs))
+    if lhs.dtype == jnp.bool_:
+        raise DTypeError("lhs and rhs must be numbers, got bool.\nCast them with F.cast.")
+    (a, b), (c, d) = (jnp.unstack(widened(x), axis=-1) for x in (lhs, rhs))
+    return jnp.stack([a * c - b * d, a * d + b * c], axis=-1).astype(lhs.dtype)

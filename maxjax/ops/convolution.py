@@ -1,0 +1,168 @@
+"""Convolutions over images and volumes."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxjax._types.layouts import ConvInputLayout, FilterLayout
+from maxjax.ops._conv_plan import Plan, check_operands, make_plan
+from maxjax.ops._convolve import convolve, convolve_transposed
+from maxjax.ops._define import Spec, op_with
+from maxjax.ops._dtypes import promote
+from maxjax.ops._roles import Ints, Operand
+
+__all__ = ["conv2d", "conv2d_transpose", "conv3d"]
+
+
+def _convolved(
+    rank: int,
+    x: Spec,
+    filter: Spec,
+    stride: Ints,
+    dilation: Ints,
+    padding: Ints,
+    groups: int,
+    bias: Spec | None,
+    input_layout: Any,
+    filter_layout: Any,
+) -> Spec:
+    plan = make_plan(rank, stride, dilation, padding, groups, input_layout, filter_layout)
+    return _result_type(plan, x, filter, bias)
+
+
+def _spread(
+    x: Spec,
+    filter: Spec,
+    stride: Ints,
+    dilation: Ints,
+    padding: Ints,
+    output_paddings: Ints,
+    bias: Spec | None,
+    input_layout: Any,
+    filter_layout: Any,
+) -> Spec:
+    plan = make_plan(2, stride, dilation, padding, 1, input_layout, filter_layout, output_paddings)
+    return _result_type(plan, x, filter, bias)
+
+
+@op_with(rule=partial(_convolved, 2))
+def conv2d(
+    x: Operand,
+    filter: Operand,
+    stride: Ints = (1, 1),
+    dilation: Ints = (1, 1),
+    padding: Ints = (0, 0, 0, 0),
+    groups: int = 1,
+    bias: Operand | None = None,
+    input_layout: ConvInputLayout | str = ConvInputLayout.NHWC,
+    filter_layout: FilterLayout | str = FilterLayout.RSCF,
+) -> Array:
+    """Cross-correlates a batch of images with a filter, which is not flipped.
+
+    The filter spans `dilation * (kernel - 1) + 1` pixels, so that an axis of the result has
+    `(size + before + after - span) // stride + 1`.
+
+    Args:
+        x: `[batch, height, width, in]`.
+        filter: `[height, width, in / groups, out]`.
+        stride: The step from one window to the next: an int or (height, width).
+        dilation: The step between a window's pixels, likewise.
+        padding: Zeros around the image: an int or (top, bottom, left, right).
+        groups: Splits the input and output channels into this many consecutive blocks, and
+            connects each block only to its counterpart.
+        bias: `[out]`, added to every pixel.
+        input_layout: NCHW puts the channels of `x` and of the result on axis 1.
+        filter_layout: The filter's axes: R height, S width, C in, F out. FCRS is PyTorch's.
+
+    Example:
+        >>> image = jnp.arange(6.0).reshape(1, 2, 3, 1)
+        >>> F.conv2d(image, jnp.ones((2, 2, 1, 1))).tolist()
+        [[[[8.0], [12.0]]]]
+    """
+    plan = make_plan(2, stride, dilation, padding, groups, input_layout, filter_layout)
+    return _apply(plan, x, filter, bias)
+
+
+@op_with(rule=partial(_convolved, 3))
+def conv3d(
+    x: Operand,
+    filter: Operand,
+    stride: Ints = (1, 1, 1),
+    dilation: Ints = (1, 1, 1),
+    padding: Ints = (0, 0, 0, 0, 0, 0),
+    groups: int = 1,
+    bias: Operand | None = None,
+    input_layout: ConvInputLayout | str = ConvInputLayout.NHWC,
+    filter_layout: FilterLayout | str = FilterLayout.QRSCF,
+) -> Array:
+    """Cross-correlates a batch of volumes with a filter: `conv2d` with a depth axis.
+
+    Args:
+        x: `[batch, depth, height, width, in]`.
+        filter: `[depth, height, width, in / groups, out]`, or with FCQRS in PyTorch's order.
+        padding: Zeros around the volume: an int or (front, back, top, bottom, left, right).
+
+    Example:
+        >>> F.conv3d(jnp.ones((1, 4, 4, 4, 3)), jnp.ones((2, 2, 2, 3, 8)), stride=2).shape
+        (1, 2, 2, 2, 8)
+    """
+    plan = make_plan(3, stride, dilation, padding, groups, input_layout, filter_layout)
+    return _apply(plan, x, filter, bias)
+
+
+@op_with(rule=_spread)
+def conv2d_transpose(
+    x: Operand,
+    filter: Operand,
+    stride: Ints = (1, 1),
+    dilation: Ints = (1, 1),
+    padding: Ints = (0, 0, 0, 0),
+    output_paddings: Ints = (0, 0),
+    bias: Operand | None = None,
+    input_layout: ConvInputLayout | str = ConvInputLayout.NHWC,
+    filter_layout: FilterLayout | str = FilterLayout.RSCF,
+) -> Array:
+    """Spreads each pixel over a window: the gradient of `conv2d` with the same filter.
+
+    An axis of the result has `(size - 1) * stride + span - before - after + output_padding`
+    pixels, where the filter spans `dilation * (kernel - 1) + 1`.
+
+    Args:
+        x: `[batch, height, width, in]`.
+        filter: `[height, width, out, in]`.
+        padding: Pixels to crop from the result: an int or (top, bottom, left, right).
+        output_paddings: Pixels to put back or add at the bottom and right, fewer than the stride.
+        bias: `[out]`, added to every pixel.
+        input_layout: NCHW puts the channels of `x` and of the result on axis 1.
+        filter_layout: FCRS and CFRS both mean PyTorch's `[in, out, height, width]`.
+
+    Example:
+        >>> row = jnp.array([1.0, 10.0]).reshape(1, 1, 2, 1)
+        >>> F.conv2d_transpose(row, jnp.ones((1, 3, 1, 1)), stride=2).ravel().tolist()
+        [1.0, 1.0, 11.0, 10.0, 10.0]
+    """
+    plan = make_plan(2, stride, dilation, padding, 1, input_layout, filter_layout, output_paddings)
+    return _apply(plan, x, filter, bias)
+
+
+def _result_type(plan: Plan, x: Spec, filter: Spec, bias: Spec | None) -> Spec:
+    check_operands(plan, x, filter, bias)
+    scalars = [jax.ShapeDtypeStruct((), a.dtype) for a in (x, filter, bias) if a is not None]
+    return Spec(plan.result_shape(x, filter), jax.eval_shape(promote, *scalars)[0].dtype)
+
+
+def _apply(plan: Plan, x: Array, filter: Array, bias: Array | None) -> Array:
+    check_operands(plan, x, filter, bias)
+    x, filter, *biases = promote(x, filter, *([] if bias is None else [bias]))
+    windows = plan.windows(filter)
+    x, filter = jnp.moveaxis(x, plan.channel_axis, -1), filter.transpose(plan.filter_axes)
+    if plan.transposed:
+        result = convolve_transposed(x, filter, windows)
+    else:
+        result = convolve(x, filter, windows, plan.groups)
+    if biases:
+        result += jnp.broadcast_to(biases[0].astype(result.dtype), result.shape)
+    return jnp.moveaxis(result.astype(x.dtype), -1, plan.channel_axis)

@@ -1,0 +1,181 @@
+"""The maximum and the mean of each window of an image."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from maxjax.errors import ShapeError
+from maxjax.ops._define import Spec, op_with
+from maxjax.ops._dtypes import as_float, check_real, is_float, is_integer, widened
+from maxjax.ops._reducing import divide, integer_mean
+from maxjax.ops._roles import Ints, Operand, Sizes
+from maxjax.ops._shapes import check_rank
+from maxjax.ops._sliding import Window, evenly_padded_windows, overhang, pad_axis, take_windows
+
+__all__ = ["avg_pool2d", "max_pool2d"]
+
+_Windows = tuple[Window, ...]
+
+
+def _windows(
+    input: Any, kernel_size: Any, stride: Ints, dilation: Ints, padding: Ints, ceil_mode: bool
+) -> _Windows:
+    check_rank(4, input=input)
+    image = input.shape[1:3]
+    windows = given = evenly_padded_windows(kernel_size, stride, dilation, padding)
+    if ceil_mode:  # ceil(a / b) is (a + b - 1) // b
+        windows = [w._replace(after=w.after + w.stride - 1) for w in given]
+    if overhang("input", image, windows):
+        raise ShapeError(
+            f"{overhang('input', image, given)}\n"
+            "input is read as NHWC. If it is channels-first, pass F.permute(input, [0, 2, 3, 1])."
+        )
+    return tuple(windows)
+
+
+def _pooled_shape(input: Any, *arguments: Any) -> tuple[Any, ...]:
+    rows, columns = _windows(input, *arguments)
+    batch, height, width, channels = input.shape
+    return batch, rows.count(height), columns.count(width), channels
+
+
+def _max_pooled(
+    input: Any, kernel_size: Any, stride: Ints, dilation: Ints, padding: Ints, ceil_mode: bool
+) -> Spec:
+    check_real(input=input)
+    shape = _pooled_shape(input, kernel_size, stride, dilation, padding, ceil_mode)
+    return Spec(shape, input.dtype)
+
+
+@op_with(rule=_max_pooled)
+def max_pool2d(
+    input: Operand,
+    kernel_size: Sizes,
+    stride: Ints = 1,
+    dilation: Ints = 1,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+) -> Array:
+    """Returns the maximum of each window of `[batch, height, width, channels]` images.
+
+    Padding never wins, and NaN always does. A window that holds only padding gives the dtype's
+    lowest value. Where maxima tie, the first gets the gradient.
+
+    Args:
+        kernel_size: An int or (height, width), as are the next three.
+        stride: The step from one window to the next. The default is 1, not the kernel's size.
+        dilation: The step between a window's pixels.
+        padding: Pixels added on both sides.
+        ceil_mode: Keep a last window that overhangs the padded image.
+
+    Example:
+        >>> image = jnp.array([[1, 5, 2, 0], [3, 4, 8, 6]]).reshape(1, 2, 4, 1)
+        >>> F.max_pool2d(image, (2, 2), stride=2).tolist()
+        [[[[5], [8]]]]
+    """
+    check_real(input=input)
+    windows = _windows(input, kernel_size, stride, dilation, padding, ceil_mode)
+    if is_float(input.dtype):
+        return _float_maxima(widened(input), windows).astype(input.dtype)
+    lowest = False if input.dtype == jnp.bool_ else jnp.iinfo(input.dtype).min
+    return _reduce(input, lowest, lax.max, windows)
+
+
+def _avg_pooled(
+    input: Any,
+    kernel_size: Any,
+    stride: Ints,
+    dilation: Ints,
+    padding: Ints,
+    ceil_mode: bool,
+    count_boundary: bool,
+) -> Spec:
+    shape = _pooled_shape(input, kernel_size, stride, dilation, padding, ceil_mode)
+    return Spec(shape, np.dtype(np.float32) if input.dtype == jnp.bool_ else input.dtype)
+
+
+@op_with(rule=_avg_pooled)
+def avg_pool2d(
+    input: Operand,
+    kernel_size: Sizes,
+    stride: Ints = 1,
+    dilation: Ints = 1,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_boundary: bool = True,
+) -> Array:
+    """Returns the mean of each window of `[batch, height, width, channels]` images.
+
+    The windows are those of `max_pool2d`. As in `mean`, integers are rounded toward zero and
+    bools give float32. A window that holds only padding gives 0.
+
+    Args:
+        count_boundary: Count padding, and the overhang of `ceil_mode`, as zeros. If false, only
+            the image's own pixels are averaged.
+
+    Example:
+        >>> image = jnp.array([[1.0, 5.0, 2.0], [3.0, 7.0, 8.0]]).reshape(1, 2, 3, 1)
+        >>> F.avg_pool2d(image, (2, 2), stride=2, ceil_mode=True).tolist()
+        [[[[4.0], [2.5]]]]
+    """
+    rows, columns = windows = _windows(input, kernel_size, stride, dilation, padding, ceil_mode)
+    if count_boundary:
+        counts = jnp.asarray(rows.size * columns.size)
+    else:
+        _, height, width, _ = input.shape
+        seen = jnp.outer(_pixels_seen(rows, height), _pixels_seen(columns, width))
+        counts = jnp.maximum(seen, 1)[None, :, :, None]
+    if is_integer(input.dtype):
+        # Padded first, since `integer_mean` takes its operand's size as a bound on the counts.
+        padded = pad_axis(pad_axis(input, 1, rows), 2, columns)
+        inner = tuple(window._replace(before=0, after=0) for window in windows)
+        return integer_mean(padded, lambda x: _reduce(x, 0, lax.add, inner), counts)
+    x = as_float(input)
+    totals = _reduce(widened(x), 0, lax.add, windows)
+    return divide(totals, counts).astype(x.dtype)
+
+
+def _pixels_seen(window: Window, length: Any) -> Array:
+    """Counts the elements of each window that are not padding."""
+    positions = window.positions(window.count(length)) - window.before
+    return ((positions >= 0) & (positions < length)).sum(axis=1)
+
+
+def _reduce(x: Array, identity: Any, combine: Callable[..., Array], windows: _Windows) -> Array:
+    sizes, strides, dilations, before, after = zip(Window(1), *windows, Window(1), strict=True)
+    return lax.reduce_window(
+        x,
+        np.array(identity, x.dtype),
+        combine,
+        sizes,
+        strides,
+        list(zip(before, after, strict=True)),
+        window_dilation=dilations,
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _float_maxima(x: Array, windows: _Windows) -> Array:
+    return _reduce(x, -np.inf, lax.max, windows)
+
+
+@_float_maxima.defjvp
+def _float_maxima_jvp(
+    windows: _Windows, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    # JAX's own rule cannot be transposed under dilation. Choosing along the width and then the
+    # height finds the first maximum in row-major order.
+    (x,), (tangent,) = primals, tangents
+    for axis in (2, 1):
+        window = windows[axis - 1]
+        x, tangent = pad_axis(x, axis, window, -np.inf), pad_axis(tangent, axis, window)
+        offsets = take_windows(x, axis, window).argmax(axis + 1)
+        starts = lax.broadcasted_iota(offsets.dtype, offsets.shape, axis) * window.stride
+        winners = starts + offsets * window.dilation
+        x, tangent = (jnp.take_along_axis(a, winners, axis, mode="clip") for a in (x, tangent))
+    return x, tangent
