@@ -19,6 +19,8 @@ def replace(input: Array, at: Coordinates, updates: Array) -> Array:
 
 
 def add(input: Array, at: Coordinates, updates: Array) -> Array:
+    if input.dtype == jnp.bool_:
+        return maximum(input, at, updates)
     return widened(input).at[at].add(widened(updates), mode="drop").astype(input.dtype)
 
 

@@ -113,7 +113,7 @@ def _filled(shape: tuple[Any, ...], value: Array, dtype: Any) -> Array:
 
 
 @op
-def _full(shape: Sizes, value: Exact, dtype: DTypeLike, device: DeviceLike) -> Array:
+def _full(shape: Sizes, value: Exact, dtype: DTypeLike, device: DeviceLike | None) -> Array:
     return _filled(shape, value, dtype)
 
 
@@ -172,7 +172,12 @@ def _arange_rule(start: Any, step: Any, length: Any, out_dim: Any, dtype: Any, d
 
 @op_with(rule=_arange_rule)
 def _arange(
-    start: Exact, step: Exact, length: Size, out_dim: Size, dtype: DTypeLike, device: DeviceLike
+    start: Exact,
+    step: Exact,
+    length: Size,
+    out_dim: Size,
+    dtype: DTypeLike,
+    device: DeviceLike | None,
 ) -> Array:
     _arange_rule(start, step, length, out_dim, dtype, device)
     return _ranges.progression(start, step, out_dim, dtype)
@@ -185,7 +190,12 @@ def _arange_length(start: Exact, stop: Exact, step: Exact) -> Array:
 
 @op_with(name="arange")
 def _arange_between(
-    start: Exact, stop: Exact, step: Exact, out_dim: Size, dtype: DTypeLike, device: DeviceLike
+    start: Exact,
+    stop: Exact,
+    step: Exact,
+    out_dim: Size,
+    dtype: DTypeLike,
+    device: DeviceLike | None,
 ) -> Array:
     check_not_negative(out_dim=out_dim)
     length = _ranges.measured_length(start, stop, step)
@@ -215,7 +225,9 @@ def linspace(
 
 
 @op
-def _linspace(start: Exact, stop: Exact, num: Size, dtype: DTypeLike, device: DeviceLike) -> Array:
+def _linspace(
+    start: Exact, stop: Exact, num: Size, dtype: DTypeLike, device: DeviceLike | None
+) -> Array:
     check_rank(0, start=start, stop=stop)
     check_not_negative(num=num)
     if not is_complex(dtype):

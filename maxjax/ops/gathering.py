@@ -31,7 +31,10 @@ def gather(input: Operand, indices: Indices, axis: int) -> Array:
         [[3, 4], [1, 2]]
     """
     axis = check_axis(axis, input.ndim)
-    return jnp.take(input, positions(indices, input.shape, axis), axis, mode="fill")
+    indices = positions(indices, input.shape, axis)
+    if indices.size == 0:  # jnp.take gets the shape wrong if the axis is empty too
+        return jnp.zeros(input.shape[:axis] + indices.shape + input.shape[axis + 1 :], input.dtype)
+    return jnp.take(input, indices, axis, mode="fill")
 
 
 @op

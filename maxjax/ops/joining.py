@@ -75,7 +75,7 @@ def split(x: Operand, split_size_or_sections: Any, axis: int = 0) -> list[Array]
         [[0, 1], [2, 3], [4]]
     """
     if isinstance(split_size_or_sections, int | np.integer | Dim):
-        return _split_by_size(x, split_size_or_sections, axis)
+        return _split_by_size(x, int(split_size_or_sections), axis)
     return _split(x, split_size_or_sections, axis)
 
 

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from maxjax import functional as F
+from maxjax.errors import ArgumentError, ShapeError, UsageError
+from maxjax.graph import DeviceRef, Dim, Graph, TensorType
+from tests.support import assert_matches, assert_named_dims, assert_refuses
+
+m, n = Dim("m"), Dim("n")
+X = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+
+@given(
+    st.lists(st.integers(0, 3), min_size=1, max_size=3),
+    st.integers(-2, 1),
+    st.sampled_from(["?", "u1", "f2", "i8"]),
+)
+def test_cutting_and_joining_match_numpy(sizes, axis, dtype):
+    x = np.arange(2 * sum(sizes)).reshape(-1, 2).swapaxes(0, axis).astype(dtype)
+
+    def call(x):
+        parts = F.split(x, sizes, axis)
+        twice = F.concat([x, x], axis)
+        return [*parts, F.concat(reversed(parts), axis), F.stack(F.chunk(twice, 2, axis), axis)]
+
+    parts = np.split(x, np.cumsum(sizes)[:-1], axis)
+    assert_matches(call, [x], [*parts, np.concatenate(parts[::-1], axis), np.stack([x, x], axis)])
+
+
+def test_joining_promotes():
+    whole = X.astype(np.int32)
+    assert_matches(
+        lambda x, y: [F.concat([x, y]), F.stack([x, y])],
+        [whole, X / 2],
+        [np.concatenate([X, X / 2]), np.stack([X, X / 2])],
+    )
+
+
+def test_concat_adds_named_sizes():
+    assert_named_dims(
+        lambda x, y: [F.concat([x, y, x]), F.stack([x, x], -1)],
+        [["n", 2], ["m", 2]],
+        [[2 * n + m, 2], ["n", 2, 2]],
+        lambda x, y: [np.concatenate([x, y, x]), np.stack([x, x], -1)],
+        sizes=[{"n": 2, "m": 3}, {"n": 1, "m": 0}],
+    )
+
+
+def test_cuts_along_and_beside_a_named_axis():
+    assert_named_dims(
+        lambda x: [*F.split(x, 2, -1), *F.split(x, [1, n - 1]), *F.chunk(x, 2)],
+        [["n", 3]],
+        [["n", 2], ["n", 1], [1, 3], [n - 1, 3], [n // 2, 3], [n // 2, 3]],
+        lambda x: [x[:, :2], x[:, 2:], x[:1], x[1:], *np.split(x, 2)],
+        sizes=[{"n": 4}],
+    )
+
+
+def test_named_sizes_that_leave_the_result_open_are_refused():
+    types = [TensorType(np.float32, [name, 2], DeviceRef.CPU()) for name in "nm"]
+    with Graph("open", input_types=types) as graph:
+        with pytest.raises(UsageError, match="number of parts"):
+            F.split(graph.inputs[0], 2)
+        with pytest.raises(ShapeError, match=r"F\.rebind"):
+            F.concat(graph.inputs, axis=1)
+
+
+def test_one_chunk_of_a_scalar_is_the_scalar():
+    assert_matches(lambda x: F.chunk(x, 1), [np.array(2, np.int32)], [np.array(2, np.int32)])
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "match"),
+    [
+        (lambda x: F.split(x, 0), ArgumentError, "positive"),
+        (lambda x: F.split(x, [1, 3], 1), ShapeError, "adds up to 4"),
+        (lambda x: F.chunk(x, 0), ArgumentError, "positive"),
+        (lambda x: F.stack([x, x, x.T]), ShapeError, r"item 2 is \[3, 2\]"),
+    ],
+)
+def test_refusals(call, error, match):
+    assert_refuses(call, [X], error, match)
