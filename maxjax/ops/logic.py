@@ -69,4 +69,5 @@ def where(condition: Mask, x: Operand, y: Operand) -> Array:
     """
     check_bool(condition=condition)
     condition, x, y = broadcast(condition=condition, x=x, y=y)
-    return jnp.where(condition, *promote(x, y))
+    x, y = promote(x, y)
+    return jnp.where(condition, x, y)

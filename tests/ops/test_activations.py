@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from scipy import special
-from tests.support import assert_matches, assert_named_dims, assert_refuses
 
 from maxjax import functional as F
 from maxjax.errors import ArgumentError, ShapeError
+from tests.support import assert_matches, assert_named_dims, assert_refuses
 
 REFERENCES = {
     "leaky_relu": lambda x: np.where(x > 0, x, 0.01 * x),

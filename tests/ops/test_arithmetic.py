@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
-from tests.support import assert_matches, assert_named_dims, assert_refuses
 
 from maxjax import functional as F
 from maxjax.errors import ArgumentError, DTypeError, ShapeError
+from tests.support import assert_matches, assert_named_dims, assert_refuses
 
 BINARY = {
     "add": np.add,

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
-from tests.support import assert_matches, assert_named_dims
 
 from maxjax import functional as F
+from tests.support import assert_matches, assert_named_dims
 
 REFERENCES = {
     **{

@@ -3,11 +3,11 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
-from tests.support import assert_matches, assert_named_dims, assert_refuses
 
 from maxjax import functional as F
 from maxjax.dtype import DType
 from maxjax.errors import DTypeError
+from tests.support import assert_matches, assert_named_dims, assert_refuses
 
 
 @given(

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from scipy import special
-from tests.support import assert_matches, assert_named_dims
 
 from maxjax import functional as F
+from tests.support import assert_matches, assert_named_dims
 
 REFERENCES = {
     "erf": special.erf,
