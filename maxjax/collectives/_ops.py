@@ -1,0 +1,94 @@
+"""The two ops behind each collective: one over a list of tensors, and one on a mapped axis."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax._dispatch import host, mode
+from maxjax._types.device import DeviceRef
+from maxjax.collectives._kinds import AllGather, Collective, ReduceScatter
+from maxjax.collectives._primitive import cannot_span_processes, exchange
+from maxjax.collectives._ranks import alike, check_devices, meet
+from maxjax.errors import ShapeError, UsageError
+from maxjax.ops._define import Op, Spec, call_op
+from maxjax.ops._roles import Exacts
+
+
+def over_list(
+    collective: Collective, inputs: list[Any], devices: Sequence[DeviceRef] | None
+) -> list[Any]:
+    """Calls a collective with one tensor per device. Tracers may have no devices to give."""
+    recorded = mode.current_recorder() is not None
+    return call_op(_list_op(collective.name), inputs, collective, devices, recorded)
+
+
+@functools.cache
+def _list_op(name: str) -> Op:
+    return Op(_over_list, name, rule=_over_list_rule, spans_devices=True)
+
+
+def _over_list(
+    inputs: Exacts, collective: Collective, devices: Sequence[DeviceRef] | None, recorded: bool
+) -> list[Array]:
+    inputs = [host.narrowed(x, "inputs") for x in inputs]
+    if devices is not None:
+        ranks, jax_devices = meet(repr(collective), inputs, devices)
+    elif jax.process_count() == 1:
+        ranks, jax_devices = alike(inputs, 1), None
+    else:
+        raise cannot_span_processes()
+    collective = collective.among(ranks)
+    if recorded and ranks != alike(inputs, jax.process_count()):
+        raise ShapeError(
+            "in a graph or a lazy block, every process must pass the same shapes, since the "
+            "results' types are fixed before the processes meet.\nPad them, or call it eagerly."
+        )
+    if isinstance(collective, AllGather) and not inputs[0].ndim:
+        inputs = [jnp.expand_dims(x, 0) for x in inputs]
+    return exchange(collective, inputs, jax_devices)
+
+
+def _over_list_rule(
+    inputs: list[Spec], collective: Collective, devices: Sequence[DeviceRef], recorded: bool
+) -> list[Spec]:
+    check_devices(devices)
+    collective = collective.among(alike(inputs, jax.process_count()))
+    ranks = enumerate(zip(inputs, devices, strict=True), jax.process_index() * len(inputs))
+    return [Spec(collective.result_shape(x.shape, i), x.dtype, device) for i, (x, device) in ranks]
+
+
+def on_axis(collective: Collective, inputs: list[Any], axis_name: Hashable) -> list[Any]:
+    """Calls a collective inside the user's `shard_map`, `pmap` or named `vmap`."""
+    if len(inputs) != 1:
+        raise UsageError(
+            f"with axis_name, inputs must be a list of one tensor, got {len(inputs)}.\n"
+            "Each rank passes its own."
+        )
+    try:
+        count = lax.axis_size(axis_name)
+    except NameError:
+        raise UsageError(
+            f"axis_name {axis_name!r} names no mapped axis here.\nUse it inside a jax.shard_map "
+            "or jax.pmap with that axis, or leave it out and pass one tensor per device."
+        ) from None
+    return call_op(_axis_op(collective.name), inputs, collective, axis_name, count)
+
+
+@functools.cache
+def _axis_op(name: str) -> Op:
+    return Op(_on_axis, name)
+
+
+def _on_axis(inputs: Exacts, collective: Collective, axis_name: Any, count: int) -> list[Array]:
+    collective = collective.among(alike(inputs, count))
+    if isinstance(collective, ReduceScatter) and not collective.is_even:
+        raise ShapeError(
+            f"axis {collective.axis} has size {sum(collective.lengths)}, which does not divide "
+            f"among the {count} ranks of {axis_name!r}.\n"
+            "The ranks of a mapped function share one shape: pad the axis first."
+        )
+    return [collective(inputs[0], axis_name)]
