@@ -1,0 +1,316 @@
+"""Seeded random tensors, drawn with JAX's generator.
+
+A draw takes its key from one global state, which it advances. A lazy draw does so when it is
+recorded, and a compiled model on each call. With `key=`, which is required under `jax.jit` and
+the like, a draw depends on that key alone.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from maxjax import _generator
+from maxjax._contexts import call_on_tensors
+from maxjax._dispatch import host, mode
+from maxjax._dispatch.lazy import LazyRecorder
+from maxjax._dispatch.placement import transfer_to
+from maxjax._dispatch.storage import Handle, Storage, is_sharded, location
+from maxjax._types.defaults import resolve_device, resolve_dtype
+from maxjax._types.tensor_type import TensorType
+from maxjax.dtype import DType
+from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
+from maxjax.graph._recorder import GraphRecorder
+from maxjax.ops._define import Op, call_op, composite, named_in_errors, op
+from maxjax.ops._dtypes import check_integer, check_real, is_float, is_integer
+from maxjax.ops._numbers import as_number, check_fits
+from maxjax.ops._roles import DeviceLike, DTypeLike, Exact, Sizes
+from maxjax.ops._shapes import is_tensor, shape_of, show
+from maxjax.ops._sizes import check_broadcasts_to, check_not_negative
+from maxjax.tensor import Tensor
+
+__all__ = [
+    "gaussian",
+    "gaussian_like",
+    "normal",
+    "normal_like",
+    "seed",
+    "set_seed",
+    "uniform",
+    "uniform_like",
+]
+
+_THREEFRY = "threefry2x32"
+
+
+@named_in_errors
+def set_seed(value: Any) -> None:
+    """Sets the random state, which fixes the draws and the runs of models that follow.
+
+    In a graph it sets that graph's state instead, so that every run repeats the draws after it.
+
+    Args:
+        value: An integer of up to 64 bits, or a tensor that holds one.
+
+    Example:
+        >>> from maxjax import random
+        >>> random.set_seed(7)
+        >>> first = random.uniform([3]).tolist()
+        >>> random.set_seed(7)
+        >>> random.uniform([3]).tolist() == first
+        True
+    """
+    state = _graph_state()
+    if state is None:
+        _generator.set_state(_as_seed(value))
+    elif isinstance(value, Handle):
+        call_op(_reseed, state, transfer_to(value, state._device))
+    else:
+        call_op(_reseed, state, np.uint64(_as_seed(value) % 2**64))
+
+
+def seed() -> Tensor:
+    """Returns the random state as an int64 scalar, from which `set_seed` resumes.
+
+    Example:
+        >>> from maxjax import random
+        >>> random.set_seed(7)
+        >>> random.seed().item()
+        7
+    """
+    state = _graph_state()
+    return Tensor(np.asarray(_generator.state()) if state is None else _seed(state))
+
+
+@composite
+def uniform(
+    shape: Sizes = (),
+    range: Sequence[Any] = (0, 1),
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    key: Any = None,
+) -> Array:
+    """Returns values drawn evenly from `[low, high)`, in the default dtype unless one is given.
+
+    Args:
+        range: `(low, high)`: numbers, or tensors that broadcast to `shape`.
+        key: A `jax.random` key to use in place of the global state.
+
+    Example:
+        >>> dice = F.uniform([100], (1, 7), dtype=DType.int8, key=jax.random.key(0))
+        >>> sorted(set(dice.tolist()))
+        [1, 2, 3, 4, 5, 6]
+    """
+    dtype = _real_dtype(dtype, device)
+    if not hasattr(range, "__len__") or len(range) != 2:
+        raise ArgumentError(f"range must be a pair (low, high), got {range!r}.")
+    low, high = (as_number("range", bound) for bound in range)
+    if isinstance(low, int | float) and isinstance(high, int | float):
+        if not -np.inf < low <= high < np.inf:
+            raise ArgumentError(f"range must be finite, with low <= high, got ({low}, {high}).")
+        if dtype.is_integral():
+            check_fits("the low end of range", low, dtype)
+            check_fits("the last value in range", max(low, high - 1), dtype)
+        else:
+            low, high = float(low), float(high)
+    return _uniform(*_key_for(key, device), shape, low, high, dtype, device)
+
+
+@composite
+def gaussian(
+    shape: Sizes = (),
+    mean: Any = 0.0,
+    std: Any = 1.0,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+    key: Any = None,
+) -> Array:
+    """Returns normally distributed values, in the default dtype unless one is given.
+
+    An integer dtype rounds them to the nearest.
+
+    Args:
+        mean: A number, or a tensor that broadcasts to `shape`.
+        std: The standard deviation, likewise.
+        key: A `jax.random` key to use in place of the global state.
+
+    Example:
+        >>> F.gaussian([2], mean=5, std=0.01, dtype=DType.int32).tolist()
+        [5, 5]
+    """
+    dtype = _real_dtype(dtype, device)
+    mean, std = as_number("mean", mean), as_number("std", std)
+    if isinstance(std, int | float) and not std >= 0:
+        raise ArgumentError(f"std must be 0 or more, got {std}.")
+    return _gaussian(*_key_for(key, device), shape, mean, std, dtype, device)
+
+
+@composite
+def uniform_like(like: Any, range: Sequence[Any] = (0, 1), *, key: Any = None) -> Array:
+    """As `uniform`, in the shape, dtype and device of a tensor, an array or a type.
+
+    Example:
+        >>> F.uniform_like(jnp.zeros((2, 3))).shape
+        (2, 3)
+    """
+    return call_on_tensors(_draw_like, (uniform, like, range), {"key": key})
+
+
+@composite
+def gaussian_like(like: Any, mean: Any = 0.0, std: Any = 1.0, *, key: Any = None) -> Array:
+    """As `gaussian`, in the shape, dtype and device of a tensor, an array or a type.
+
+    Example:
+        >>> F.gaussian_like(jnp.zeros((2, 3))).shape
+        (2, 3)
+    """
+    return call_on_tensors(_draw_like, (gaussian, like, mean, std), {"key": key})
+
+
+normal = gaussian
+normal_like = gaussian_like
+
+
+def _draw_like(draw: Any, like: Any, *parameters: Any, key: Any) -> Any:
+    if not is_tensor(like):
+        raise UsageError(
+            f"like must be a tensor, an array or a TensorType, got {type(like).__name__}.\n"
+            f"{draw.__name__} takes a shape."
+        )
+    described = like._described if isinstance(like, Handle) else like
+    device = None if is_sharded(described) else location(described)
+    return draw(shape_of(like), *parameters, dtype=like.dtype, device=device, key=key)
+
+
+def _real_dtype(dtype: Any, device: Any) -> DType:
+    dtype = resolve_dtype(dtype, device)
+    if not (is_float(dtype.dtype) or is_integer(dtype.dtype)):
+        raise DTypeError(
+            f"dtype must be a float or an integer, got {dtype.name}.\n"
+            "For bools, compare a draw: uniform(shape) < probability."
+        )
+    return dtype
+
+
+def _as_seed(value: Any) -> int:
+    try:
+        number = operator.index(value.item() if is_tensor(value) else value)
+    except (TypeError, ValueError):
+        raise UsageError(f"the seed must be one integer, got {value!r}.") from None
+    if not -(2**63) <= number < 2**64:
+        raise ArgumentError(f"the seed must fit in 64 bits, got {number}.")
+    return number
+
+
+def _graph_state(device: Any = None) -> Tensor | None:
+    recorder = mode.current_recorder()
+    if recorder is None or not isinstance(recorder.root, GraphRecorder):
+        return None
+    words = TensorType(DType.uint32, [2], resolve_device(device))
+    return Tensor._over(recorder.root.feed("random state", words, _generator.next_state))
+
+
+def _key_for(key: Any, device: Any) -> tuple[Any, str | None]:
+    """Returns the data of a draw's key, and the name of its generator."""
+    if key is not None:
+        return _given_key(key)
+    if mode.current_trace() is not None:
+        raise UsageError(
+            "key is required under jax.jit and the like, where the global state would be read "
+            "only once.\nPass key=jax.random.key(seed), or a key that is split from one."
+        )
+    recorder = mode.current_recorder()
+    if recorder is None or isinstance(recorder, LazyRecorder):
+        return _generator.next_state(), _THREEFRY
+    state = _graph_state(device)
+    if state is None:  # the body of a loop is recorded once, yet each pass needs its own key
+        words = host.upload(_generator.next_state(), resolve_device(device))
+        state = Tensor._over(Storage(words, owned=True))
+    return call_op(_advance, state)[0], _THREEFRY
+
+
+def _given_key(key: Any) -> tuple[Any, str | None]:
+    value = key._described if isinstance(key, Handle) else key
+    if isinstance(value, Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if value.shape:
+            raise ShapeError(f"key must be one key, got shape {show(value.shape)}.\nUse jax.vmap.")
+        return jax.random.key_data(value), str(jax.random.key_impl(value))
+    if not (is_tensor(key) and DType(key.dtype) is DType.uint32):
+        raise UsageError(f"key must be a JAX key, got {key!r}.\nUse jax.random.key(seed).")
+    return key, None
+
+
+def _split_state(state: Exact) -> list[Array]:
+    keys = jax.random.split(jax.random.wrap_key_data(state, impl=_THREEFRY))
+    return list(jax.random.key_data(keys))
+
+
+def _state_from(state: Exact, seed: Exact) -> list[Array]:
+    check_integer(seed=seed)
+    if seed.size != 1:
+        raise ShapeError(f"the seed must be one integer, got shape {show(seed.shape)}.")
+    bits = seed.reshape(()).astype(jnp.uint64)
+    return [jnp.stack([bits >> 32, bits]).astype(jnp.uint32)]
+
+
+_advance = Op(_split_state, "next_key", updates=1)
+_reseed = Op(_state_from, "set_seed", updates=1)
+
+
+@op
+def _seed(state: Exact) -> Array:
+    high, low = state.astype(jnp.int64)
+    return high << 32 | low
+
+
+def _working_dtype(dtype: Any) -> Any:
+    """Narrow floats are rounded from float32, which has enough bits for the tails."""
+    return jnp.float64 if dtype.itemsize == 8 else jnp.float32
+
+
+@op
+def _uniform(
+    key: Exact,
+    generator: str | None,
+    shape: Sizes,
+    low: Exact,
+    high: Exact,
+    dtype: DTypeLike,
+    device: DeviceLike | None,
+) -> Array:
+    check_not_negative(shape=shape)
+    check_broadcasts_to(shape, low=low, high=high)
+    check_real(low=low, high=high)
+    key = jax.random.wrap_key_data(key, impl=generator)
+    if is_integer(dtype):
+        low, high = (x if is_integer(x.dtype) else jnp.ceil(x).astype(int) for x in (low, high))
+        return jax.random.randint(key, shape, low, high, dtype)
+    values = jax.random.uniform(key, shape, _working_dtype(dtype), low, high).astype(dtype)
+    # Rounding can reach the high end, which is excluded.
+    last = jnp.nextafter(*(lax.stop_gradient(x).astype(dtype) for x in (high, low)))
+    return jnp.where(values > last, last, values)
+
+
+@op
+def _gaussian(
+    key: Exact,
+    generator: str | None,
+    shape: Sizes,
+    mean: Exact,
+    std: Exact,
+    dtype: DTypeLike,
+    device: DeviceLike | None,
+) -> Array:
+    check_not_negative(shape=shape)
+    check_broadcasts_to(shape, mean=mean, std=std)
+    check_real(mean=mean, std=std)
+    working = _working_dtype(dtype)
+    noise = jax.random.normal(jax.random.wrap_key_data(key, impl=generator), shape, working)
+    values = noise * std.astype(working) + mean.astype(working)
+    return (jnp.round(values) if is_integer(dtype) else values).astype(dtype)
