@@ -1,0 +1,108 @@
+"""The convolution layer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from maxjax import functional as F
+from maxjax import random
+from maxjax._types.device import DeviceLike, DeviceRef
+from maxjax._types.layouts import ConvInputLayout, FilterLayout
+from maxjax.errors import ArgumentError
+from maxjax.nn._checks import count
+from maxjax.nn.module import Module
+from maxjax.ops._roles import Ints
+from maxjax.ops._shapes import is_tensor
+from maxjax.tensor import Tensor
+
+__all__ = ["Conv2d"]
+
+
+class Conv2d(Module[[Any], Any]):
+    """Applies `F.conv2d` to `[batch, height, width, channels]` images.
+
+    Args:
+        kernel_size: An int or (height, width), as are `stride` and `dilation`.
+        padding: An int, (height, width) or (top, bottom, left, right).
+        permute: Use PyTorch's layouts: images are `[batch, channels, height, width]`, and the
+            weight is `[out_channels, in_channels / num_groups, height, width]`.
+        name: Kept as an attribute. It is no part of the parameters' names.
+
+    Attributes:
+        weight: `[height, width, in_channels / num_groups, out_channels]`, standard normal at first.
+        bias: `[out_channels]`, likewise; or the int 0 if there is none.
+
+    Example:
+        >>> from maxjax import nn
+        >>> print(nn.Conv2d(3, 1, 16, padding=1)(Tensor.ones([2, 8, 8, 1])).shape)
+        [2, 8, 8, 16]
+    """
+
+    def __init__(
+        self,
+        kernel_size: Ints,
+        in_channels: int,
+        out_channels: int,
+        dtype: Any = None,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        dilation: Ints = 1,
+        num_groups: int = 1,
+        device: DeviceLike | None = None,
+        has_bias: bool = False,
+        permute: bool = False,
+        name: str | None = None,
+    ) -> None:
+        self.kernel_size = self._spread("kernel_size", kernel_size, 2, least=1)
+        self.in_channels = count(self, "in_channels", in_channels)
+        self.out_channels = count(self, "out_channels", out_channels)
+        self.stride = self._spread("stride", stride, 2, least=1)
+        self.padding = self._spread("padding", padding, 4, least=0)
+        self.dilation = self._spread("dilation", dilation, 2, least=1)
+        self.num_groups = count(self, "num_groups", num_groups, least=1)
+        self.permute = permute
+        self.name = name
+        if self.in_channels % self.num_groups or self.out_channels % self.num_groups:
+            raise ArgumentError(
+                f"Conv2d: num_groups must divide in_channels, {in_channels}, and out_channels, "
+                f"{out_channels}, got {num_groups}."
+            )
+        if device is not None:
+            self.device = DeviceRef.from_device(device).to_device()
+        inputs, outputs = self.in_channels // self.num_groups, self.out_channels
+        kernel = self.kernel_size
+        shape = (outputs, inputs, *kernel) if permute else (*kernel, inputs, outputs)
+        self.weight: Tensor = random.normal(shape, dtype=dtype, device=device)
+        self.bias: Any = random.normal([outputs], dtype=dtype, device=device) if has_bias else 0
+
+    def _spread(self, argument: str, value: Any, length: int, least: int) -> tuple[int, ...]:
+        """Returns `length` ints, repeating each of those given."""
+        given = list(value) if isinstance(value, Iterable) else [value]
+        if len(given) not in (1, 2, length):
+            allowed = "1 or 2" if length == 2 else "1, 2 or 4"
+            raise ArgumentError(f"Conv2d: {argument} must be {allowed} ints, got {value!r}.")
+        repeats = range(length // len(given))
+        return tuple(count(self, argument, item, least) for item in given for _ in repeats)
+
+    def forward(self, x: Any) -> Tensor:
+        return F.conv2d(
+            x,
+            self.weight,
+            self.stride,
+            self.dilation,
+            self.padding,
+            self.num_groups,
+            self.bias if is_tensor(self.bias) else None,
+            ConvInputLayout.NCHW if self.permute else ConvInputLayout.NHWC,
+            FilterLayout.FCRS if self.permute else FilterLayout.RSCF,
+        )
+
+    def __rich_repr__(self) -> Iterable[Any]:
+        yield "kernel_size", self.kernel_size
+        yield "in_channels", self.in_channels
+        yield "out_channels", self.out_channels
+        yield "stride", self.stride, (1, 1)
+        yield "padding", self.padding, (0, 0, 0, 0)
+        yield "dilation", self.dilation, (1, 1)
+        yield "num_groups", self.num_groups, 1
+        yield "has_bias", is_tensor(self.bias), False
+        yield "permute", self.permute, False

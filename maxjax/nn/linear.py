@@ -1,0 +1,54 @@
+"""The fully connected layer."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from maxjax import functional as F
+from maxjax import random
+from maxjax._types.dim import Dim, DimLike
+from maxjax.nn._checks import check_axis_size, count
+from maxjax.nn.module import Module
+from maxjax.ops._shapes import is_tensor
+from maxjax.tensor import Tensor
+
+__all__ = ["Linear"]
+
+
+class Linear(Module[[Any], Any]):
+    """Computes `x @ weight.T + bias`.
+
+    Attributes:
+        weight: `[out_dim, in_dim]`, standard normal at first.
+        bias: `[out_dim]`, likewise; or the int 0 if there is none.
+
+    Example:
+        >>> from maxjax import nn
+        >>> print(nn.Linear(3, 5)(Tensor.ones([2, 3])).shape)
+        [2, 5]
+    """
+
+    def __init__(self, in_dim: DimLike, out_dim: DimLike, *, bias: bool = True) -> None:
+        shape = count(self, "out_dim", out_dim), count(self, "in_dim", in_dim)
+        self.weight: Tensor = random.normal(shape)
+        self.bias: Any = random.normal(shape[:1]) if bias else 0
+
+    @property
+    def in_dim(self) -> Dim:
+        """The size of the input's last axis."""
+        return self.weight.shape[1]
+
+    @property
+    def out_dim(self) -> Dim:
+        """The size of the result's last axis."""
+        return self.weight.shape[0]
+
+    def forward(self, x: Any) -> Tensor:
+        check_axis_size(self, x, -1, self.weight._sizes[1], "in_dim")
+        # Run eagerly, `weight.T` would copy the weight on every call.
+        product = F.tensordot(x, self.weight, (-1, 1))
+        return product + self.bias if is_tensor(self.bias) or self.bias else product
+
+    def __rich_repr__(self) -> Iterable[Any]:
+        yield "in_dim", self.in_dim
+        yield "out_dim", self.out_dim
+        yield "bias", is_tensor(self.bias), True

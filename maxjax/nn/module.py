@@ -1,0 +1,243 @@
+"""`Module`: the base of layers and models."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Generic, ParamSpec, Self, TypeVar, dataclass_transform, overload
+
+from maxjax._contexts import call_on_tensors
+from maxjax._types.device import CPU, DeviceLike, DeviceRef
+from maxjax._types.tensor_type import Type
+from maxjax.errors import MaxjaxError
+from maxjax.nn import _tree
+from maxjax.nn._compiled import CompiledModule
+from maxjax.nn._loading import as_parameter, read_state
+from maxjax.nn._printing import describe
+from maxjax.ops._define import named_in_errors
+from maxjax.tensor import Tensor
+
+__all__ = ["CompiledModule", "Module", "module_dataclass"]
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_Class = TypeVar("_Class", bound=type)
+
+
+class _NoForwardError(MaxjaxError, NotImplementedError):
+    """A module that is called has no `forward`."""
+
+
+class _UnsetDevice:
+    """The device of a module that was not moved, and did not set one."""
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is None and owner is not Module:
+            raise AttributeError("device")  # or a dataclass would take this for a field's default
+        return self if instance is None else CPU()
+
+
+class Module(_tree.Branch, Generic[_P, _R]):
+    """A function with parameters. Subclass it and write `forward`.
+
+    Every `Tensor` attribute is a parameter, and every `Module` attribute a child. Plain lists
+    and dicts are not searched: use a `ModuleList`.
+
+    A module is a pytree whose leaves are its parameters, so `jax.jit`, `jax.grad` and optax
+    take it as it is. Its other attributes are static. `forward` always sees Tensors; a call
+    with a `jax.Array` returns JAX arrays.
+
+    Attributes:
+        device: Where `to` last moved the module, and the CPU until then.
+
+    Example:
+        >>> from maxjax import nn
+        >>> class Scale(nn.Module):
+        ...     def __init__(self):
+        ...         self.factor = Tensor([2, 3])
+        ...     def forward(self, x):
+        ...         return x * self.factor
+        >>> Scale()(Tensor([1, 10])).tolist()
+        [2.0, 30.0]
+        >>> jax.grad(lambda scale, x: scale(x).sum())(Scale(), jnp.array([1.0, 10.0])).factor
+        Tensor([ 1 10], ...)
+    """
+
+    device: Any = _UnsetDevice()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _tree.register(cls)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Computes the module's result. Call the module itself to run it."""
+        raise _NoForwardError(f"{type(self).__name__} cannot be called: it defines no forward.")
+
+    def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
+        return call_on_tensors(self.forward, args, kwargs)
+
+    @property
+    def local_parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """The module's own parameters with their names, in assignment order."""
+        return ((name, x) for name, x in _tree.members(self) if isinstance(x, Tensor))
+
+    @property
+    def parameters(self) -> Iterator[tuple[str, Tensor]]:
+        """Its own parameters and then its children's, with dotted names."""
+        return ((p.path, p.value) for p in _tree.places(self) if isinstance(p.value, Tensor))
+
+    @property
+    def children(self) -> Iterator[tuple[str, Module[..., Any]]]:
+        """The modules that it holds directly, with their names."""
+        return ((name, x) for name, x in _tree.members(self) if isinstance(x, Module))
+
+    @property
+    def descendants(self) -> Iterator[tuple[str, Module[..., Any]]]:
+        """Each child followed by its own descendants, with dotted names."""
+        return ((p.path, p.value) for p in _tree.places(self) if isinstance(p.value, Module))
+
+    def apply_to_parameters(self, f: Callable[[str, Tensor], Any]) -> None:
+        """Replaces each parameter by `f(name, tensor)`. If `f` raises, nothing changes."""
+        _replace(self, {name: as_parameter(name, f(name, x)) for name, x in self.parameters})
+
+    def map_parameters(self, f: Callable[[str, Tensor], Any]) -> Self:
+        """Returns a copy of the module in which each parameter is `f(name, tensor)`."""
+        copy = _copy(self)
+        copy.apply_to_parameters(f)
+        return copy
+
+    def load_state(self, lookup: Callable[..., Any]) -> None:
+        """Replaces each parameter by the array `lookup(name, tensor)`, or `lookup(name)`.
+
+        Shapes and dtypes are not checked.
+        """
+        count = 2 if _takes_two(lookup) else 1
+        loaded = {
+            name: as_parameter(name, lookup(*(name, x)[:count]), x) for name, x in self.parameters
+        }
+        _replace(self, loaded)
+
+    @named_in_errors
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Replaces the parameters by copies of named arrays. A load that fails changes nothing.
+
+        The old values are not read, so a module built under `F.lazy()` never computes them.
+        Tied parameters need only one of their names, and stay tied unless given unequal values.
+
+        Args:
+            state: NumPy, JAX or torch arrays, or tensors. Each goes to its parameter's device.
+            strict: Refuse names that match no parameter.
+
+        Raises:
+            KeyError: If a parameter is missing, strict or not.
+            ValueError: If a shape or a dtype differs.
+        """
+        _replace(self, read_state(dict(self.parameters), state, strict))
+
+    def to(self, device: DeviceLike) -> Self:
+        """Moves the parameters, and returns this module. Lazy ones stay unrealized."""
+        target = DeviceRef.from_device(device).to_device()
+        distinct = {id(x): x for _, x in self.parameters}
+        moved = {identity: x.to(target) for identity, x in distinct.items()}
+        _replace(self, {name: moved[id(x)] for name, x in self.parameters})
+        for module in (self, *(module for _, module in self.descendants)):
+            _tree.set_attribute(module, "device", target)
+        return self
+
+    def compile(
+        self, *input_types: Type, weights: Mapping[str, Any] | None = None
+    ) -> CompiledModule:
+        """Records `forward` once, and returns a callable that runs it as one program.
+
+        Later changes to the module do not reach the result.
+
+        Args:
+            *input_types: A `TensorType` for each input, or a `BufferType` for one that `forward`
+                stores into. A named dim takes any size, and each new size compiles again.
+            weights: Arrays to use in place of the parameters, which stay as they are. They are
+                checked as by `load_state_dict(weights, strict=False)`.
+
+        Example:
+            >>> from maxjax import TensorType, nn
+            >>> rows = TensorType(DType.float32, ["n", 2], Tensor(0).device)
+            >>> weights = {"weight": np.array([[1, 10]], "float32")}
+            >>> compiled = nn.Linear(2, 1, bias=False).compile(rows, weights=weights)
+            >>> compiled(Tensor([[1, 2], [3, 4]])).tolist()
+            [[21.0], [43.0]]
+        """
+        module = self
+        if weights is not None:
+            module = _copy(self)
+            _replace(module, read_state(dict(self.parameters), weights, strict=False))
+        return CompiledModule(type(self).__name__, module, input_types)
+
+    def __rich_repr__(self) -> Iterable[Any]:
+        """Yields what the repr shows: `value`, `(name, value)` or `(name, value, default)`."""
+        yield from self.children
+
+    def __repr__(self) -> str:
+        return describe(self)
+
+
+_tree.register(Module)
+
+
+def _replace(module: Module[..., Any], parameters: Mapping[str, Tensor]) -> None:
+    for place in list(_tree.places(module)):
+        if place.path in parameters:
+            _tree.assign(place.owner, place.name, parameters[place.path])
+
+
+def _copy(module: Module[..., Any]) -> Any:
+    parameters, skeleton = _tree.take_apart(module)
+    return _tree.rebuild(skeleton, map(Tensor, parameters.values()))
+
+
+def _takes_two(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind(None, None)
+    except (TypeError, ValueError):  # some built-in methods, such as a dict's, have no signature
+        return False
+    return True
+
+
+def _fields_shown(self: Any) -> Iterator[tuple[Any, ...]]:
+    for field in dataclasses.fields(self):
+        value = getattr(self, field.name)
+        has_default = field.default is not dataclasses.MISSING and not hasattr(value, "dtype")
+        if field.repr:
+            yield (field.name, value, field.default) if has_default else (field.name, value)
+
+
+@overload
+def module_dataclass(cls: _Class, /, **options: Any) -> _Class: ...
+@overload
+def module_dataclass(cls: None = None, /, **options: Any) -> Callable[[_Class], _Class]: ...
+@dataclass_transform()
+def module_dataclass(cls: Any = None, /, **options: Any) -> Any:
+    """Makes a module a dataclass, whose repr leaves out the fields that have their defaults.
+
+    Args:
+        **options: Those of `dataclasses.dataclass`.
+
+    Example:
+        >>> from maxjax import nn
+        >>> @nn.module_dataclass
+        ... class Residual(nn.Module):
+        ...     inner: nn.Module
+        ...     scale: float = 1.0
+        ...     def forward(self, x):
+        ...         return x + self.scale * self.inner(x)
+        >>> Residual(nn.RMSNorm(4))
+        Residual(inner=RMSNorm(dim=Dim(4)))
+    """
+    if cls is None:
+        return functools.partial(module_dataclass, **options)
+    cls = dataclasses.dataclass(cls, **{"repr": False, **options})
+    if "__rich_repr__" not in vars(cls):
+        cls.__rich_repr__ = _fields_shown
+    if cls.__hash__ is None:  # jax.jit hashes the function that it is given
+        cls.__hash__ = object.__hash__
+    return cls

@@ -1,0 +1,168 @@
+"""The normalization layers. Each returns a float input's own dtype."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from maxjax import functional as F
+from maxjax._dispatch.storage import Handle
+from maxjax._types.dim import Dim, DimLike
+from maxjax.dtype import DType
+from maxjax.errors import ArgumentError
+from maxjax.nn._checks import check_axis_size, count
+from maxjax.nn.module import Module
+from maxjax.tensor import Tensor
+
+__all__ = ["GemmaRMSNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
+
+
+def _scale_and_shift(weight: Tensor | None, bias: Tensor | None, size: int) -> list[Any]:
+    """Fills in absent parameters with host arrays, which follow the input's dtype and device."""
+    return [
+        np.ones(size, np.float32) if weight is None else weight,
+        np.zeros(size, np.float32) if bias is None else bias,
+    ]
+
+
+def _in_dtype_of(x: Any, result: Tensor) -> Tensor:
+    differs = isinstance(x, Handle) and x.dtype.is_float() and x.dtype != result.dtype
+    return result.cast(x.dtype) if differs else result
+
+
+class LayerNorm(Module[[Any], Any]):
+    """Gives the last axis mean 0 and variance 1, then scales and shifts it.
+
+    Args:
+        keep_dtype: If false, cast to float32 first and back afterwards.
+        elementwise_affine: If false, there are no parameters.
+        use_bias: If false, there is no shift.
+
+    Attributes:
+        weight: `[dim]`, ones at first; or None.
+        bias: `[dim]`, zeros at first; or None.
+
+    Example:
+        >>> from maxjax import nn
+        >>> nn.LayerNorm(2, eps=3.0)(Tensor([0, 2])).tolist()
+        [-0.5, 0.5]
+    """
+
+    def __init__(
+        self,
+        dim: DimLike,
+        eps: float = 1e-5,
+        *,
+        keep_dtype: bool = True,
+        elementwise_affine: bool = True,
+        use_bias: bool = True,
+    ) -> None:
+        self.dim = count(self, "dim", dim)
+        self.eps = eps
+        self.keep_dtype = keep_dtype
+        self.elementwise_affine = elementwise_affine
+        self.use_bias = use_bias
+        self.weight = Tensor.ones([self.dim]) if elementwise_affine else None
+        self.bias = Tensor.zeros([self.dim]) if elementwise_affine and use_bias else None
+
+    def forward(self, x: Any) -> Tensor:
+        check_axis_size(self, x, -1, self.dim, "dim")
+        operands = [x, *_scale_and_shift(self.weight, self.bias, self.dim)]
+        if not self.keep_dtype:
+            operands = [F.cast(operand, DType.float32) for operand in operands]
+        input, gamma, beta = operands
+        return _in_dtype_of(x, F.layer_norm(input, gamma, beta, self.eps))
+
+    def __rich_repr__(self) -> Iterable[Any]:
+        yield "dim", self.dim
+        yield "eps", self.eps, 1e-5
+        yield "keep_dtype", self.keep_dtype, True
+        yield "elementwise_affine", self.elementwise_affine, True
+        yield "use_bias", self.use_bias, True
+
+
+class RMSNorm(Module[[Any], Any]):
+    """Computes `x / sqrt(mean(x²) + eps) * weight` on the last axis.
+
+    Attributes:
+        weight: `[dim]`, ones at first.
+
+    Example:
+        >>> from maxjax import nn
+        >>> nn.RMSNorm(2, eps=12.0)(Tensor([2, -2])).tolist()
+        [0.5, -0.5]
+    """
+
+    def __init__(self, dim: DimLike, eps: float = 1e-6) -> None:
+        self.weight = Tensor.ones([count(self, "dim", dim)])
+        self.eps = eps
+
+    @property
+    def dim(self) -> Dim:
+        """The size of the input's last axis."""
+        return self.weight.shape[0]
+
+    def forward(self, x: Any) -> Tensor:
+        check_axis_size(self, x, -1, self.weight._sizes[0], "dim")
+        return F.rms_norm(x, self.weight, self.eps)
+
+    def __rich_repr__(self) -> Iterable[Any]:
+        yield "dim", self.dim
+        yield "eps", self.eps, 1e-6
+
+
+class GemmaRMSNorm(RMSNorm):
+    """As `RMSNorm`, but scales by `1 + weight`, before a 16-bit result is rounded.
+
+    Example:
+        >>> from maxjax import nn
+        >>> nn.GemmaRMSNorm(2, eps=12.0)(Tensor([2, -2])).tolist()
+        [1.0, -1.0]
+    """
+
+    def forward(self, x: Any) -> Tensor:
+        check_axis_size(self, x, -1, self.weight._sizes[0], "dim")
+        return F.rms_norm(x, self.weight, self.eps, weight_offset=1.0, multiply_before_cast=True)
+
+
+class GroupNorm(Module[[Any], Any]):
+    """Normalizes groups of consecutive channels of a `[batch, channels, ...]` input.
+
+    Args:
+        affine: If false, there are no parameters.
+
+    Attributes:
+        weight: `[num_channels]`, ones at first; or None.
+        bias: `[num_channels]`, zeros at first; or None.
+
+    Example:
+        >>> from maxjax import nn
+        >>> nn.GroupNorm(2, 4, eps=3.0)(Tensor([[0, 2, 7, 5]])).tolist()
+        [[-0.5, 0.5, 0.5, -0.5]]
+    """
+
+    def __init__(
+        self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
+    ) -> None:
+        self.num_groups = count(self, "num_groups", num_groups, least=1)
+        self.num_channels = count(self, "num_channels", num_channels)
+        if self.num_channels % self.num_groups:
+            raise ArgumentError(
+                f"GroupNorm: num_channels, {num_channels}, must be divisible by num_groups, "
+                f"got {num_groups}."
+            )
+        self.eps = eps
+        self.affine = affine
+        self.weight = Tensor.ones([self.num_channels]) if affine else None
+        self.bias = Tensor.zeros([self.num_channels]) if affine else None
+
+    def forward(self, x: Any) -> Tensor:
+        check_axis_size(self, x, 1, self.num_channels, "num_channels")
+        gamma, beta = _scale_and_shift(self.weight, self.bias, self.num_channels)
+        return _in_dtype_of(x, F.group_norm(x, gamma, beta, self.num_groups, self.eps))
+
+    def __rich_repr__(self) -> Iterable[Any]:
+        yield "num_groups", self.num_groups
+        yield "num_channels", self.num_channels
+        yield "eps", self.eps, 1e-5
+        yield "affine", self.affine, True
