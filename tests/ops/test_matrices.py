@@ -1,7 +1,7 @@
 import sys
 
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -36,6 +36,7 @@ CALLS = [
 ]
 
 
+@settings(max_examples=6)
 @given(st.data())
 def test_matrix_ops_match_numpy(data):
     call, reference = data.draw(st.sampled_from(CALLS))

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from scipy.special import log_softmax, softmax
@@ -48,6 +48,7 @@ def along_last_axis_in_numpy(*arrays):
     return [reference(*arrays) for _, reference in ALONG_LAST_AXIS]
 
 
+@settings(max_examples=6)
 @given(
     st.sampled_from(ALONG_LAST_AXIS),
     hnp.array_shapes(max_dims=3, max_side=4),

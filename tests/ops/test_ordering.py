@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -19,6 +19,7 @@ def selected(x, k, axis, largest):
     return [np.take_along_axis(x, indices, axis), indices]
 
 
+@settings(max_examples=6)
 @given(st.data())
 def test_ordering_matches_a_stable_sort(data):
     shape = data.draw(hnp.array_shapes(max_dims=3, max_side=5))

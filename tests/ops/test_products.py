@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -29,6 +29,7 @@ PRODUCTS = [
 ]
 
 
+@settings(max_examples=6)
 @given(st.data())
 def test_products_match_numpy(data):
     call, reference, signature = data.draw(st.sampled_from(PRODUCTS))

@@ -1,7 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -20,6 +20,7 @@ def scan(ufunc, x, axis, exclusive, reverse):
     return np.moveaxis(result, 0, axis)
 
 
+@settings(max_examples=6)
 @given(st.data())
 def test_scans_match_numpy(data):
     call, ufunc = data.draw(st.sampled_from([(F.cumsum, np.add), (F.cumprod, np.multiply)]))

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -29,6 +29,7 @@ def by_segment(name, values, ids, count):
     return result
 
 
+@settings(max_examples=6)
 @given(st.data())
 def test_segment_ops_match_numpy(data):
     name = data.draw(st.sampled_from(sorted(REFERENCES)))

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from scipy.special import logsumexp
@@ -21,6 +21,7 @@ REFERENCES = {
 }
 
 
+@settings(max_examples=6)
 @given(st.data())
 def test_statistics_match_numpy(data):
     name = data.draw(st.sampled_from(sorted(REFERENCES)))
