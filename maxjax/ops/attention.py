@@ -1,0 +1,177 @@
+"""Scaled dot-product attention."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax._types.device import accelerator_architecture_name, accelerator_count
+from maxjax.errors import DTypeError, ShapeError
+from maxjax.ops._define import Spec, op_with
+from maxjax.ops._dtypes import check_real, is_float, is_integer, precision, widened
+from maxjax.ops._roles import Mask, Operand
+from maxjax.ops._shapes import is_static, show
+
+
+def _attention_rule(
+    query: Any, key: Any, value: Any, *, mask: Any, is_causal: bool, scale: float | None
+) -> Spec:
+    check_real(query=query, key=key, value=value)
+    for name, x in {"query": query, "key": key, "value": value}.items():
+        if x.ndim != 4:
+            raise ShapeError(
+                f"{name} must be [batch, length, heads, dim], got shape {show(x.shape)}."
+            )
+    batch, length, heads, dim = query.shape
+    _, key_length, key_heads, _ = key.shape
+    layout = "\nThe layout is [batch, length, heads, dim]: heads come after length."
+    if (key.shape[0], key.shape[3]) != (batch, dim):
+        raise ShapeError(f"key must have the batch and dim of query, {batch} and {dim}.")
+    if tuple(value.shape[:3]) != tuple(key.shape[:3]):
+        raise ShapeError(
+            f"value must have the batch, length and heads of key, {show(key.shape[:3])}."
+        )
+    are_counted = is_static(heads) and is_static(key_heads)
+    if are_counted and (heads % key_heads if key_heads else heads):
+        raise ShapeError(f"query has {heads} heads, not a multiple of key's {key_heads}.{layout}")
+    if mask is not None:
+        _check_mask(mask, (batch, heads, length, key_length))
+    dtype = jnp.result_type(query.dtype, key.dtype, value.dtype)
+    return Spec((*query.shape[:3], value.shape[3]), dtype if is_float(dtype) else jnp.dtype("f4"))
+
+
+def _check_mask(mask: Any, shape: tuple[Any, ...]) -> None:
+    check_real(mask=mask)
+    if is_integer(mask.dtype):
+        raise DTypeError(
+            f"mask must be bool, or floats to add to the scores, got {mask.dtype}.\n"
+            "If 1 marks what to keep, pass mask != 0."
+        )
+    pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if mask.ndim > 4 or any(size not in (1, needed) for size, needed in pairs):
+        raise ShapeError(
+            f"mask must broadcast to [batch, heads, query length, key length], {show(shape)}, "
+            f"got {show(mask.shape)}.\nFor a [batch, key length] mask, pass mask[:, None, None, :]."
+        )
+
+
+@op_with(rule=_attention_rule)
+def scaled_dot_product_attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    *,
+    mask: Mask | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Array:
+    """Returns `softmax(query · key * scale + mask) · value`, for each head.
+
+    The result is `[batch, length, heads, value's dim]`. A query that may see no key gives zeros.
+    Sums are in float32 at least. On a GPU, 16-bit floats go to cuDNN if it takes their sizes.
+
+    Args:
+        query: `[batch, length, heads, dim]`.
+        key: `[batch, key length, key heads, dim]`. With fewer heads than `query`, each serves
+            a group of consecutive query heads.
+        value: As `key`, but its dim may differ.
+        mask: True where a query may see a key, or floats to add to the scores. It broadcasts to
+            `[batch, heads, length, key length]`.
+        is_causal: Query `i` sees only keys 0 to `i`, on top of `mask`. Both count from the first
+            position even if the lengths differ, so queries that follow a cache need a `mask`.
+        scale: By default `1 / sqrt(dim)`.
+
+    Example:
+        >>> x, value = jnp.zeros((1, 2, 1, 1)), jnp.array([2.0, 4.0]).reshape(1, 2, 1, 1)
+        >>> F.scaled_dot_product_attention(x, x, value, is_causal=True).ravel().tolist()
+        [2.0, 3.0]
+    """
+    shape, dtype, _ = _attention_rule(
+        query, key, value, mask=mask, is_causal=is_causal, scale=scale
+    )
+    if 0 in (*shape, key.shape[1]):
+        return jnp.zeros(shape, dtype)
+    query, key, value = (x.astype(dtype) for x in (query, key, value))
+    score_dtype = widened(query).dtype
+    dim = query.shape[3]
+    default = max(dim, 1) ** -0.5 if is_static(dim) else lax.rsqrt(jnp.asarray(dim, score_dtype))
+    keep, bias = _split_mask(mask, score_dtype)
+    options = {"is_causal": is_causal, "scale": default if scale is None else scale}
+    operands = (query, key, value, bias, keep)
+
+    with_xla = functools.partial(_with_xla, **options)
+    with_cudnn = functools.partial(_with_cudnn, **options)
+    if _cudnn_applies(with_cudnn, operands):
+        result = lax.platform_dependent(*operands, cuda=with_cudnn, default=with_xla)
+    else:
+        result = with_xla(*operands)
+    if keep is None:
+        return result
+    if is_causal:
+        keep &= _causal(query, key)
+    return jnp.where(keep.any(-1).swapaxes(1, 2)[..., None], result, 0)
+
+
+def _split_mask(mask: Array | None, dtype: Any) -> tuple[Array | None, Array | None]:
+    """Returns what to keep and a finite bias, of rank 4: a row of -inf would give NaN."""
+    if mask is None:
+        return None, None
+    mask = mask[(None,) * (4 - mask.ndim)]
+    if mask.dtype == jnp.bool_:
+        return mask, None
+    # The floor keeps every bias above the score that a hidden key is given.
+    return ~jnp.isneginf(mask), jnp.maximum(mask.astype(dtype), jnp.finfo(dtype).min / 2)
+
+
+def _causal(query: Array, key: Array) -> Array:
+    return jnp.arange(query.shape[1])[:, None] >= jnp.arange(key.shape[1])
+
+
+def _with_xla(query: Array, key: Array, value: Array, *masks: Any, **options: Any) -> Array:
+    # JAX's function takes its softmax in float32, and only values of the keys' size.
+    is_usual = query.dtype != jnp.float64 and key.shape == value.shape and query.shape[3] != 0
+    attend: Any = jax.nn.dot_product_attention if is_usual else _written_out
+    chosen = "highest" if precision() else jax.config.jax_default_matmul_precision
+    with jax.default_matmul_precision(chosen):
+        return attend(*map(widened, (query, key, value)), *masks, **options).astype(query.dtype)
+
+
+def _written_out(
+    query: Array, key: Array, value: Array, bias: Any, keep: Any, *, is_causal: bool, scale: Any
+) -> Array:
+    key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
+    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) * scale + (0 if bias is None else bias)
+    keep = (True if keep is None else keep) & (_causal(query, key) if is_causal else True)
+    weights = jax.nn.softmax(jnp.where(keep, scores, jnp.finfo(scores.dtype).min))
+    return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+
+
+def _with_cudnn(
+    query: Array, key: Array, value: Array, bias: Any, keep: Any, **options: Any
+) -> Array:
+    if keep is not None:  # it takes one bias in the operands' dtype, with both lengths in full
+        lowest = jnp.finfo(query.dtype).min / 4
+        bias = jnp.where(keep, 0 if bias is None else jnp.maximum(bias, lowest), 2 * lowest)
+        bias = jnp.broadcast_to(bias, (*bias.shape[:2], query.shape[1], key.shape[1]))
+        bias = bias.astype(query.dtype)
+    return jax.nn.dot_product_attention(query, key, value, bias, implementation="cudnn", **options)
+
+
+def _cudnn_applies(with_cudnn: Any, operands: tuple[Any, ...]) -> bool:
+    """Decided in Python, since merely tracing a call that cuDNN cannot take raises."""
+    query, key, value, _, keep = operands
+    if query.dtype.itemsize != 2 or key.shape != value.shape or not accelerator_count():
+        return False
+    if not all(map(is_static, (*query.shape, *key.shape))):
+        return False
+    if keep is not None and (query.shape[1] % 2 or key.shape[1] % 2):  # its gradient would refuse
+        return False
+    if int(accelerator_architecture_name().removeprefix("sm_")) < 80:
+        return False
+    try:
+        jax.eval_shape(with_cudnn, *operands)
+    except (RuntimeError, ValueError):  # it is not installed, or declines the head size
+        return False
+    return True
