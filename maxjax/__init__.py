@@ -1,10 +1,11 @@
 """The functional tensor API of MAX, on JAX."""
 
-from maxjax import driver, engine, errors, functional, graph
+from maxjax import driver, engine, errors, functional, graph, nn, random
 from maxjax.dtype import DType
 from maxjax.engine import InferenceSession
 from maxjax.errors import MaxjaxError
 from maxjax.graph import BufferType, DeviceRef, Dim, Graph, TensorType
+from maxjax.graph import ops as _graph_ops  # noqa: F401  (so that `graph.ops` is always there)
 from maxjax.tensor import Tensor
 
 __version__ = "0.1.0"
@@ -24,4 +25,6 @@ __all__ = [
     "errors",
     "functional",
     "graph",
+    "nn",
+    "random",
 ]

@@ -53,7 +53,7 @@ def functional(op: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     def body(*args: Any, **kwargs: Any) -> Any:
-        current = mode.current.get() or mode.TENSORS
+        current = mode.active() or mode.tensors()
         if current.in_graph or not current.wide or mode.current_trace() is not None:
             with setting(mode.current, current._replace(in_graph=True)):
                 return _as_tensors(op(*args, **kwargs))
@@ -102,9 +102,9 @@ def call_on_tensors(
     if has_arrays:
         args, kwargs = _map(jax.Array, Tensor, (args, kwargs))
     is_bare_trace = mode.current_trace() is not None and not any(map(_is_handle, leaves))
-    if mode.current.get() is not None or not (has_arrays or is_bare_trace):
+    if mode.active() is not None or not (has_arrays or is_bare_trace):
         return mode.giving_tensors(function, *args, **kwargs)
-    with setting(mode.current, mode.Mode(wide=False)):
+    with setting(mode.current, mode.Mode(mode.current_trace(), wide=False)):
         result = function(*args, **kwargs)
     return _map(Handle, lambda x: Tensor._over(x._storage).__jax_array__(), result)
 

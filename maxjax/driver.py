@@ -163,7 +163,7 @@ class Buffer(Readable):
         return _now(slicing.slice_tensor, self, index)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        with setting(mode.current, mode.TENSORS):
+        with setting(mode.current, mode.tensors()):
             stores.store(self, value, index, broadcast=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -175,7 +175,7 @@ class Buffer(Readable):
 
 def _now(op: Any, *args: Any, **kwargs: Any) -> Buffer:
     """Runs an op at once, even inside a graph: a buffer always has its values."""
-    with setting(mode.current, mode.TENSORS):
+    with setting(mode.current, mode.tensors()):
         return Buffer._over(op(*args, **kwargs)._storage)
 
 

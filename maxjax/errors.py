@@ -10,6 +10,7 @@ __all__ = [
     "NoGraphError",
     "OutOfRangeError",
     "ShapeError",
+    "UnsupportedError",
     "UsageError",
 ]
 
@@ -54,8 +55,12 @@ class NoGraphError(ArgumentError, LookupError):
     """The call needs a current `Graph`, and there is none."""
 
 
-class UsageError(MaxjaxError, TypeError):
+class UsageError(ArgumentError, TypeError):
     """An argument is the wrong kind of object, or the call has no meaning where it is made."""
+
+
+class UnsupportedError(UsageError, NotImplementedError):
+    """The call asks for something that maxjax does not do."""
 
 
 class CompileError(MaxjaxError, RuntimeError):

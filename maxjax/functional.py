@@ -1,9 +1,11 @@
 """The functional API, imported as `F`: `from maxjax import functional as F`."""
 
 from maxjax._contexts import functional, lazy
+from maxjax._control_flow import cond, while_loop
 from maxjax._dispatch.mode import in_graph_context
 from maxjax._dispatch.placement import constant, transfer_to
 from maxjax._dispatch.stores import buffer_store, buffer_store_slice
+from maxjax.collectives import allgather, allreduce_sum, distributed_broadcast, reduce_scatter
 from maxjax.graph.weight import constant_external
 from maxjax.ops.activations import (
     elu,
@@ -40,6 +42,7 @@ from maxjax.ops.arithmetic import (
     sub,
     trunc_div,
 )
+from maxjax.ops.attention import scaled_dot_product_attention
 from maxjax.ops.comparisons import (
     approx_equal,
     equal,
@@ -150,6 +153,7 @@ from maxjax.ops.trigonometry import (
     tanh,
 )
 from maxjax.ops.windows import fold, overlap_add, sliding_window
+from maxjax.random import gaussian, gaussian_like, normal, normal_like, uniform, uniform_like
 
 range = arange
 
@@ -161,6 +165,8 @@ __all__ = [
     "add",
     "add_n",
     "all",
+    "allgather",
+    "allreduce_sum",
     "any",
     "approx_equal",
     "arange",
@@ -189,6 +195,7 @@ __all__ = [
     "complex",
     "complex_mul",
     "concat",
+    "cond",
     "conj",
     "constant",
     "constant_external",
@@ -204,6 +211,7 @@ __all__ = [
     "diag_embed",
     "diagonal",
     "digamma",
+    "distributed_broadcast",
     "div",
     "elementwise_max",
     "elementwise_min",
@@ -225,6 +233,8 @@ __all__ = [
     "functional",
     "gather",
     "gather_nd",
+    "gaussian",
+    "gaussian_like",
     "gelu",
     "greater",
     "greater_equal",
@@ -269,6 +279,8 @@ __all__ = [
     "mul",
     "negate",
     "nonzero",
+    "normal",
+    "normal_like",
     "not_equal",
     "ones",
     "ones_like",
@@ -282,12 +294,14 @@ __all__ = [
     "range",
     "rebind",
     "reciprocal",
+    "reduce_scatter",
     "relu",
     "repeat_interleave",
     "reshape",
     "rms_norm",
     "round",
     "rsqrt",
+    "scaled_dot_product_attention",
     "scatter",
     "scatter_add",
     "scatter_max",
@@ -338,10 +352,13 @@ __all__ = [
     "transpose",
     "trunc",
     "trunc_div",
+    "uniform",
+    "uniform_like",
     "unsqueeze",
     "var",
     "vector_norm",
     "where",
+    "while_loop",
     "zero_fraction",
     "zeros",
     "zeros_like",

@@ -36,6 +36,8 @@ class Dispatcher:
         signature = signature_of(op.function)
         statics, operands = signature.split(args, kwargs)
         current, trace = mode.current.get(), mode.current_trace()
+        if current is not None and current.trace != trace:
+            current = None
         handles = arrays = 0
         for x in operands:
             if isinstance(x, Handle):
@@ -52,7 +54,7 @@ class Dispatcher:
             )
 
         recorder = current and current.recorder
-        if recorder and recorder.trace == trace:
+        if recorder:
             device = self._bring_together(op, signature, statics, operands)
             record = recorder.record_update if op.updates else recorder.record
             return self._wrap(record(op, statics, operands, device), op, trace)

@@ -54,11 +54,11 @@ def _executable(
         return result, found.report()
 
     program.__name__ = op.name
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"keep_unused": True}  # an unread operand still places the result
     if device is not None:
-        options["out_shardings"] = jax.sharding.SingleDeviceSharding(jax_device(device))
+        options["out_shardings"] = jax.sharding.make_single_device_sharding(jax_device(device))
     if donate:
-        options.update(donate_argnums=tuple(range(op.updates)), keep_unused=True)
+        options["donate_argnums"] = tuple(range(op.updates))
     integers = tuple(i for i, (_, dtype) in enumerate(types) if dtype in _WIDE_INTEGERS)
     return _Executable(jax.jit(program, **options), integers)
 

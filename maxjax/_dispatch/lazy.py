@@ -51,7 +51,7 @@ class LazyRecorder(Recorder):
     @contextmanager
     def recording(self) -> Iterator[None]:
         try:
-            with setting(mode.current, mode.Mode(self, in_graph=True)):
+            with setting(mode.current, mode.Mode(recorder=self, in_graph=True)):
                 yield
         finally:
             self.is_open = False

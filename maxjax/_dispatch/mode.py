@@ -14,14 +14,19 @@ if TYPE_CHECKING:
 
 
 class Mode(NamedTuple):
-    """While there is a mode, every call gives Tensors."""
+    """While there is a mode, every call gives Tensors.
 
+    It does not reach into a JAX transform that starts within it: JAX would cache that trace,
+    and use it again outside.
+    """
+
+    trace: Any = None
     recorder: Recorder | None = None
     wide: bool = True  # 64-bit types are real, whatever the user's JAX setting
     in_graph: bool = False
 
 
-TENSORS = Mode()
+_TENSORS = Mode()
 current: ContextVar[Mode | None] = ContextVar("mode", default=None)
 
 with jax.ensure_compile_time_eval():  # the import itself may happen under a transform
@@ -34,11 +39,20 @@ def current_trace() -> Any:
     return None if state == _NO_TRACE else state
 
 
-def current_recorder() -> Recorder | None:
-    """Returns the recorder that calls go to. A transform inside its block is not recorded."""
+def active() -> Mode | None:
     mode = current.get()
-    recorder = mode and mode.recorder
-    return recorder if recorder and recorder.trace == current_trace() else None
+    return mode if mode is not None and mode.trace == current_trace() else None
+
+
+def tensors() -> Mode:
+    """Returns the mode in which calls run at once and give Tensors."""
+    trace = current_trace()
+    return _TENSORS if trace is None else Mode(trace)
+
+
+def current_recorder() -> Recorder | None:
+    mode = active()
+    return None if mode is None else mode.recorder
 
 
 def in_graph_context() -> bool:
@@ -49,15 +63,15 @@ def in_graph_context() -> bool:
         ...     F.in_graph_context()
         True
     """
-    mode = current.get()
+    mode = active()
     return mode is not None and mode.in_graph
 
 
 def giving_tensors(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls a function whose ops give Tensors, even from JAX arrays."""
-    if current.get() is not None:
+    if active() is not None:
         return function(*args, **kwargs)
-    token = current.set(TENSORS)
+    token = current.set(tensors())
     try:
         return function(*args, **kwargs)
     finally:

@@ -58,7 +58,7 @@ def constant(
 
 def _place(array: np.ndarray, device: DeviceRef | None) -> Any:
     device = device or chosen_device.get()
-    current, trace, recorder = mode.current.get(), mode.current_trace(), mode.current_recorder()
+    current, trace, recorder = mode.active(), mode.current_trace(), mode.current_recorder()
     if isinstance(recorder, LazyRecorder):
         return wrap_storage(Storage(recorder.constant(host.upload(array, device)), owned=True))
     if recorder is not None:
@@ -76,7 +76,7 @@ def _same(x: Any) -> Any:
     """Returns another tensor with the value of `x`. A store to either leaves the other alone."""
     trace, recorder = mode.current_trace(), mode.current_recorder()
     if not isinstance(x, Handle):
-        return x if mode.current.get() is None else wrap_storage(Storage(x, trace=trace))
+        return x if mode.active() is None else wrap_storage(Storage(x, trace=trace))
     if recorder is not None:
         return wrap_storage(Storage(recorder.read(x._storage), trace=trace))
     x._storage.owned = False
@@ -102,7 +102,7 @@ def transfer_to(x: Operand, device: DeviceLike) -> jax.Array:
         is_value = hasattr(x, "__tensorvalue__")
         return transfer_to(x.__tensorvalue__(), target) if is_value else constant(x, None, target)
     if is_on(x, target):
-        is_bare = isinstance(x, jax.Array) and mode.current.get() is None
+        is_bare = isinstance(x, jax.Array) and mode.active() is None
         return jax.device_put(x, jax_device(target)) if is_bare else _same(x)
     value = x._described if isinstance(x, Handle) else x
     if isinstance(value, LazySymbol) and not value.real and mode.current_recorder() is None:

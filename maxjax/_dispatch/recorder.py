@@ -109,7 +109,7 @@ class Recorder(abc.ABC):
         if declared is None:
             if not self.measures_unnamed_sizes:
                 raise size_is_needed(argument, "in a graph: pass an int, or a name for it")
-            declared = f"size{next(_serial_numbers)}"
+            declared = unnamed_size()
         size = as_size(declared)
         if isinstance(size, SymbolicDim) and size.name not in self.bindings:
             measured = measure()
@@ -121,12 +121,12 @@ class Recorder(abc.ABC):
         self.bindings[name] = size
 
 
-class _MissingSizeError(UsageError, ValueError):
-    """A size that depends on data was left out where the data is not at hand."""
+def unnamed_size() -> str:
+    return f"size{next(_serial_numbers)}"
 
 
 def size_is_needed(argument: str, where: str) -> UsageError:
-    return _MissingSizeError(f"{argument} depends on the data, so it is required {where}.")
+    return UsageError(f"{argument} depends on the data, so it is required {where}.")
 
 
 def expand(size: Any, bindings: dict[str, Any]) -> Any:

@@ -14,17 +14,13 @@ from maxjax._dispatch.storage import Handle
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import Dim
 from maxjax.dtype import DType
-from maxjax.errors import ArgumentError, MaxjaxError, UsageError
+from maxjax.errors import MaxjaxError, UsageError
 from maxjax.ops._dtypes import widest
 from maxjax.ops._roles import Role
 from maxjax.ops._shapes import as_size, is_tensor
 
 _SINGLE = (Role.OPERAND, Role.EXACT)
 _SEVERAL = (Role.OPERANDS, Role.EXACTS)
-
-
-class _NotAnIntegerError(ArgumentError, TypeError):
-    """A size, axis or count is no integer: a bad value to MAX, and a bad type to Python."""
 
 
 def _integers(value: Any, convert: Callable[[Any], Any] = operator.index) -> Any:
@@ -45,11 +41,11 @@ def _sizes(value: Any) -> tuple[Any, ...]:
     return sizes if isinstance(sizes, tuple) else (sizes,)
 
 
-def _size(value: Any) -> Any:
-    size = _integers(value, as_size)
-    if isinstance(size, tuple):
+def _integer(value: Any, convert: Callable[[Any], Any] = operator.index) -> Any:
+    integer = _integers(value, convert)
+    if isinstance(integer, tuple):
         raise TypeError
-    return size
+    return integer
 
 
 def _frozen(value: Any) -> Any:
@@ -65,11 +61,12 @@ def _frozen(value: Any) -> Any:
 
 
 _CONVERSIONS: dict[Role, tuple[Callable[[Any], Any], str]] = {
-    Role.SIZE: (_size, "an int, a name or a Dim"),
+    Role.SIZE: (lambda size: _integer(size, as_size), "an int, a name or a Dim"),
     Role.SIZES: (_sizes, "a sequence of ints, names or Dims"),
     Role.DTYPE: (lambda dtype: DType(dtype).dtype, "a DType"),
     Role.DEVICE: (DeviceRef.from_device, "a device, such as CPU()"),
-    Role.INTEGERS: (_integers, "made of integers"),
+    Role.INTEGER: (_integer, "one int"),
+    Role.INTEGERS: (_integers, "an int or a sequence of ints"),
     Role.FLAG: (bool, "True or False"),
     Role.REAL: (float, "a number"),
     Role.OTHER: (_frozen, "a plain Python value"),
@@ -99,7 +96,8 @@ def _read_parameter(parameter: inspect.Parameter, annotation: Any) -> Parameter:
     optional = type(None) in leaves or parameter.default is None
     leaves -= {type(None), ...}
     roles = [leaf for leaf in leaves if isinstance(leaf, Role)]
-    plain = {int: Role.INTEGERS, bool: Role.FLAG, float: Role.REAL}
+    is_single = annotation in (int, int | None)
+    plain = {int: Role.INTEGER if is_single else Role.INTEGERS, bool: Role.FLAG, float: Role.REAL}
     fallback = plain.get(leaves.pop(), Role.OTHER) if len(leaves) == 1 else Role.OTHER
     return Parameter(parameter.name, roles[0] if roles else fallback, optional)
 
@@ -219,7 +217,7 @@ def _static(name: str, role: Role, value: Any) -> Any:
             f"{name} must be {needed}, got a tensor.\n"
             "It fixes what is compiled, so it cannot be a value that is computed."
         )
-    raise _NotAnIntegerError(f"{name} must be {needed}, got {value!r}.")
+    raise UsageError(f"{name} must be {needed}, got {value!r}.")
 
 
 def map_sizes(static: Any, convert: Callable[[Dim], Any]) -> Any:

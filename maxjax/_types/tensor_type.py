@@ -13,11 +13,7 @@ from maxjax._types.dim import StaticDim, SymbolicDim
 from maxjax._types.layouts import FilterLayout
 from maxjax._types.shape import Shape, ShapeLike
 from maxjax.dtype import DType
-from maxjax.errors import CompileError, ShapeError, UsageError
-
-
-class _NegativeSizeError(ShapeError, TypeError):
-    """MAX raises TypeError for a negative size in a type, and ValueError in an op."""
+from maxjax.errors import CompileError, UsageError
 
 
 @dataclass(init=False, repr=False)
@@ -33,7 +29,7 @@ class Type:
         self.shape = Shape(shape)
         self.device = DeviceRef.from_device(device)
         if any(isinstance(dim, StaticDim) and dim < 0 for dim in self.shape):
-            raise _NegativeSizeError(
+            raise UsageError(
                 f"a size cannot be negative, got shape {self.shape}.\n"
                 'For a size that varies, use a name such as "batch".'
             )

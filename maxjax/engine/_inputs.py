@@ -11,13 +11,9 @@ from maxjax._dispatch.storage import Handle, is_sharded, location
 from maxjax._types.device import jax_device
 from maxjax._types.dim import SymbolicDim, evaluate
 from maxjax._types.tensor_type import Type
-from maxjax.errors import ArgumentError, DeviceError, DTypeError, ShapeError, UsageError
+from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError
 from maxjax.ops._dtypes import widest
 from maxjax.ops._shapes import show
-
-
-class _BadInputError(ArgumentError, TypeError):
-    """MAX raises ValueError from `execute` for what Python calls a TypeError."""
 
 
 def input_value(argument: Any, type: Type, position: int) -> Any:
@@ -37,7 +33,7 @@ def input_value(argument: Any, type: Type, position: int) -> Any:
     elif host.is_host_array(argument):
         value = np.array(host.as_numpy(argument))  # the caller may refill it while the model runs
     else:
-        raise _BadInputError(
+        raise UsageError(
             f"input {position} must be a Buffer, a tensor, an array or a number, "
             f"got {argument.__class__.__name__}.\nFor a list, use np.array(values, {dtype.name!r})."
         )
@@ -66,7 +62,7 @@ def check_destinations(arguments: Sequence[Any], written: Sequence[int]) -> None
     for position in written:
         argument = arguments[position]
         if not isinstance(argument, Handle):
-            raise _BadInputError(
+            raise UsageError(
                 f"the model writes to input {position}, so it must be a Buffer or a Tensor, "
                 f"got {type(argument).__name__}.\nWrap it, and read the result from the wrapper."
             )

@@ -47,7 +47,7 @@ class Program:
         self.check_indices = check_indices
         self.names = names_in(dims_in(block))
         self.on_compile: Callable[[int, dict[str, int]], None] = lambda count, sizes: None
-        self._sharding = jax.sharding.SingleDeviceSharding(jax_device(device))
+        self._sharding = jax.sharding.make_single_device_sharding(jax_device(device))
         self._compiled = functools.lru_cache(maxsize=CACHED_SIZES)(self._compile)
 
     def function(self, sizes: dict[str, Any]) -> Callable[..., tuple[list[Any], Report | None]]:

@@ -31,10 +31,6 @@ class Feed(NamedTuple):
     provide: Callable[[], Any]
 
 
-class ForeignValueError(UsageError, ValueError):
-    """A value is used outside the graph or the branch that made it."""
-
-
 def spec_of(type: Type) -> Spec:
     return Spec(tuple(map(as_size, type.shape)), type.dtype.dtype, type.device)
 
@@ -54,7 +50,7 @@ class GraphRecorder(Recorder):
         if isinstance(value, Symbol) and value.recorder is self:
             return value
         if isinstance(value, Symbol) and not isinstance(value, LazySymbol):
-            raise ForeignValueError(
+            raise UsageError(
                 f"a value of {value.recorder} is used in {self}.\n"
                 "A graph sees only its own inputs and what is computed from them."
             )

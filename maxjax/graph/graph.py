@@ -95,7 +95,7 @@ class Graph:
     def __enter__(self) -> Graph:
         if mode.current_trace() is not None:
             raise UsageError("a Graph cannot be built under jax.jit and the like.")
-        self._tokens.append(mode.current.set(mode.Mode(self._recorder, in_graph=True)))
+        self._tokens.append(mode.current.set(mode.Mode(recorder=self._recorder, in_graph=True)))
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -20,6 +20,7 @@ class Role(enum.Enum):
     SIZES = enum.auto()
     DTYPE = enum.auto()
     DEVICE = enum.auto()
+    INTEGER = enum.auto()
     INTEGERS = enum.auto()
     FLAG = enum.auto()
     REAL = enum.auto()

@@ -135,10 +135,11 @@ def _position(value: Any, tensors: list[Any]) -> Any:
 
 
 def _counts_from_end(position: Any) -> bool:
-    """A named position does only if it is negative at every size, as `-n` is."""
+    """A named one does if it falls as its dims grow and is never positive, as `-n`."""
     if isinstance(position, Dim):
         names = names_in([position])
-        return all(evaluate(position, dict.fromkeys(names, size)) < 0 for size in (1, 2**20))
+        small, large = (evaluate(position, dict.fromkeys(names, size)) for size in (1, 2**20))
+        return large < small <= 0
     return bool(position < 0)
 
 

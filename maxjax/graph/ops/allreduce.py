@@ -1,0 +1,8 @@
+"""Summing across devices."""
+
+from maxjax import functional as F
+from maxjax.graph.ops._values import on_values
+
+__all__ = ["sum"]
+
+sum = on_values(F.allreduce_sum)
