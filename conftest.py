@@ -1,5 +1,6 @@
 """Settings for every test and doctest."""
 
+import itertools
 import os
 
 import jax
@@ -31,8 +32,11 @@ def _doctest_names(doctest_namespace):
     doctest_namespace.update(Tensor=maxjax.Tensor, DType=maxjax.DType, DeviceRef=maxjax.DeviceRef)
 
 
-@pytest.fixture(autouse=True, scope="module")
+_tests_run = itertools.count(1)
+
+
+@pytest.fixture(autouse=True)
 def _free_executables():
     """Thousands of live executables would use up the process's memory maps."""
-    yield
-    jax.clear_caches()
+    if next(_tests_run) % 200 == 0:
+        jax.clear_caches()

@@ -1,0 +1,33 @@
+# Each target makes the virtual environment that it needs, from python3 alone.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PROMPT ?= The best thing about a compiler is
+
+.PHONY: demo test test-models lint docs bench clean
+
+demo: $(VENV)/.examples
+	$(BIN)/python examples/gpt2.py --prompt "$$PROMPT" --max-new-tokens 40
+demo: export PROMPT := $(value PROMPT)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_FLAGS)
+
+test-models: $(VENV)/.dev
+	$(BIN)/pytest -q -m download tests/models
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+clean:
+	rm -rf $(VENV) build dist site
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.docs $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	touch $@
