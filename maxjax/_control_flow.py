@@ -55,7 +55,7 @@ def cond(
         return lax.cond(_check_verdict("pred", jnp.asarray(pred)).reshape(()), *on_arrays)
     pred = _as_tensor(pred)
     _check_verdict("pred", pred._described)
-    recorded = []
+    recorded: list[tuple[Scope, list[Symbol], list[Symbol]]] = []
     for name, branch in branches.items():
         scope = Scope()
         results = _record(scope, branch)

@@ -48,7 +48,7 @@ class DType(enum.Enum):
     complex64 = "complex64"
     complex128 = "complex128"
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: Any) -> None:
         self.dtype: np.dtype = jnp.dtype(name)  # NumPy and JAX look for this attribute
 
     __hash__ = object.__hash__  # Enum's own hash runs in Python

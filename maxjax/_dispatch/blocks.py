@@ -39,7 +39,8 @@ class _Step(NamedTuple):
     origin: str
 
     def map_sizes(self, convert: Callable[[Any], Any]) -> _Step:
-        return _Step(self.op, *convert((self.statics, self.inputs, self.shapes)), self.origin)
+        statics, inputs, shapes = convert((self.statics, self.inputs, self.shapes))
+        return _Step(self.op, statics, inputs, shapes, self.origin)
 
 
 class Block(NamedTuple):

@@ -97,5 +97,5 @@ def check_narrows(x: Any, op: Op, statics: tuple[Any, ...], position: int) -> No
 
 
 def _run_uncompiled(op: Op, statics: tuple[Any, ...], operands: Sequence[Any], wide: bool) -> Any:
-    with jax.enable_x64(wide or jax.config.jax_enable_x64), explaining(op, statics, operands):
+    with jax.enable_x64(wide or jax.enable_x64.value), explaining(op, statics, operands):
         return signature_of(op.function).call(op.function, statics, list(map(unpack, operands)))

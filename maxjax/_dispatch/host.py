@@ -95,6 +95,6 @@ def narrowed(array: Any, argument: str) -> jax.Array:
 
 def borrow(array: np.ndarray) -> jax.Array:
     """Returns a JAX array on the CPU, in the same memory if that is contiguous and aligned."""
-    is_default = jax.default_backend() == "cpu" and jax.config.jax_default_device is None
+    is_default = jax.default_backend() == "cpu" and jax.default_device.value is None
     device = None if is_default else jax_device(DeviceRef.CPU())
     return jax.device_put(array, device).block_until_ready()

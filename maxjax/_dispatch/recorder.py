@@ -82,7 +82,7 @@ class Recorder(abc.ABC):
         names = names_in([*dims_in(statics), *sizes])
         self.check_bound(names)
         specs = tuple(Spec(x.shape, x.dtype, location(x) or device) for x in inputs)
-        typed = infer(op, statics, specs, self.wide or jax.config.jax_enable_x64)
+        typed = infer(op, statics, specs, self.wide or jax.enable_x64.value)
         outputs = [
             self.new_symbol(spec._replace(device=spec.device or device))
             for spec in (typed if isinstance(typed, list) else [typed])

@@ -163,7 +163,7 @@ class Signature:
     ) -> Any:
         """Calls the op's body, or its shape rule."""
         remaining = iter(operands)
-        values = []
+        values: list[Any] = []
         for (_, role, _), static in zip(self.parameters, statics, strict=True):
             if static is None:
                 values.append(None)

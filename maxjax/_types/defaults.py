@@ -30,10 +30,10 @@ def setting(variable: ContextVar[_T], value: _T) -> Iterator[_T]:
 
 
 def resolve_device(device: DeviceLike | None = None) -> DeviceRef:
-    device = device or chosen_device.get() or jax.config.jax_default_device
-    if device is None:
+    chosen: Any = device or chosen_device.get() or jax.default_device.value
+    if chosen is None:
         return DeviceRef.GPU() if accelerator_count() else DeviceRef.CPU()
-    return DeviceRef(device) if device in ("cpu", "gpu") else DeviceRef.from_device(device)
+    return DeviceRef(chosen) if chosen in ("cpu", "gpu") else DeviceRef.from_device(chosen)
 
 
 def resolve_dtype(dtype: Any = None, device: DeviceLike | None = None) -> DType:

@@ -176,7 +176,7 @@ class Accelerator(Device):
         super().__init__(DeviceRef.GPU(id))
 
 
-DeviceLike: TypeAlias = Device | DeviceRef | jax.Device  # type: ignore[name-defined]
+DeviceLike: TypeAlias = Device | DeviceRef | jax.Device
 
 
 def accelerator_count() -> int:

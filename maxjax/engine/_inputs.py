@@ -27,7 +27,7 @@ def input_value(argument: Any, type: Type, position: int) -> Any:
             with jax.enable_x64(True):
                 value = value.astype(dtype)
     elif isinstance(argument, int | float | complex | np.generic):
-        if type.dtype.is_integral() and argument % 1:
+        if type.dtype.is_integral() and isinstance(argument, float | np.floating) and argument % 1:
             raise DTypeError(f"input {position} must be {dtype}, got {argument}.")
         return host.from_python(argument, dtype, f"input {position}")
     elif host.is_host_array(argument):

@@ -136,7 +136,7 @@ def make_plan(graph: Graph, weights: Mapping[Symbol, Any], check_indices: bool) 
     stages: list[Stage] = []
     for number, (cut, needed) in enumerate(zip(cuts, needs, strict=True)):
         if cut.count:
-            stages.append(Count(cut.count[0], *slots_of(needed)))
+            stages.append(Count(cut.count[0], slots_of(needed)[0]))
         elif (first := cut.nodes[0]).op.spans_devices:
             statics = map_sizes(first.statics, lambda dim: expand(dim, bindings))
             stages.append(

@@ -59,7 +59,7 @@ def widened(x: Array) -> Array:
 
 def precision() -> lax.Precision | None:
     """Returns true float32 for products, unless the user chose a precision."""
-    return lax.Precision.HIGHEST if jax.config.jax_default_matmul_precision is None else None
+    return lax.Precision.HIGHEST if jax.default_matmul_precision.value is None else None
 
 
 def check_real(**operands: Array) -> None:

@@ -32,7 +32,7 @@ class Function(Protocol[P, FromArrays, FromTensors]):
 
 class Decorator(Protocol):
     @overload
-    def __call__(  # type: ignore[overload-overlap]
+    def __call__(
         self, function: Callable[Concatenate[Any, P], Array], /
     ) -> Function[P, Array, Tensor]: ...
     @overload
