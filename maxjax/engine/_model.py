@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+import os
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,7 +20,8 @@ from maxjax._types.dim import StaticDim
 from maxjax._types.tensor_type import Type
 from maxjax.driver import Buffer
 from maxjax.dtype import DType
-from maxjax.engine import _inputs
+from maxjax.engine import _inputs, _model_file
+from maxjax.engine._export import export
 from maxjax.engine._plan import Plan
 from maxjax.engine._stages import CACHED_SIZES, Program
 from maxjax.errors import MaxjaxError, UsageError
@@ -44,10 +47,11 @@ class _WrongCountError(UsageError, ValueError):
 
 
 class Model:
-    """A graph with its weights, ready to run. `InferenceSession.load` makes one.
+    """A graph or a saved model with its weights, ready to run.
 
-    It is compiled the first time that it meets each size of its named dims, and keeps the 64
-    most recently used. Several threads may run it at once, each with its own buffers.
+    `InferenceSession.load` makes one. It is compiled the first time that it meets each size of
+    its named dims, and keeps the 64 most recently used. Several threads may run it at once, each
+    with its own buffers.
     """
 
     def __init__(self, plan: Plan) -> None:
@@ -118,6 +122,19 @@ class Model:
                 for slot in released:
                     values[slot] = None
         return [values[slot] for slot in plan.outputs]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the program and its weights to one file, which `InferenceSession.load` reads.
+
+        The file runs on a CPU or a GPU, at any size of the named dims, without the model's
+        source. It appears whole or not at all.
+
+        Raises:
+            RuntimeError: If the graph is not one program, or prints.
+        """
+        if not isinstance(path, str | os.PathLike):
+            raise UsageError(f"save needs a path, got {type(path).__name__}.")
+        _model_file.write(export(self._plan), Path(path).expanduser())
 
     @property
     def input_metadata(self) -> list[TensorSpec]:

@@ -1,28 +1,34 @@
-"""`InferenceSession`: turns graphs into models."""
+"""`InferenceSession`: turns graphs and saved files into models."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import CPU, Device, DeviceLike, DeviceRef
+from maxjax.engine import _model_file
 from maxjax.engine._model import Model
 from maxjax.engine._plan import make_plan
+from maxjax.engine._restore import restore
 from maxjax.engine._weights import find_weights
-from maxjax.errors import ShapeError, UsageError
+from maxjax.errors import ArgumentError, ShapeError, UsageError
 from maxjax.graph import Graph
 
 
 class InferenceSession:
-    """Loads graphs.
+    """Loads graphs and saved models.
 
     Args:
-        devices: Kept in `devices`, with the CPU. A graph runs on the devices that it names.
+        devices: Kept in `devices`, with the CPU. A graph runs on the devices that it names,
+            and a saved model on the first of these.
         num_threads: Kept for compatibility: XLA sizes its own thread pool.
         custom_extensions: Python files that register custom ops, or folders of them.
         check_indices: If false, models make no checks on values while they run. A bad read
-            then gives NaN or the dtype's fill value, and a bad write is dropped.
+            then gives NaN or the dtype's fill value, and a bad write is dropped. A saved model
+            keeps the checks that it was saved with.
 
     Example:
         >>> from maxjax import Graph, InferenceSession, TensorType
@@ -53,19 +59,24 @@ class InferenceSession:
 
     def load(
         self,
-        model: Graph,
+        model: Graph | str | os.PathLike[str],
         *,
         custom_extensions: Any = None,
         weights_registry: Mapping[str, Any] | None = None,
     ) -> Model:
-        """Returns a model for a graph.
+        """Returns a model for a graph, or for the path of a file that `Model.save` wrote.
 
         Args:
             weights_registry: The data of each `Weight` and `constant_external`, by name: arrays
                 of any library, or tensors. The model keeps the values that they have now.
         """
+        if isinstance(model, str | os.PathLike):
+            if weights_registry:
+                raise ArgumentError("a saved model holds its weights.\nLeave out weights_registry.")
+            device = DeviceRef.from_device(self._devices[0])
+            return Model(restore(_model_file.read(Path(model).expanduser(), device), device))
         if not isinstance(model, Graph):
-            raise UsageError(f"load needs a Graph, got {type(model).__name__}.")
+            raise UsageError(f"load needs a Graph or a path, got {type(model).__name__}.")
         if model._unsolved:
             raise ShapeError(
                 f"the dim {model._unsolved[0]} appears in the input types only within "

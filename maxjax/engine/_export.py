@@ -1,0 +1,148 @@
+"""Turns a model's one program into a form that needs no source: StableHLO over named dims."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+
+from maxjax._dispatch.blocks import Block
+from maxjax._types.dim import Dim, evaluate, names_in
+from maxjax.engine._constraints import Assumptions
+from maxjax.engine._model_file import SavedModel
+from maxjax.engine._plan import Plan
+from maxjax.engine._restore import SavedProgram, as_dtype
+from maxjax.engine._stages import Count, Program
+from maxjax.errors import CompileError, MaxjaxError
+from maxjax.ops._faults import Check
+from maxjax.ops._packed import Packed, pack
+from maxjax.ops._shapes import UndecidedSize
+
+_PLATFORMS = ("cpu", "cuda")
+_RANDOM_STATE = jax.ShapeDtypeStruct([2], "uint32")  # the only hidden input that there is
+_LOCATIONS_LOCK = threading.Lock()
+
+
+def export(plan: Plan) -> SavedModel:
+    program = _only_program(plan)
+    if isinstance(program, SavedProgram):
+        return program.saved
+    assumptions = Assumptions(names_in(dim for type in plan.input_types for dim in type.shape))
+    steps = list(_steps_in(program.block))
+    for step in steps:
+        if step.op.name == "print":
+            raise CompileError(
+                "the graph prints, which calls back into Python, so it cannot be saved.\n"
+                f"Remove the call at {step.origin}."
+            )
+    shapes = [type.shape for type in plan.input_types]
+    shapes += [shape for step in steps for shape in step.shapes]
+    try:
+        for size in dict.fromkeys(size for shape in shapes for size in shape):
+            assumptions.assume(Dim(0), Dim(size))
+        while True:
+            try:
+                return _export_under(assumptions, plan, program)
+            except UndecidedSize as undecided:
+                sides = map(assumptions.to_dim, (undecided.small, undecided.large))
+                if not assumptions.assume(*sides):
+                    raise
+    except Exception as error:  # JAX refuses with many classes of error
+        raise _refusal(error, assumptions) from error
+
+
+def _only_program(plan: Plan) -> Program:
+    for stage in plan.stages:
+        if isinstance(stage, Count):
+            raise CompileError(
+                f"the size {stage.name} depends on data, so the graph is not one program and "
+                "cannot be saved.\nGive that op a fixed out_dim, or save the parts around it."
+            )
+    programs = [stage for stage in plan.stages if isinstance(stage, Program)]
+    if len(plan.stages) > 1 or len(plan.stages) > len(programs):
+        raise CompileError(
+            "the graph spans devices, so it is not one program and cannot be saved.\n"
+            "Build it for one device."
+        )
+    if not programs:
+        raise CompileError("the graph has no output and makes no store: there is nothing to save.")
+    return programs[0]
+
+
+def _steps_in(static: Any) -> Iterator[Any]:
+    """Yields a block's steps, with those of its branches and loops."""
+    if isinstance(static, Block):
+        for step in static.steps:
+            yield step
+            yield from _steps_in(step.statics)
+    elif type(static) is tuple:
+        for item in static:
+            yield from _steps_in(item)
+
+
+@contextmanager
+def _without_source_locations() -> Iterator[None]:
+    """Keeps the author's file paths out of the program. JAX has no scoped form of the setting."""
+    with _LOCATIONS_LOCK:
+        limit = jax.config.jax_traceback_in_locations_limit
+        jax.config.update("jax_traceback_in_locations_limit", 0)
+        try:
+            yield
+        finally:
+            jax.config.update("jax_traceback_in_locations_limit", limit)
+
+
+def _refusal(error: Exception, assumptions: Assumptions) -> CompileError:
+    cause = str(error) if isinstance(error, MaxjaxError) else str(error).partition("\n")[0]
+    advice = "\nStatic sizes in place of the named dims may help." if assumptions.dims else ""
+    return CompileError(f"the graph cannot be saved: {assumptions.reworded(cause)}{advice}")
+
+
+def _export_under(assumptions: Assumptions, plan: Plan, program: Program) -> SavedModel:
+    count = len(plan.input_types)
+    written = sorted(set(plan.states.values()))
+    weight_slots = [slot for slot in program.inputs if slot >= count and slot not in plan.feeds]
+    weights = [plan.constants[slot] for slot in weight_slots]
+    slots = [*range(count), *weight_slots, *plan.feeds]
+    finals = {plan.states[slot]: slot for slot in program.outputs if slot in plan.states}
+    run = program.function(assumptions.dims)
+    checks: list[Check] = []
+
+    def flat(*arguments: Any) -> list[Any]:
+        values = dict(zip(slots, arguments, strict=True))
+        for position in written:
+            dtype = plan.input_types[position].dtype.dtype
+            if values[position].dtype != dtype:
+                values[position] = Packed(values[position], dtype)
+        results, report = run(*map(values.__getitem__, program.inputs))
+        values.update(zip(program.outputs, results, strict=True))
+        checks[:] = report.checks if report else ()
+        return [
+            *(values[slot] for slot in plan.outputs),
+            *(as_dtype(values[finals[i]], arguments[i].dtype) for i in written),
+            *([report.status] if report else []),
+        ]
+
+    flat.__name__ = program.name
+    with jax.enable_x64(True), _without_source_locations():
+        specs = [
+            jax.ShapeDtypeStruct([evaluate(d, assumptions.dims) for d in t.shape], t.dtype.dtype)
+            for t in plan.input_types
+        ]
+        for position in written:
+            (specs[position],) = jax.tree.leaves(jax.eval_shape(pack, specs[position]))
+        specs += [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
+        specs += [_RANDOM_STATE] * len(plan.feeds)
+        exported = jax.export.export(jax.jit(flat), platforms=_PLATFORMS)(*specs)
+    return SavedModel(
+        name=str(plan.name),
+        input_types=plan.input_types,
+        output_types=plan.output_types,
+        written=written,
+        constraints=assumptions.constraints,
+        checks=[c._replace(message=assumptions.reworded(c.message, "{%s}")) for c in checks],
+        draws=bool(plan.feeds),
+        program=exported,
+        weights=weights,
+    )
