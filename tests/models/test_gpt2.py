@@ -1,0 +1,176 @@
+import json
+import re
+
+import _common
+import _generation
+import gpt2
+import numpy as np
+import pytest
+
+from maxjax import Tensor
+from maxjax.driver import CPU
+from tests.models.tiny_gpt2 import (
+    END,
+    byte_tokenizer,
+    greedy_text,
+    save_tiny_gpt2,
+    torch,
+    transformers,
+)
+from tests.support import assert_same, counting_compiles
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("gpt2")
+    return folder, save_tiny_gpt2(folder)
+
+
+@pytest.fixture(scope="module")
+def generator(tiny):
+    return _generation.Generator(gpt2.GPT2(tiny[0]))
+
+
+def run(capsys, model, prompt, count, *flags):
+    capsys.readouterr()
+    gpt2.main(["--model", str(model), "--prompt", prompt, "--max-new-tokens", str(count), *flags])
+    return capsys.readouterr()
+
+
+def assert_logits_match(generator, reference, prompt, count):
+    seen = []
+
+    def choose(logits):
+        seen.append(logits)
+        return logits.argmax()
+
+    tokens = list(generator.generate(prompt, count, choose))
+    want = reference(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
+    assert_same(np.stack(seen), want.detach().numpy(), atol=1e-4)
+
+
+@pytest.mark.parametrize(("length", "count"), [(1, 40), (16, 25), (33, 8), (40, 1)])
+def test_logits_match_up_to_the_last_position(tiny, generator, length, count):
+    assert_logits_match(generator, tiny[1], list(range(length)), count)
+
+
+def test_options_of_the_config_and_bfloat16_weights(tmp_path):
+    options = {"activation_function": "gelu", "n_inner": 10, "tie_word_embeddings": False}
+    options |= {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}
+    reference = save_tiny_gpt2(tmp_path, torch.bfloat16, **options)
+    assert {w.dtype.name for w in _common.load_weights(tmp_path).values()} == {"bfloat16"}
+    assert_logits_match(_generation.Generator(gpt2.GPT2(tmp_path)), reference, [3, 1, 4], 1)
+
+
+def test_no_token_compiles(generator):
+    tokens = generator.generate([1, 2, 3], 10)
+    next(tokens)
+    with counting_compiles() as compiles:
+        assert len(list(tokens)) == 9
+    assert compiles == []
+
+
+def test_the_parts_of_a_block_add_up_to_the_whole(tiny):
+    folder, reference = tiny
+    x = np.random.default_rng(0).normal(size=(5, 24)).astype(np.float32)
+    parts = [gpt2.Block(gpt2.Checkpoint(folder), 1, CPU(), part, 2) for part in range(2)]
+    x_, start = Tensor(x, device=CPU()), Tensor(np.array(0), device=CPU())
+
+    def attention(part):
+        caches = [Tensor.zeros(t.shape, device=CPU()) for t in part.cache_types(5)]
+        return part.attention(x_, start, caches)
+
+    block, rows = reference.transformer.h[1], torch.tensor(x[None])
+    for got, want in [
+        (sum(map(attention, parts)), block.attn(block.ln_1(rows))[0]),
+        (sum(part.mlp(x_) for part in parts), block.mlp(block.ln_2(rows))),
+    ]:
+        assert_same(got, want[0].detach().numpy(), atol=1e-4)
+
+
+def test_prints_the_text_of_transformers_and_a_report(tiny, capsys):
+    folder, reference = tiny
+    output = run(capsys, folder, "naïve 猫", 20)
+    assert output.out == greedy_text(reference, folder, "naïve 猫", 20) + "\n"
+    assert re.fullmatch(r"compile and prefill: [\d.]+ s; 20 tokens, [\d.]+ tokens/s\n", output.err)
+
+
+def test_no_new_tokens(tiny, capsys):
+    assert run(capsys, tiny[0], "Hi", 0).out == "Hi\n"
+
+
+def test_stops_after_an_end_token(generator):
+    choices = iter([5, 6, END, 7])
+    assert list(generator.generate([1], 10, lambda _: next(choices), [END])) == [5, 6, END]
+
+
+def test_end_tokens_come_from_the_generation_config_if_there_is_one(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 0}))
+    assert _generation.end_tokens(tmp_path) == [0]
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 2]}))
+    assert _generation.end_tokens(tmp_path) == [1, 2]
+
+
+def test_a_character_is_shown_when_it_is_complete():
+    tokenizer = byte_tokenizer()
+    tokens = tokenizer.encode("a猫é").ids[:-1]
+    pieces = _generation.text_pieces(tokenizer, tokenizer.encode("ü").ids, tokens)
+    assert list(pieces) == ["a", "", "", "猫", "", "\N{REPLACEMENT CHARACTER}"]
+
+
+@pytest.mark.parametrize(
+    ("top_k", "weights"), [(0, [1, 16, 4, 9]), (9, [1, 16, 4, 9]), (2, [0, 16, 0, 9])]
+)
+def test_draws_follow_the_softmax(top_k, weights):
+    def draws(count):
+        draw = _generation.sampler(0.5, top_k, seed=1)
+        return [draw(np.log(np.float32([1, 4, 2, 3]))) for _ in range(count)]
+
+    shares = np.bincount(draws(4000), minlength=4) / 4000
+    np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.03)
+    assert draws(20) == draws(20)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--prompt", ""], "the prompt is empty"),
+        (["--prompt", "\udcff"], "not valid UTF-8"),
+        (["--prompt", "x" * 41], "41 tokens, but the model takes 1 to 40"),
+        (["--prompt", "x" * 38], "at most 3, got 4"),
+        (["--temperature", "-1"], "--temperature must be 0 or more"),
+        (["--model", "./no-such-folder"], "is not a folder"),
+        (["--model", "not/a/model/name"], "could not be downloaded"),
+    ],
+)
+def test_one_line_errors(tiny, capsys, flags, message):
+    with pytest.raises(SystemExit, match=message) as caught:
+        run(capsys, tiny[0], "Hi", 4, *flags)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_folder_that_holds_something_else(tmp_path, capsys):
+    def assert_fails(message):
+        with pytest.raises(SystemExit, match=message):
+            run(capsys, tmp_path, "Hi", 4)
+
+    assert_fails("has no config.json")
+    (tmp_path / "config.json").write_text('{"model_type": "bert"}')
+    assert_fails("type is 'bert'")
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "activation_function": "relu"}')
+    (tmp_path / "model.safetensors").write_bytes(b"cut short")
+    assert_fails("cannot read .*model.safetensors")
+
+
+@pytest.mark.download
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2"])
+def test_real_models_give_the_text_of_transformers(name, capsys):
+    folder = _common.model_folder(name)
+    reference = transformers.GPT2LMHeadModel.from_pretrained(folder).eval()
+    for prompt in [
+        "The meaning of life is",
+        "def fibonacci(n):\n",
+        "日本の首都は東京です。Café 🙂",
+    ]:
+        want = greedy_text(reference, folder, prompt, 32)
+        assert run(capsys, folder, prompt, 32).out == want + "\n"
