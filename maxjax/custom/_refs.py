@@ -1,0 +1,140 @@
+"""Runs a kernel on refs, by making its `pallas_call`."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun
+
+from maxjax.custom._registry import Registration
+from maxjax.custom._tiling import Tile, crop, plan_tiles
+from maxjax.errors import ArgumentError, DTypeError, UsageError
+from maxjax.ops._packed import Packed, unpack
+
+
+class _PackedRef:
+    """Shows a ref to a buffer's bits as one to its floats, converting only what is indexed."""
+
+    def __init__(self, bits: Any, dtype: Any) -> None:
+        self._bits, self.dtype = bits, dtype
+        self.shape, self.ndim, self.size = bits.shape, len(bits.shape), bits.size
+
+    def __getitem__(self, index: Any) -> Array:
+        return lax.bitcast_convert_type(self._bits[index], self.dtype)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if value.dtype != self.dtype:
+            raise DTypeError(f"a ref of {self.dtype} cannot take {value.dtype}.")
+        self._bits[index] = lax.bitcast_convert_type(value, self._bits.dtype)
+
+
+def run_kernel(
+    registration: Registration,
+    operands: Sequence[Any],
+    outputs: Sequence[Any],
+    parameters: Mapping[str, Any],
+    writes: Sequence[int],
+    interpret: bool,
+) -> list[Any]:
+    """Returns the new values of the operands in `writes`, then the outputs."""
+    traced = None
+    if interpret and any(isinstance(x, Packed) for x in operands):
+        # A kernel that does more with a ref than index it needs the real thing.
+        with contextlib.suppress(TypeError, ValueError, AttributeError, NotImplementedError):
+            traced = _trace(registration, operands, outputs, parameters, writes, interpret)
+    if traced is None:
+        operands = list(map(unpack, operands))
+        traced = _trace(registration, operands, outputs, parameters, writes, interpret)
+
+    written = _written_refs(traced)
+    for position in range(len(operands)):
+        if position in written:
+            raise UsageError(
+                f"the kernel writes to values[{position}], which this call only reads.\n"
+                "Use F.inplace_custom, or check the order of the refs: values, then out_types."
+            )
+    for position in range(len(outputs)):
+        if len(operands) + len(writes) + position not in written and outputs[position].size != 0:
+            raise ArgumentError(
+                f"the kernel never writes to the ref for out_types[{position}].\n"
+                "It takes a ref for each of values, then one for each of out_types."
+            )
+    results = jaxpr_as_fun(traced)(*jax.tree.leaves(operands))
+    for index, position in enumerate(writes):
+        if isinstance(operands[position], Packed):
+            results[index] = Packed(results[index], operands[position].dtype)
+    return results
+
+
+def operands_written(
+    registration: Registration,
+    operands: Sequence[Any],
+    outputs: Sequence[Any],
+    parameters: Mapping[str, Any],
+) -> tuple[int, ...]:
+    """Returns the positions of the operands that a kernel writes to, by tracing it."""
+    written = _written_refs(_trace(registration, operands, outputs, parameters, (), True))
+    return tuple(position for position in range(len(operands)) if position in written)
+
+
+def _written_refs(traced: Any) -> set[int]:
+    body = next(e for e in traced.eqns if e.primitive.name == "pallas_call").params["jaxpr"]
+    # JAX exports no names for the effects on refs.
+    refs = [getattr(e, "input", None) for e in body.effects if type(e).__name__ != "ReadEffect"]
+    return {position for position, ref in enumerate(body.invars) if ref in refs}
+
+
+def _trace(
+    registration: Registration,
+    operands: Sequence[Any],
+    outputs: Sequence[Any],
+    parameters: Mapping[str, Any],
+    writes: Sequence[int],
+    interpret: bool,
+) -> Any:
+    """Returns the call's jaxpr. An operand in `writes` is also an output, in the same memory."""
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import triton
+
+    arrays = jax.tree.leaves(list(operands))
+    seen = [*arrays, *outputs]
+    results = [*writes, *range(len(arrays), len(seen))]
+    grid, tiles = plan_tiles(registration.block, [x.shape for x in seen], results)
+    specs = [pl.BlockSpec(t.shape, t.index) if grid else pl.no_block_spec for t in tiles]
+
+    def body(*refs: Any) -> Any:
+        by_position = dict(zip([*range(len(arrays)), *results], refs, strict=True))
+        views = [_view(by_position[i], x.shape, tiles[i]) for i, x in enumerate(seen)]
+        for position, x in enumerate(operands):
+            if isinstance(x, Packed):
+                views[position] = _PackedRef(views[position], x.dtype)
+        assert registration.kernel
+        if registration.kernel(*views, **parameters) is not None:
+            raise UsageError("the kernel returns a value.\nWrite it instead: out_ref[...] = value.")
+
+    def call(*arrays: Array) -> list[Array]:
+        padded = pl.pallas_call(
+            body,
+            out_shape=[jax.ShapeDtypeStruct(tiles[i].padded, seen[i].dtype) for i in results],
+            grid=grid,
+            in_specs=specs[: len(arrays)],
+            out_specs=[specs[i] for i in results],
+            input_output_aliases={position: index for index, position in enumerate(writes)},
+            compiler_params=None if interpret else triton.CompilerParams(),
+            interpret=interpret,
+        )(*(tile.pad(x) for tile, x in zip(tiles, arrays, strict=False)))
+        return [crop(x, seen[i].shape) for x, i in zip(padded, results, strict=True)]
+
+    return jax.make_jaxpr(call)(*arrays)
+
+
+def _view(ref: Any, shape: tuple[Any, ...], tile: Tile) -> Any:
+    """Hides the padding of an empty axis that the kernel is to see whole."""
+    sizes = [
+        0 if n == 0 and axis is None else size
+        for n, size, axis in zip(shape, tile.shape, tile.grid_axes, strict=True)
+    ]
+    return jax.new_ref(jnp.zeros(sizes, ref.dtype)) if 0 in sizes else ref

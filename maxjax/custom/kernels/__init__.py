@@ -1,0 +1,8 @@
+"""The built-in kernels, each beside its plain-JAX reference. Importing a file registers it.
+
+They import Pallas only when they are traced, because `import maxjax` imports them.
+"""
+
+from maxjax.custom.kernels import _kv_cache, _norms, _softmax  # noqa: F401
+
+__all__: list[str] = []
