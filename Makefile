@@ -22,6 +22,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(PARTS)
+
 clean:
 	rm -rf $(VENV) build dist site
 

@@ -1,6 +1,6 @@
 """The functional tensor API of MAX, on JAX."""
 
-from maxjax import driver, engine, errors, functional, graph, nn, random
+from maxjax import custom, driver, engine, errors, functional, graph, nn, random
 from maxjax.dtype import DType
 from maxjax.engine import InferenceSession
 from maxjax.errors import MaxjaxError
@@ -20,6 +20,7 @@ __all__ = [
     "MaxjaxError",
     "Tensor",
     "TensorType",
+    "custom",
     "driver",
     "engine",
     "errors",

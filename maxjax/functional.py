@@ -6,6 +6,8 @@ from maxjax._dispatch.mode import in_graph_context
 from maxjax._dispatch.placement import constant, transfer_to
 from maxjax._dispatch.stores import buffer_store, buffer_store_slice
 from maxjax.collectives import allgather, allreduce_sum, distributed_broadcast, reduce_scatter
+from maxjax.custom._calls import custom, inplace_custom
+from maxjax.custom._extensions import CustomExtensionType
 from maxjax.graph.weight import constant_external
 from maxjax.ops.activations import (
     elu,
@@ -158,6 +160,7 @@ from maxjax.random import gaussian, gaussian_like, normal, normal_like, uniform,
 range = arange
 
 __all__ = [
+    "CustomExtensionType",
     "Normalization",
     "abs",
     "acos",
@@ -208,6 +211,7 @@ __all__ = [
     "cross",
     "cumprod",
     "cumsum",
+    "custom",
     "diag_embed",
     "diagonal",
     "digamma",
@@ -245,6 +249,7 @@ __all__ = [
     "igammac",
     "in_graph_context",
     "index_add",
+    "inplace_custom",
     "irfft",
     "is_finite",
     "is_inf",

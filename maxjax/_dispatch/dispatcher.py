@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from maxjax._dispatch import eager, mode
 from maxjax._dispatch.body import at_the_call
@@ -19,6 +20,8 @@ from maxjax.errors import DeviceError, MaxjaxError, UsageError
 from maxjax.ops._define import Op
 from maxjax.ops._moving import transfer
 from maxjax.ops._shapes import as_size, is_tensor
+
+_NOT_JAX = frozenset([int, float, np.ndarray])  # asking `isinstance` of jax.Array is slow
 
 
 class Dispatcher:
@@ -42,34 +45,31 @@ class Dispatcher:
         for x in operands:
             if isinstance(x, Handle):
                 handles += 1
-            elif isinstance(x, jax.Array):
+            elif type(x) not in _NOT_JAX and isinstance(x, jax.Array):
                 arrays += 1
         gives_tensors = current is not None or not (arrays or (trace is not None and not handles))
-        if handles + arrays < len(operands):
+        has_others = handles + arrays < len(operands)
+        if has_others:
+            parameters = signature.operand_parameters(statics)
+            weak = handles > 0 and gives_tensors
             operands = convert_operands(
-                operands,
-                signature.operand_parameters(statics),
-                arrays_are_weak=handles > 0 and gives_tensors,
-                widens=op.widens,
+                operands, parameters, arrays_are_weak=weak, widens=op.widens
             )
 
-        recorder = current and current.recorder
-        if recorder:
+        if current is not None and (recorder := current.recorder) is not None:
             device = self._bring_together(op, signature, statics, operands)
             record = recorder.record_update if op.updates else recorder.record
             return self._wrap(record(op, statics, operands, device), op, trace)
 
-        wide = trace is None and gives_tensors and (current is None or current.wide)
-        values = [x._storage.read() if isinstance(x, Handle) else x for x in operands]
+        values = _values(operands) if handles or has_others else operands
         device = None
         if trace is None and not _are_together(signature, statics, values, handles + arrays):
             device = self._bring_together(op, signature, statics, operands)
-            values = [x._storage.read() if isinstance(x, Handle) else x for x in operands]
-        if handles + arrays < len(operands):
-            _refuse_named_sizes(values)
+            values = _values(operands)
         if op.updates:
             result = _update(op, statics, operands, values, trace)
         else:
+            wide = gives_tensors and trace is None and (current is None or current.wide)
             result, report = eager.run(op, statics, values, device, wide)
             if report is not None:
                 report.raise_if_failed()
@@ -149,14 +149,22 @@ def _are_together(
         return False
     if placed == 1:
         return True
-    shardings = [s for x in values if (s := getattr(x, "sharding", None)) is not None]
-    return shardings.count(shardings[0]) == len(shardings) if shardings else True
-
-
-def _refuse_named_sizes(values: Sequence[Any]) -> None:
+    first = None
     for value in values:
-        if type(value) is SizeOperand:
-            raise eager.unknown_dim(names_in(value.sizes)[0])
+        sharding = getattr(value, "sharding", first)
+        if first is not None and sharding is not first and sharding != first:
+            return False
+        first = sharding
+    return True
+
+
+def _values(operands: Sequence[Any]) -> list[Any]:
+    values = []
+    for x in operands:
+        if type(x) is SizeOperand:
+            raise eager.unknown_dim(names_in(x.sizes)[0])
+        values.append(x._storage.read() if isinstance(x, Handle) else x)
+    return values
 
 
 def _update(

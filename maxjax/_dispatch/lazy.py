@@ -18,7 +18,7 @@ from maxjax._dispatch.nodes import Node, SizeOperand, Symbol
 from maxjax._dispatch.recorder import Recorder, counts_behind, expand
 from maxjax._dispatch.signature import map_sizes
 from maxjax._dispatch.storage import Handle, Storage, copy_of, location
-from maxjax._types.defaults import resolve_device, setting
+from maxjax._types.defaults import jax_default_device, setting
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import evaluate, names_in
 from maxjax.errors import MaxjaxError, UsageError
@@ -153,7 +153,7 @@ def _run(node: Node, reveal: bool) -> None:
         packed = pack(operands[position])
         is_ours = packed is not operands[position] or getattr(x, "exclusive", False)
         operands[position] = packed if is_ours else copy_of(packed)
-    device = None if node.device == resolve_device() else node.device
+    device = None if node.device == jax_default_device() else node.device
     result, report = eager.run(node.op, statics, operands, device, True, node.op.updates > 0)
     if report and not node.op.updates:
         report.raise_if_failed()

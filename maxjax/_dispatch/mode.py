@@ -30,13 +30,13 @@ _TENSORS = Mode()
 current: ContextVar[Mode | None] = ContextVar("mode", default=None)
 
 with jax.ensure_compile_time_eval():  # the import itself may happen under a transform
-    _NO_TRACE = get_opaque_trace_state()
+    _is_no_trace = get_opaque_trace_state().__eq__
 
 
 def current_trace() -> Any:
     """Returns a token for the user's innermost JAX transform, or None outside any."""
     state = get_opaque_trace_state()
-    return None if state == _NO_TRACE else state
+    return None if _is_no_trace(state) else state
 
 
 def active() -> Mode | None:

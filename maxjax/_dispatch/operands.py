@@ -11,14 +11,21 @@ import numpy as np
 from maxjax._dispatch import host
 from maxjax._dispatch.nodes import SizeOperand
 from maxjax._dispatch.signature import Parameter
-from maxjax._dispatch.storage import Handle
+from maxjax._dispatch.storage import DTYPES, Handle
 from maxjax._types.defaults import resolve_dtype
 from maxjax._types.dim import Dim, names_in
 from maxjax._types.shape import Shape
+from maxjax.dtype import DType
 from maxjax.errors import UsageError
 from maxjax.ops._shapes import as_size
 
 _SCALARS = (bool, int, float, complex)
+
+# The scalars that each dtype takes without overflow, which nearly all are.
+_SAFE: dict[np.dtype, tuple[Any, Any]] = {
+    **{d.dtype: (np.iinfo(d.dtype).min, np.iinfo(d.dtype).max) for d in DType if d.is_integral()},
+    **{DType[name].dtype: (-6e4, 6e4) for name in ("float16", "bfloat16", "float32", "float64")},
+}
 
 
 @functools.cache
@@ -44,28 +51,39 @@ def convert_operands(
 
     Python scalars take the dtype of their peers, and so do host arrays if `arrays_are_weak`.
     """
-    converted = [_plain(x, parameter) for x, parameter in zip(operands, parameters, strict=True)]
-    peers = [i for i, parameter in enumerate(parameters) if parameter.is_peer]
-    firm = [i for i in peers if isinstance(operands[i], Handle | jax.Array)]
-    if not (firm and arrays_are_weak):
-        firm = [i for i in peers if not isinstance(converted[i], _SCALARS)]
-    dtypes = [getattr(converted[i], "_described", converted[i]).dtype for i in firm]
+    converted = list(operands)
+    scalars, arrays, dtypes = [], [], []
+    for i, x in enumerate(operands):
+        if type(x) in _SCALARS and parameters[i].is_peer:
+            scalars.append(i)
+        elif isinstance(x, Handle) or (type(x) is not np.ndarray and isinstance(x, jax.Array)):
+            if parameters[i].is_peer:
+                dtypes.append((x._described if isinstance(x, Handle) else x).dtype)
+        else:
+            converted[i] = _plain(x, parameters[i])
+            if parameters[i].is_peer:
+                arrays.append(i)
+    if not (arrays or scalars):
+        return converted
+    if not (dtypes and arrays_are_weak):
+        dtypes += [getattr(converted[i], "_described", converted[i]).dtype for i in arrays]
+        arrays = []
     target = _common_dtype(*dtypes) if dtypes else None
-    for i in peers:
-        if i in firm or isinstance(operands[i], Dim | Shape):
-            continue
-        x = converted[i]
-        if isinstance(x, _SCALARS) or isinstance(operands[i], np.generic):
-            scalar = x.item() if isinstance(x, np.ndarray) else x
-            converted[i] = _scalar_beside(scalar, target, parameters[i].name, widens)
-        elif isinstance(x, np.ndarray) and target is not None and _kind(x.dtype) <= _kind(target):
-            converted[i] = _given_dtype(x, target, parameters[i].name, widens)
+    for i in scalars:
+        converted[i] = _scalar_beside(operands[i], target, parameters[i].name, widens)
+    for i in arrays:
+        x, name = converted[i], parameters[i].name
+        if isinstance(operands[i], np.generic):
+            converted[i] = _scalar_beside(x.item(), target, name, widens)
+        elif isinstance(x, np.ndarray) and not isinstance(operands[i], Dim | Shape):
+            is_weak = target is not None and _kind(x.dtype) <= _kind(target)
+            converted[i] = _given_dtype(x, target, name, widens) if is_weak else x
     return converted
 
 
 def _plain(x: Any, parameter: Parameter) -> Any:
-    if isinstance(x, Handle | jax.Array) or (type(x) in _SCALARS and parameter.is_peer):
-        return x
+    if type(x) is np.ndarray and x.dtype in DTYPES:
+        return x.copy()  # the call may still be running when its caller refills the array
     if isinstance(x, Dim | Shape):
         sizes, shape = ((x,), ()) if isinstance(x, Dim) else (x, (len(x),))
         operand = SizeOperand(tuple(map(as_size, sizes)), shape)
@@ -73,7 +91,7 @@ def _plain(x: Any, parameter: Parameter) -> Any:
     if hasattr(x, "__tensorvalue__"):
         return x.__tensorvalue__()
     if host.is_host_array(x):
-        return np.array(host.as_numpy(x))  # a copy: the call may run after its caller moves on
+        return np.array(host.as_numpy(x))
     if jax.export.is_symbolic_dim(x):
         return jnp.asarray(x)
     if isinstance(x, _SCALARS) or (isinstance(x, list | tuple | range) and not parameter.is_peer):
@@ -92,12 +110,13 @@ def _scalar_beside(x: Any, target: np.dtype | None, name: str, widens: bool) -> 
         real = resolve_dtype().dtype if target is None else target
         real = real if _kind(real) == 2 else np.dtype(np.float32)
         target = real if kind == 2 else np.dtype("c16" if real == np.float64 else "c8")
-    if target.kind == "f" and abs(x) < 6e4:  # the common case, and it cannot overflow
+    low, high = _SAFE.get(target, (1, 0))
+    if kind < 3 and low <= x <= high:
         return np.array(x, target)
     return _given_dtype(x if _kind(target) < 2 or kind > 1 else float(x), target, name, widens)
 
 
-def _given_dtype(x: Any, target: np.dtype, name: str, widens: bool) -> np.ndarray:
+def _given_dtype(x: Any, target: Any, name: str, widens: bool) -> np.ndarray:
     if target.kind in "iu":
         try:
             host.check_fits(x, target, name, "\nCast the other operand to a wider dtype.")

@@ -13,6 +13,7 @@ import numpy as np
 from maxjax._dispatch.storage import Handle
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import Dim
+from maxjax._types.shape import Shape
 from maxjax.dtype import DType
 from maxjax.errors import MaxjaxError, UsageError
 from maxjax.ops._dtypes import widest
@@ -49,8 +50,8 @@ def _integer(value: Any, convert: Callable[[Any], Any] = operator.index) -> Any:
 
 
 def _frozen(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return tuple(map(_frozen, value))
+    if isinstance(value, tuple | list):
+        return tuple(map(_frozen, value)) if type(value) in (tuple, list, Shape) else value
     if isinstance(value, Dim):
         return as_size(value)
     if isinstance(value, np.generic):
@@ -77,11 +78,7 @@ class Parameter(NamedTuple):
     name: str
     role: Role
     optional: bool
-
-    @property
-    def is_peer(self) -> bool:
-        """Whether scalars take their dtype from it, or give way to the others'."""
-        return self.role in (Role.OPERAND, Role.OPERANDS)
+    is_peer: bool  # it lends its dtype to scalars, or takes the others'
 
 
 def _leaves(annotation: Any) -> set[Any]:
@@ -99,7 +96,8 @@ def _read_parameter(parameter: inspect.Parameter, annotation: Any) -> Parameter:
     is_single = annotation in (int, int | None)
     plain = {int: Role.INTEGER if is_single else Role.INTEGERS, bool: Role.FLAG, float: Role.REAL}
     fallback = plain.get(leaves.pop(), Role.OTHER) if len(leaves) == 1 else Role.OTHER
-    return Parameter(parameter.name, roles[0] if roles else fallback, optional)
+    role = roles[0] if roles else fallback
+    return Parameter(parameter.name, role, optional, role in (Role.OPERAND, Role.OPERANDS))
 
 
 class Signature:
@@ -118,6 +116,9 @@ class Signature:
         self._keywords = {p.name: i for i, p in enumerate(declared) if p.kind != p.POSITIONAL_ONLY}
         roles = [parameter.role for parameter in self.parameters]
         self._device = roles.index(Role.DEVICE) if Role.DEVICE in roles else None
+        # Most ops have nothing but operands, and their calls need no splitting.
+        is_plain = all(p.role in _SINGLE and not p.optional for p in self.parameters)
+        self._plain_statics = (1,) * len(roles) if is_plain else None
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
         """`inspect`'s own binding takes as long as a dispatch, so it only words the errors."""
@@ -140,9 +141,11 @@ class Signature:
     ) -> tuple[tuple[Any, ...], list[Any]]:
         """Returns the statics and the operands."""
         is_whole = not kwargs and len(args) == self._positional == len(self._defaults)
+        if is_whole and self._plain_statics is not None:
+            return self._plain_statics, list(args)
         statics: list[Any] = []
         operands: list[Any] = []
-        for (name, role, optional), value in zip(  # noqa: B905
+        for (name, role, optional, _), value in zip(  # noqa: B905
             self.parameters, args if is_whole else self._bind(args, kwargs)
         ):
             if value is None and optional:
@@ -164,7 +167,7 @@ class Signature:
         """Calls the op's body, or its shape rule."""
         remaining = iter(operands)
         values: list[Any] = []
-        for (_, role, _), static in zip(self.parameters, statics, strict=True):
+        for (_, role, _, _), static in zip(self.parameters, statics, strict=True):
             if static is None:
                 values.append(None)
             elif role in _SINGLE:
@@ -178,11 +181,15 @@ class Signature:
 
     def operand_parameters(self, statics: tuple[Any, ...]) -> list[Parameter]:
         """Returns the parameter of each operand; those of a sequence are named with an index."""
+        if self._plain_statics is not None:
+            return self.parameters
         found = []
         for parameter, count in zip(self.parameters, statics, strict=True):
-            if parameter.role in _SINGLE and count:
+            if count is None:
+                continue
+            if parameter.role in _SINGLE:
                 found.append(parameter)
-            elif parameter.role in _SEVERAL and count:
+            elif parameter.role in _SEVERAL:
                 found += [parameter._replace(name=f"{parameter.name}[{i}]") for i in range(count)]
         return found
 

@@ -91,7 +91,7 @@ class Handle:
     @property
     def dtype(self) -> DType:
         """The type of the elements."""
-        return _DTYPES[self._described.dtype]
+        return DTYPES[self._described.dtype]
 
     @property
     def rank(self) -> int:
@@ -99,7 +99,7 @@ class Handle:
         return len(self._sizes)
 
 
-_DTYPES: dict[np.dtype, DType] = {dtype.dtype: dtype for dtype in DType}
+DTYPES: dict[np.dtype, DType] = {dtype.dtype: dtype for dtype in DType}
 
 
 def location(value: Any) -> DeviceRef | None:

@@ -30,7 +30,13 @@ def setting(variable: ContextVar[_T], value: _T) -> Iterator[_T]:
 
 
 def resolve_device(device: DeviceLike | None = None) -> DeviceRef:
-    chosen: Any = device or chosen_device.get() or jax.default_device.value
+    named = device or chosen_device.get()
+    return jax_default_device() if named is None else DeviceRef.from_device(named)
+
+
+def jax_default_device() -> DeviceRef:
+    """Returns where JAX puts a result that nothing else places."""
+    chosen = jax.default_device.value
     if chosen is None:
         return DeviceRef.GPU() if accelerator_count() else DeviceRef.CPU()
     return DeviceRef(chosen) if chosen in ("cpu", "gpu") else DeviceRef.from_device(chosen)

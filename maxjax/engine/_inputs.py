@@ -1,5 +1,6 @@
 """Checks a model's arguments against its input types, and finds the sizes of their named dims."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from maxjax._dispatch import host
 from maxjax._dispatch.storage import Handle, is_sharded, location
-from maxjax._types.device import jax_device
+from maxjax._types.device import DeviceRef, jax_device
 from maxjax._types.dim import SymbolicDim, evaluate
 from maxjax._types.tensor_type import Type
 from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError
@@ -48,8 +49,13 @@ def input_value(argument: Any, type: Type, position: int) -> Any:
     return value
 
 
+@functools.lru_cache(maxsize=256)
+def _is_on(sharding: Any, device: DeviceRef) -> bool:
+    return bool(sharding.device_set == {jax_device(device)})
+
+
 def _check_device(value: Any, type: Type, position: int) -> None:
-    if value.sharding.device_set != {jax_device(type.device)}:
+    if not _is_on(value.sharding, type.device):
         place = "several devices" if is_sharded(value) else location(value)
         raise DeviceError(
             f"input {position} must be on {type.device}, but is on {place}.\n"

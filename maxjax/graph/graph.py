@@ -11,6 +11,7 @@ from maxjax._dispatch.nodes import Symbol
 from maxjax._dispatch.storage import Storage
 from maxjax._types.dim import SymbolicDim, names_in
 from maxjax._types.tensor_type import BufferType, TensorType, Type, check_type
+from maxjax.custom._extensions import load_extensions
 from maxjax.errors import ArgumentError, MaxjaxError, UsageError
 from maxjax.graph._listing import listing
 from maxjax.graph._recorder import GraphRecorder, current_graph_recorder, spec_of
@@ -74,6 +75,7 @@ class Graph:
             )
         if not isinstance(input_types, Iterable):
             raise UsageError("input_types must be a list of types, even for one input.")
+        load_extensions(custom_extensions)
         self.name = name
         self._recorder = GraphRecorder(self)
         self._tokens: list[Token[mode.Mode | None]] = []

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Annotated, Any, TypeAlias
 
 
-class Role(enum.Enum):
+class Role(enum.IntEnum):
     OPERAND = enum.auto()
     OPERANDS = enum.auto()
     EXACT = enum.auto()

@@ -4,6 +4,7 @@ Positions that are known now go into an operand, `offsets`, so that a new one co
 """
 
 import enum
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -55,14 +56,45 @@ class Window(NamedTuple):
         return f"{show(self.shape)} from {show(starts)}"
 
 
+_Plan = tuple[Window, np.ndarray | None, list[Any]]
+_PLAIN = frozenset([int, type(None)])
+
+
 def plan_window(
     shape: Sequence[Any], indices: Any, *, stored: Sequence[Any] | None = None
-) -> tuple[Window, np.ndarray | None, list[Any]]:
+) -> _Plan:
     """Returns a window, its offsets and its tensors.
 
     `stored` is the shape of a store's source. A store refuses the bounds that a read clamps, and
     takes from `stored` the length of a slice whose bounds are tensors.
     """
+    plain = _plain_entries(indices)
+    if plain is None:
+        return _plan(shape, indices, stored)
+    return _plan_plain(tuple(shape), plain, stored is not None)
+
+
+def _plain_entries(indices: Any) -> tuple[Any, ...] | None:
+    """Returns indices in a hashable form, if they hold nothing but ints and slices of ints."""
+    entries = []
+    for entry in indices if type(indices) in (tuple, list) else (indices,):
+        if type(entry) is slice:
+            entry = (entry.start, entry.stop, entry.step)
+            if not _PLAIN.issuperset(map(type, entry)):
+                return None
+        elif type(entry) not in _PLAIN and entry is not ...:
+            return None
+        entries.append(entry)
+    return tuple(entries)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan_plain(shape: tuple[Any, ...], entries: tuple[Any, ...], is_store: bool) -> _Plan:
+    indices = [slice(*entry) if type(entry) is tuple else entry for entry in entries]
+    return _plan(shape, indices, () if is_store else None)
+
+
+def _plan(shape: Sequence[Any], indices: Any, stored: Sequence[Any] | None) -> _Plan:
     entries = _one_entry_per_axis(indices, len(shape))
     rank = sum(entry is None or isinstance(entry, slice | tuple) for entry in entries)
     spans: list[Span] = []
@@ -90,7 +122,12 @@ def plan_window(
             offsets.append(span.start)
             span = Span(From.OFFSET, None, *span[2:])
         spans.append(span)
-    return Window(tuple(spans), tuple(result)), np.array(offsets) if offsets else None, tensors
+    dtype = np.int32 if max(offsets, default=0) < 2**31 else np.int64
+    return (
+        Window(tuple(spans), tuple(result)),
+        np.array(offsets, dtype) if offsets else None,
+        tensors,
+    )
 
 
 def _is_pair(entry: Any) -> bool:

@@ -95,7 +95,10 @@ def _locate(
 ) -> tuple[list[tuple[Any, Any]], Array | None]:
     """Returns each axis's first position and step, and whether the tensors are in range."""
     _check_declared(window)
-    next_offset, tensors = iter(() if offsets is None else offsets), iter(tensors)
+    next_offset, tensors = (
+        iter(() if offsets is None else offsets.astype(index_dtype())),
+        iter(tensors),
+    )
     located, verdicts = [], []
     for axis, (span, size) in enumerate(zip(window.spans, shape, strict=True)):
         first, step = span.start, span.step

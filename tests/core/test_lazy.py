@@ -9,6 +9,7 @@ from maxjax import DType, Graph, InferenceSession, Tensor
 from maxjax import functional as F
 from maxjax.driver import CPU, Buffer
 from maxjax.graph import TensorValue, ops
+from maxjax.tensor import default_device
 from tests.support import assert_same, compile_graph, tensor_type
 
 A = np.float32([1, 0, 3])
@@ -46,6 +47,13 @@ def test_moving_and_compiling_leave_a_tensor_unrealized():
     assert InferenceSession().load(Graph("use", lambda: moved * 2))()[0].tolist() == [2, 2]
     assert (x.real, moved.real, moved.device) == (False, False, CPU(1))
     assert jax.jit(lambda: x * 3)().tolist() == [3, 3] and x.tolist() == [1, 1]
+
+
+def test_a_tensor_is_realized_on_the_device_that_it_was_recorded_for():
+    with default_device(CPU(1)):
+        with F.lazy():
+            x = Tensor.ones([2])
+        assert (x.tolist(), x.device) == ([1, 1], CPU(1))
 
 
 def test_a_long_chain_needs_no_recursion():
