@@ -1,0 +1,148 @@
+"""Embeds sentences with a BERT encoder, and prints how similar each pair is."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from _common import (
+    fail,
+    first_line,
+    load_config,
+    load_tokenizer,
+    load_weights,
+    model_folder,
+    use_compilation_cache,
+)
+from tokenizers import Tokenizer
+
+from maxjax import DType, MaxjaxError, Tensor, TensorType, nn
+from maxjax import functional as F
+
+DEFAULT_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_SENTENCES = [
+    "A dog is chasing a ball across the park.",
+    "The puppy runs after its toy on the grass.",
+    "Interest rates rose again this quarter.",
+]
+
+# From the names in a checkpoint to those of the modules below.
+RENAMES = {
+    r"^(bert\.)?(embeddings|encoder)\.": "",
+    r"^layer\.": "layers.",
+    r"attention\.self\.": "",
+    r"attention\.output\.dense": "from_heads",
+    r"attention\.output\.LayerNorm": "attention_norm",
+    r"intermediate\.dense": "to_hidden",
+    r"output\.dense": "from_hidden",
+    r"output\.LayerNorm": "mlp_norm",
+    r"^LayerNorm": "norm",
+}
+
+
+class Layer(nn.Module):
+    def __init__(self, config: dict[str, Any]) -> None:
+        width, eps = config["hidden_size"], config["layer_norm_eps"]
+        self.heads = config["num_attention_heads"]
+        self.query = nn.Linear(width, width)
+        self.key = nn.Linear(width, width)
+        self.value = nn.Linear(width, width)
+        self.from_heads = nn.Linear(width, width)
+        self.attention_norm = nn.LayerNorm(width, eps)
+        self.to_hidden = nn.Linear(width, config["intermediate_size"])
+        self.from_hidden = nn.Linear(config["intermediate_size"], width)
+        self.mlp_norm = nn.LayerNorm(width, eps)
+
+    def forward(self, x: Tensor, visible: Tensor) -> Tensor:
+        batch, length, width = x.shape
+        query, key, value = (
+            projection(x).reshape([batch, length, self.heads, width // self.heads])
+            for projection in (self.query, self.key, self.value)
+        )
+        mixed = F.scaled_dot_product_attention(query, key, value, mask=visible)
+        x = self.attention_norm(x + self.from_heads(mixed.reshape(x.shape)))
+        return self.mlp_norm(x + self.from_hidden(F.gelu(self.to_hidden(x))))
+
+
+class SentenceEncoder(nn.Module):
+    """BERT, then the mean over each sentence's tokens, scaled to length 1."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        width = config["hidden_size"]
+        self.word_embeddings = nn.Embedding(config["vocab_size"], dim=width)
+        self.position_embeddings = nn.Embedding(config["max_position_embeddings"], dim=width)
+        self.token_type_embeddings = nn.Embedding(config["type_vocab_size"], dim=width)
+        self.norm = nn.LayerNorm(width, config["layer_norm_eps"])
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config["num_hidden_layers"]))
+
+    def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """Takes `[batch, length]` token ids, and a mask that is 0 for padding and 1 elsewhere."""
+        x = self.word_embeddings(tokens) + self.token_type_embeddings.weight[0]
+        x = self.norm(x + self.position_embeddings.weight[: tokens.shape[1]])
+        visible = (mask != 0)[:, None, None, :]
+        for layer in self.layers:
+            x = layer(x, visible)
+        # The sum points the same way as the mean.
+        total = F.sum(x * mask.cast(x.dtype)[..., None], axis=1, keepdims=False)
+        return total / F.sqrt(F.sum(total * total)).clip(min=1e-12)
+
+    def compiled(self) -> nn.CompiledModule:
+        tokens = TensorType(DType.int64, ["batch", "length"], self.norm.weight.device)
+        return self.compile(tokens, tokens)
+
+
+def load_encoder(folder: Path) -> SentenceEncoder:
+    config = load_config(folder)
+    if (config.get("model_type"), config.get("hidden_act")) != ("bert", "gelu"):
+        fail(f"{folder} must hold a BERT model with GELU, got {config.get('model_type')!r}.")
+    state = {}
+    for name, array in load_weights(folder).items():
+        for pattern, replacement in RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        state[name] = array.astype(np.float32, copy=False)
+    with F.lazy():
+        encoder = SentenceEncoder(config)
+    encoder.load_state_dict(state, strict=False)  # the checkpoint also has BERT's pooler
+    return encoder
+
+
+def load_batch_tokenizer(folder: Path) -> Tokenizer:
+    """Returns a tokenizer that truncates as the model was trained to, and pads."""
+    limit = load_config(folder)["max_position_embeddings"]
+    if (folder / "sentence_bert_config.json").is_file():
+        limit = min(limit, load_config(folder, "sentence_bert_config.json")["max_seq_length"])
+    tokenizer = load_tokenizer(folder)
+    tokenizer.enable_truncation(limit)
+    # Each length compiles once, so keep to a few.
+    tokenizer.enable_padding(pad_to_multiple_of=16 if limit % 16 == 0 else None)
+    return tokenizer
+
+
+def tokenize(tokenizer: Tokenizer, sentences: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    encodings = tokenizer.encode_batch(sentences)
+    tokens = np.array([encoding.ids for encoding in encodings], np.int64)
+    return tokens, np.array([encoding.attention_mask for encoding in encodings], np.int64)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sentences", nargs="*", default=DEFAULT_SENTENCES)
+    parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name, or a folder")
+    parser.add_argument("--save", metavar="FILE", help="also write the compiled model to a file")
+    options = parser.parse_args(arguments)
+    folder = model_folder(options.model)
+    try:
+        model = load_encoder(folder).compiled()
+        embeddings = model(*tokenize(load_batch_tokenizer(folder), options.sentences))
+        if options.save:
+            model.save(options.save)
+    except (MaxjaxError, OSError) as error:
+        fail(first_line(error))
+    for row, sentence in zip((embeddings @ embeddings.T).tolist(), options.sentences, strict=True):
+        print(*(f"{similarity:5.2f}" for similarity in row), "", sentence)
+
+
+if __name__ == "__main__":
+    use_compilation_cache()
+    main()
