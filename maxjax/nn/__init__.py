@@ -1,6 +1,6 @@
 """Modules and layers."""
 
-from maxjax.nn import conv, embedding, linear, module, norm, rope, sequential
+from maxjax.nn import comm, conv, embedding, linear, module, norm, rope, sequential
 from maxjax.nn.conv import Conv2d
 from maxjax.nn.embedding import Embedding
 from maxjax.nn.linear import Linear
@@ -23,6 +23,7 @@ __all__ = [
     "RotaryEmbedding",
     "Sequential",
     "TransposedRotaryEmbedding",
+    "comm",
     "conv",
     "embedding",
     "linear",

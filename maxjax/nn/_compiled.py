@@ -36,8 +36,8 @@ class CompiledModule:
     def __call__(self, *inputs: Any) -> Any:
         results = [Tensor._over(buffer._storage) for buffer in self.model.execute(*inputs)]
         if mode.current.get() is None and any(isinstance(x, jax.Array) for x in inputs):
-            return self._form.unflatten([tensor.__jax_array__() for tensor in results])
-        return self._form.unflatten(results)
+            return jax.tree.unflatten(self._form, [tensor.__jax_array__() for tensor in results])
+        return jax.tree.unflatten(self._form, results)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program and its weights to one file, for `InferenceSession().load(path)`."""

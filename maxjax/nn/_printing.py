@@ -1,10 +1,21 @@
 """Writes out an object that follows Rich's `__rich_repr__` protocol."""
 
 import textwrap
+from collections.abc import Iterable
 from typing import Any
+
+from maxjax.ops._shapes import is_tensor
 
 _WIDTH = 80
 _INDENT = "    "
+
+
+def _entries(value: Any) -> Iterable[Any]:
+    """A layer cannot tell its sizes once `jax.tree.map` has put other things in its leaves."""
+    own = list(getattr(value, "local_parameters", ()))
+    if all(is_tensor(parameter._described) for _, parameter in own):
+        return value.__rich_repr__()
+    return [*own, *value.children]
 
 
 def describe(value: Any, width: int = _WIDTH, taken: int = 0) -> str:
@@ -12,7 +23,7 @@ def describe(value: Any, width: int = _WIDTH, taken: int = 0) -> str:
     if isinstance(value, type) or not hasattr(value, "__rich_repr__"):
         return repr(value)
     arguments = []
-    for entry in value.__rich_repr__():
+    for entry in _entries(value):
         name, shown, *default = entry if isinstance(entry, tuple) else (None, entry)
         if default and not hasattr(shown, "dtype") and shown == default[0]:
             continue

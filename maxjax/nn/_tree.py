@@ -166,7 +166,9 @@ def take_apart(root: Branch) -> tuple[dict[str, Tensor], Skeleton]:
 
 def rebuild(skeleton: Skeleton, parameters: Iterable[Any]) -> Any:
     """Returns a new module around the parameters, without calling any `__init__`."""
-    branches = [(list if issubclass(c, list) else object).__new__(c) for c in skeleton.classes]
+    branches: list[Any] = [
+        (list if issubclass(c, list) else object).__new__(c) for c in skeleton.classes
+    ]
     objects = [*branches, *parameters]
     for branch, frozen in zip(branches, skeleton.members, strict=True):
         for name, member in frozen:

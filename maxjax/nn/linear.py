@@ -8,7 +8,7 @@ from maxjax import random
 from maxjax._types.dim import Dim, DimLike
 from maxjax.nn._checks import check_axis_size, count
 from maxjax.nn.module import Module
-from maxjax.ops._shapes import is_tensor
+from maxjax.ops._shapes import is_tensor, shape_of
 from maxjax.tensor import Tensor
 
 __all__ = ["Linear"]
@@ -43,7 +43,7 @@ class Linear(Module[[Any], Any]):
         return self.weight.shape[0]
 
     def forward(self, x: Any) -> Tensor:
-        check_axis_size(self, x, -1, self.weight._sizes[1], "in_dim")
+        check_axis_size(self, x, -1, shape_of(self.weight)[1], "in_dim")
         # Run eagerly, `weight.T` would copy the weight on every call.
         product = F.tensordot(x, self.weight, (-1, 1))
         return product + self.bias if is_tensor(self.bias) or self.bias else product

@@ -142,7 +142,7 @@ class Module(_tree.Branch, Generic[_P, _R]):
         distinct = {id(x): x for _, x in self.parameters}
         moved = {identity: x.to(target) for identity, x in distinct.items()}
         _replace(self, {name: moved[id(x)] for name, x in self.parameters})
-        for module in (self, *(module for _, module in self.descendants)):
+        for _, module in [("", self), *self.descendants]:
             _tree.set_attribute(module, "device", target)
         return self
 
@@ -235,9 +235,10 @@ def module_dataclass(cls: Any = None, /, **options: Any) -> Any:
     """
     if cls is None:
         return functools.partial(module_dataclass, **options)
+    has_own_hash = vars(cls).get("__hash__") is not None
     cls = dataclasses.dataclass(cls, **{"repr": False, **options})
     if "__rich_repr__" not in vars(cls):
         cls.__rich_repr__ = _fields_shown
-    if cls.__hash__ is None:  # jax.jit hashes the function that it is given
+    if not has_own_hash:  # jax.jit hashes the module that it is given, whatever its fields hold
         cls.__hash__ = object.__hash__
     return cls

@@ -12,6 +12,7 @@ from maxjax.dtype import DType
 from maxjax.errors import ArgumentError
 from maxjax.nn._checks import check_axis_size, count
 from maxjax.nn.module import Module
+from maxjax.ops._shapes import shape_of
 from maxjax.tensor import Tensor
 
 __all__ = ["GemmaRMSNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
@@ -103,7 +104,7 @@ class RMSNorm(Module[[Any], Any]):
         return self.weight.shape[0]
 
     def forward(self, x: Any) -> Tensor:
-        check_axis_size(self, x, -1, self.weight._sizes[0], "dim")
+        check_axis_size(self, x, -1, shape_of(self.weight)[0], "dim")
         return F.rms_norm(x, self.weight, self.eps)
 
     def __rich_repr__(self) -> Iterable[Any]:
@@ -121,7 +122,7 @@ class GemmaRMSNorm(RMSNorm):
     """
 
     def forward(self, x: Any) -> Tensor:
-        check_axis_size(self, x, -1, self.weight._sizes[0], "dim")
+        check_axis_size(self, x, -1, shape_of(self.weight)[0], "dim")
         return F.rms_norm(x, self.weight, self.eps, weight_offset=1.0, multiply_before_cast=True)
 
 

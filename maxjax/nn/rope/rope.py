@@ -12,8 +12,16 @@ from maxjax.errors import ArgumentError, OutOfRangeError, ShapeError
 from maxjax.nn._checks import count
 from maxjax.nn._loading import as_parameter
 from maxjax.nn.module import Module
-from maxjax.ops._define import named_in_errors, op, op_with
-from maxjax.ops._dtypes import as_float, check_integer, index_dtype, widened, widest
+from maxjax.ops._define import Spec, named_in_errors, op, op_with
+from maxjax.ops._dtypes import (
+    as_float,
+    check_integer,
+    check_real,
+    index_dtype,
+    is_float,
+    widened,
+    widest,
+)
 from maxjax.ops._faults import require
 from maxjax.ops._roles import Exact, Operand, Size
 from maxjax.ops._shapes import at_most, check_rank, show
@@ -78,27 +86,35 @@ def positional_embedding(dim: int, base: float, max_sequence_length: int) -> Ten
     return _table(_frequencies(dim, base), max_sequence_length)
 
 
-@op_with(name="RotaryEmbedding")
-def _rotate(x: Operand, weight: Operand, start_pos: Exact, adjacent: bool) -> Array:
+def _rotate_rule(x: Any, weight: Any, start_pos: Any, adjacent: bool) -> Spec:
     positions, pairs, _ = weight.shape
     if x.ndim != 4 or x.shape[3] != 2 * pairs:
         raise ShapeError(f"x must be [batch, length, heads, {2 * pairs}], got {show(x.shape)}.")
     check_integer(start_pos=start_pos)
-    if start_pos.size != 1:
+    if any(size != 1 for size in start_pos.shape):
         raise ShapeError(f"start_pos must be one integer, got shape {show(start_pos.shape)}.")
-    length, start = x.shape[1], start_pos.reshape(()).astype(index_dtype())
-    limit = f"max_sequence_length is {positions}"
-    if not at_most(length, positions):
-        raise OutOfRangeError(f"x has {length} positions, but {limit}.")
-    fits = (start >= 0) & (start + length <= positions)
-    require(fits, f"the positions of x from start_pos {{}} are out of range: {limit}.", start)
+    if not at_most(x.shape[1], positions):
+        raise OutOfRangeError(f"x has length {x.shape[1]}, but max_sequence_length is {positions}.")
+    return Spec(x.shape, x.dtype if is_float(x.dtype) else np.dtype(np.float32))
+
+
+@op_with(name="RotaryEmbedding", rule=_rotate_rule)
+def _rotate(x: Operand, weight: Operand, start_pos: Exact, adjacent: bool) -> Array:
+    check_real(x=x)
+    dtype = _rotate_rule(x, weight, start_pos, adjacent).dtype
+    (positions, pairs, _), length = weight.shape, x.shape[1]
+    start = start_pos.reshape(()).astype(index_dtype())
+    require(
+        (start >= 0) & (start + length <= positions),
+        f"positions from start_pos {{}} are out of range: max_sequence_length is {positions}.",
+        start,
+    )
     table = widened(as_float(weight)).at[start + jnp.arange(length), None]
     cos, sin = jnp.unstack(table.get(mode="fill", wrap_negative_indices=False), axis=-1)
-    x = as_float(x)
     split, axis = ((pairs, 2), -1) if adjacent else ((2, pairs), -2)
-    first, second = jnp.unstack(widened(x).reshape(*x.shape[:3], *split), axis=axis)
+    first, second = jnp.unstack(widened(x.astype(dtype)).reshape(*x.shape[:3], *split), axis=axis)
     rotated = jnp.stack([first * cos - second * sin, first * sin + second * cos], axis)
-    return rotated.reshape(x.shape).astype(x.dtype)
+    return rotated.reshape(x.shape).astype(dtype)
 
 
 class RotaryEmbedding(Module[..., Any]):
