@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from maxjax._dispatch import eager, host, mode
 from maxjax._dispatch.body import at_the_call
 from maxjax._dispatch.operands import convert_operands
-from maxjax._dispatch.signature import Parameter, map_sizes
+from maxjax._dispatch.signature import map_sizes, signature_of
 from maxjax._dispatch.storage import Handle, Storage, is_sharded, location
 from maxjax._dispatch.stores import check_destination
 from maxjax._types.defaults import setting
@@ -34,7 +35,6 @@ from maxjax.driver import Buffer
 from maxjax.errors import ArgumentError, DeviceError, MaxjaxError, UsageError
 from maxjax.ops._define import Op, call_op
 from maxjax.ops._dtypes import is_float
-from maxjax.ops._roles import Role
 from maxjax.tensor import Tensor
 
 OutType = TensorType | jax.ShapeDtypeStruct
@@ -207,10 +207,10 @@ def _run_directly(call: _Call, values: Sequence[Any]) -> list[Any] | None:
 def _dispatch(call: _Call, op: Op, values: Sequence[Any], writes: tuple[int, ...]) -> list[Any]:
     if call.misplaced and mode.current_trace() is None:
         raise DeviceError(f"{call.misplaced}\nMove the result afterwards, with F.transfer_to.")
-    is_spread = any(is_sharded(getattr(x, "_described", x)) for x in values)
+    is_placed = bool(writes) or any(is_sharded(getattr(x, "_described", x)) for x in values)
     buffers = [values[position] for position in writes]
     others = [x for position, x in enumerate(values) if position not in writes]
-    results = call_op(op, buffers, others, call.outputs, None if is_spread else call.device)
+    results = call_op(op, buffers, others, call.outputs, None if is_placed else call.device)
     return results[len(results) - len(call.outputs.shapes) :]
 
 
@@ -220,13 +220,13 @@ def with_scalars_typed(values: Sequence[Any]) -> Sequence[Any]:
     dtypes = (
         getattr(x, "_described", x).dtype for x in values if isinstance(x, Handle | jax.Array)
     )
-    dtype = next(filter(is_float, dtypes), "float32")
+    dtype: Any = next(filter(is_float, dtypes), np.dtype(np.float32))
     return [host.cast_quietly(x, dtype) if type(x) is float else x for x in values]
 
 
 def _find_writes(registration: Registration, call: _Call, values: Sequence[Any]) -> tuple[int, ...]:
     """Returns the operands that a kernel writes. The rest need not be copied, or be buffers."""
-    roles = [Parameter(f"values[{i}]", Role.EXACT, False) for i in range(len(values))]
+    roles = signature_of(call.op.function).operand_parameters((0, len(values), None, None))
     operands = convert_operands(values, roles, arrays_are_weak=False, widens=False)
     described = [getattr(x, "_described", x) for x in operands]
     types = Outputs(tuple(tuple(x.shape) for x in described), tuple(x.dtype for x in described))

@@ -107,8 +107,8 @@ def _check(launch: Launch, arrays: list[Any], tolerances: dict[str, Any], cuda: 
         if function:
             _compare(f"the kernel {where}", run(function, cpu), want, **tolerances)
     if launch.registration.gradient:
-        pulled = [run(_gradients(f), cpu) for f in (launch.with_gradient(reference), reference)]
-        _compare("the gradient", *pulled, **tolerances)
+        given = run(_gradients(launch.with_gradient(reference)), cpu)
+        _compare("the gradient", given, run(_gradients(reference), cpu), **tolerances)
     if not (cuda and kernel):
         return
     try:

@@ -129,12 +129,12 @@ def op_for(
     def body(
         buffers: Exacts, values: Exacts, out_types: Outputs, device: DeviceLike | None
     ) -> list[Any]:
-        operands = list(map(unpack, values))
+        operands: list[Any] = list(map(unpack, values))
         for position, buffer in zip(writes, buffers, strict=True):
             operands.insert(position, buffer)
         operands, outputs = list(map(firm, operands)), out_types.structs()
         # Tensors run with 64-bit types on, where jnp.zeros(n) would not fit a float32 ref.
-        x64 = user_x64 or any(is_wide(x.dtype) for x in (*operands, *outputs))
+        x64 = user_x64 or any(is_wide(x.dtype) for x in operands + outputs)
         launch = Launch(registration, outputs, keywords, writes, x64)
         launch.validate(operands)
         ok = none_failed() if writes else None

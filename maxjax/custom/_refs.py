@@ -12,6 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 from maxjax.custom._registry import Registration
 from maxjax.custom._tiling import Tile, crop, plan_tiles
 from maxjax.errors import ArgumentError, DTypeError, UsageError
+from maxjax.ops._dtypes import is_complex
 from maxjax.ops._packed import Packed, unpack
 
 
@@ -40,14 +41,15 @@ def run_kernel(
     interpret: bool,
 ) -> list[Any]:
     """Returns the new values of the operands in `writes`, then the outputs."""
+    call = (outputs, parameters, writes, interpret)
     traced = None
-    if interpret and any(isinstance(x, Packed) for x in operands):
-        # A kernel that does more with a ref than index it needs the real thing.
+    if interpret and (registration.block or any(isinstance(x, Packed) for x in operands)):
+        # A kernel that does more with a ref than index it may need the real thing.
         with contextlib.suppress(TypeError, ValueError, AttributeError, NotImplementedError):
-            traced = _trace(registration, operands, outputs, parameters, writes, interpret)
+            traced = _trace(registration, operands, *call, with_views=True)
     if traced is None:
         operands = list(map(unpack, operands))
-        traced = _trace(registration, operands, outputs, parameters, writes, interpret)
+        traced = _trace(registration, operands, *call)
 
     written = _written_refs(traced)
     for position in range(len(operands)):
@@ -94,8 +96,13 @@ def _trace(
     parameters: Mapping[str, Any],
     writes: Sequence[int],
     interpret: bool,
+    with_views: bool = False,
 ) -> Any:
-    """Returns the call's jaxpr. An operand in `writes` is also an output, in the same memory."""
+    """Returns the call's jaxpr. An operand in `writes` is also an output, in the same memory.
+
+    With a `BlockSpec`, the interpreter copies whole arrays at each step of the grid. `with_views`
+    gives the kernel views into whole refs instead.
+    """
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import triton
 
@@ -103,11 +110,21 @@ def _trace(
     seen = [*arrays, *outputs]
     results = [*writes, *range(len(arrays), len(seen))]
     grid, tiles = plan_tiles(registration.block, [x.shape for x in seen], results)
-    specs = [pl.BlockSpec(t.shape, t.index) if grid else pl.no_block_spec for t in tiles]
+    is_blocked = grid and not with_views
+    specs = [pl.BlockSpec(t.shape, t.position) if is_blocked else pl.no_block_spec for t in tiles]
+    if any(is_complex(x.dtype) for x in seen):
+        raise DTypeError("Pallas takes no complex numbers.\nPass the two parts, or a reference.")
 
     def body(*refs: Any) -> Any:
         by_position = dict(zip([*range(len(arrays)), *results], refs, strict=True))
-        views = [_view(by_position[i], x.shape, tiles[i]) for i, x in enumerate(seen)]
+        views = [by_position[position] for position in range(len(seen))]
+        if grid and with_views:
+            step = [pl.program_id(axis) for axis in range(len(grid))]
+            views = [
+                ref.at[tile.window(step)] if tile.shape != tile.padded else ref
+                for ref, tile in zip(views, tiles, strict=True)
+            ]
+        views = list(map(_without_padding, views, seen, tiles))
         for position, x in enumerate(operands):
             if isinstance(x, Packed):
                 views[position] = _PackedRef(views[position], x.dtype)
@@ -128,13 +145,21 @@ def _trace(
         )(*(tile.pad(x) for tile, x in zip(tiles, arrays, strict=False)))
         return [crop(x, seen[i].shape) for x, i in zip(padded, results, strict=True)]
 
-    return jax.make_jaxpr(call)(*arrays)
+    try:
+        return jax.make_jaxpr(call)(*arrays)
+    except ValueError as error:
+        if "check_vma" not in str(error):
+            raise
+        raise UsageError(
+            "Pallas cannot track which values vary across a mesh.\n"
+            "Pass check_vma=False to jax.shard_map."
+        ) from None
 
 
-def _view(ref: Any, shape: tuple[Any, ...], tile: Tile) -> Any:
+def _without_padding(ref: Any, x: Any, tile: Tile) -> Any:
     """Hides the padding of an empty axis that the kernel is to see whole."""
     sizes = [
         0 if n == 0 and axis is None else size
-        for n, size, axis in zip(shape, tile.shape, tile.grid_axes, strict=True)
+        for n, size, axis in zip(x.shape, tile.shape, tile.grid_axes, strict=True)
     ]
     return jax.new_ref(jnp.zeros(sizes, ref.dtype)) if 0 in sizes else ref

@@ -18,6 +18,7 @@ from maxjax.custom._registry import Function, Registration, keywords_for
 from maxjax.errors import ArgumentError, DeviceError, DTypeError, ShapeError, UsageError
 from maxjax.ops._dtypes import is_inexact
 from maxjax.ops._packed import Packed, in_form_of, pack, unpack
+from maxjax.ops._portable import exporting
 from maxjax.ops._shapes import is_static, show
 
 _warned: weakref.WeakSet[Registration] = weakref.WeakSet()
@@ -111,6 +112,8 @@ class Launch:
             return None, "it has no kernel for cuda."
         if not all(is_static(size) for x in (*operands, *self.outputs) for size in x.shape):
             return None, "its sizes are not static."
+        if exporting.get():
+            return None, "a saved model has to run on a CPU too."
         try:
             lower_for_cuda(kernel, operands)
         except Exception as error:  # backends decline with all kinds; a bug fails the fallback too

@@ -21,8 +21,15 @@ class Tile(NamedTuple):
     grid_axes: tuple[int | None, ...]  # the grid axis that each axis follows, if any
     padded: tuple[Any, ...]  # the array's shape once it is a whole number of tiles
 
-    def index(self, *step: Any) -> tuple[Any, ...]:
+    def position(self, *step: Any) -> tuple[Any, ...]:
         return tuple(0 if axis is None else step[axis] for axis in self.grid_axes)
+
+    def window(self, step: Sequence[Any]) -> tuple[Any, ...]:
+        """Returns the index of this step's tile in the padded array."""
+        from jax.experimental import pallas as pl
+
+        pairs = zip(self.grid_axes, self.shape, strict=True)
+        return tuple(slice(None) if a is None else pl.ds(step[a] * size, size) for a, size in pairs)
 
     def pad(self, x: Array) -> Array:
         # Triton would read and write past the end of a ragged last block.
@@ -75,5 +82,5 @@ def plan_tiles(
                 )
             whole = 1 if size == 0 else size  # Pallas takes no empty array
             parts.append((whole, None, whole))
-        tiles.append(Tile(*(tuple(part[i] for part in parts) for i in range(3))))  # type: ignore[arg-type]
+        tiles.append(Tile(*(tuple(part[i] for part in parts) for i in range(3))))
     return tuple(counts.values()), tiles

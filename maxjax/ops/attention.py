@@ -11,6 +11,7 @@ from maxjax._types.device import accelerator_architecture_name, accelerator_coun
 from maxjax.errors import DTypeError, ShapeError
 from maxjax.ops._define import Spec, op_with
 from maxjax.ops._dtypes import check_real, is_float, is_integer, precision, widened
+from maxjax.ops._portable import exporting
 from maxjax.ops._roles import Mask, Operand
 from maxjax.ops._shapes import is_static, show
 
@@ -98,7 +99,7 @@ def scaled_dot_product_attention(
     dim = query.shape[3]
     default = max(dim, 1) ** -0.5 if is_static(dim) else lax.rsqrt(jnp.asarray(dim, score_dtype))
     keep, bias = _split_mask(mask, score_dtype)
-    options = {"is_causal": is_causal, "scale": default if scale is None else scale}
+    options: dict[str, Any] = {"is_causal": is_causal, "scale": default if scale is None else scale}
     operands = (query, key, value, bias, keep)
 
     with_xla = functools.partial(_with_xla, **options)
@@ -129,11 +130,11 @@ def _causal(query: Array, key: Array) -> Array:
     return jnp.arange(query.shape[1])[:, None] >= jnp.arange(key.shape[1])
 
 
-def _with_xla(query: Array, key: Array, value: Array, *masks: Any, **options: Any) -> Array:
+def _with_xla(query: Array, key: Array, value: Array, /, *masks: Any, **options: Any) -> Array:
     # JAX's function takes its softmax in float32, and only values of the keys' size.
     is_usual = query.dtype != jnp.float64 and key.shape == value.shape and query.shape[3] != 0
     attend: Any = jax.nn.dot_product_attention if is_usual else _written_out
-    chosen = "highest" if precision() else jax.config.jax_default_matmul_precision
+    chosen = "highest" if precision() else jax.default_matmul_precision.value
     with jax.default_matmul_precision(chosen):
         return attend(*map(widened, (query, key, value)), *masks, **options).astype(query.dtype)
 
@@ -164,7 +165,7 @@ def _cudnn_applies(with_cudnn: Any, operands: tuple[Any, ...]) -> bool:
     query, key, value, _, keep = operands
     if query.dtype.itemsize != 2 or key.shape != value.shape or not accelerator_count():
         return False
-    if not all(map(is_static, (*query.shape, *key.shape))):
+    if exporting.get() or not all(map(is_static, (*query.shape, *key.shape))):
         return False
     if keep is not None and (query.shape[1] % 2 or key.shape[1] % 2):  # its gradient would refuse
         return False

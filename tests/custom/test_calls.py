@@ -135,8 +135,10 @@ def test_arrays_give_arrays():
 def test_runs_under_shard_map():
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], ["d"])
     split = PartitionSpec("d")
-    mapped = jax.shard_map(scale, mesh=mesh, in_specs=split, out_specs=split)
-    assert_same(jax.jit(mapped)(ramp(20)), 2 * ramp(20))
+    options = {"mesh": mesh, "in_specs": split, "out_specs": split}
+    assert_same(jax.jit(jax.shard_map(scale, **options, check_vma=False))(ramp(20)), 2 * ramp(20))
+    with pytest.raises(UsageError, match="Pass check_vma=False"):
+        jax.jit(jax.shard_map(scale, **options))(ramp(20))
 
 
 def test_runs_on_the_device_that_is_named():

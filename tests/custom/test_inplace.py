@@ -29,9 +29,9 @@ def address(tensor):
     return jax.tree.leaves(tensor._storage.value)[0].unsafe_buffer_pointer()
 
 
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
 @pytest.mark.parametrize("mode", ["eager", "lazy", "jit", "graph"])
-def test_writes_land_in_program_order(mode, dtype):
+def test_writes_land_in_program_order(mode):
+    dtype = jnp.bfloat16  # which some of the modes keep as bits
     ramp, ones = np.arange(6).astype(dtype), np.ones(6, dtype)
     x, total = Tensor(ramp), Tensor(ones)
     if mode == "eager":

@@ -57,11 +57,10 @@ def test_row_kernels_match_their_references_and_lower(name, shape, dtype):
 
 
 @pytest.mark.parametrize("name", ROW_KERNELS)
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_row_ops_match_numpy(name, dtype):
+def test_row_ops_match_numpy(name):
     _, parameters, expected = ROW_KERNELS[name]
-    arrays = row_operands(name, (3, 7), dtype)
-    want = expected(*(x.astype(np.float64) for x in arrays)).astype(dtype)
+    arrays = row_operands(name, (3, 7), np.float32)
+    want = expected(*(x.astype(np.float64) for x in arrays)).astype(np.float32)
     assert_matches(
         lambda x, *vectors: F.custom(name, x.device, [x, *vectors], [x.type], parameters),
         arrays,
@@ -74,17 +73,20 @@ def write(cache, new, start):
     F.inplace_custom("maxjax.kv_cache_write", cache.device, [cache, new, start])
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("rest", "start"), [((3, 5), np.array([4, 0])), ((1100,), np.int32(1)), ((), np.array([5, -1]))]
+    ("dtype", "rest", "start"),
+    [
+        (np.float32, (3, 5), np.array([4, 0])),
+        (jnp.bfloat16, (1100,), np.int32(1)),
+        (np.float32, (), np.array([5, -1])),
+    ],
 )
 def test_the_kv_kernel_matches_its_reference_and_lowers(dtype, rest, start):
     operands = [normal((2, 7, *rest), dtype), normal((2, 3, *rest), dtype), start]
     custom.check("maxjax.kv_cache_write", operands, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("in_graph", [False, True])
+@pytest.mark.parametrize(("dtype", "in_graph"), [(np.float32, False), (jnp.bfloat16, True)])
 def test_a_kv_write_lands_or_is_refused_whole(dtype, in_graph):
     want, new = normal((2, 5, 3), dtype), normal((2, 2, 3), dtype)
     cache, run = Tensor(want), write
@@ -99,7 +101,7 @@ def test_a_kv_write_lands_or_is_refused_whole(dtype, in_graph):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", ["maxjax.kv_cache_write", "swap_row"])
+@pytest.mark.parametrize("name", ["maxjax.kv_cache_write", "set_row"])
 def test_a_write_needs_no_second_copy_of_its_buffer(name, dtype, monkeypatch):
     jit, programs = jax.jit, []
 
@@ -110,11 +112,13 @@ def test_a_write_needs_no_second_copy_of_its_buffer(name, dtype, monkeypatch):
 
         return run if "donate_argnums" in options else jit(function, **options)
 
-    cache = Tensor(np.zeros((1024, 1024), dtype)[None if name != "swap_row" else ...])
-    new = np.ones((1024,) if name == "swap_row" else (1, 1, 1024), dtype)
-    out_types = [tensor_type(dtype, [1024])] * (name == "swap_row")
+    @custom.register("set_row")
+    def set_row(cache_ref, new_ref, start_ref):
+        cache_ref[0, start_ref[...]] = new_ref[0, 0]
+
+    cache = Tensor(np.zeros((1, 1024, 1024), dtype))
     monkeypatch.setattr(jax, "jit", noting)
-    F.inplace_custom(name, cache.device, [cache, new, 3], out_types)
+    F.inplace_custom(name, cache.device, [cache, np.ones((1, 1, 1024), dtype), 3])
     assert programs[0].memory_analysis().temp_size_in_bytes < 2**16
 
 

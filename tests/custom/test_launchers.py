@@ -11,8 +11,10 @@ from jax.experimental.pallas import triton
 
 from maxjax import DeviceRef, Tensor, custom
 from maxjax import functional as F
+from maxjax._types.defaults import setting
 from maxjax.custom._cuda import lower_for_cuda
 from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError
+from maxjax.ops._portable import exporting
 from tests.support import assert_same
 
 X = np.arange(8, dtype=np.float32)
@@ -79,6 +81,14 @@ def test_a_gpu_gets_the_kernel_where_it_fits_and_else_the_reference():
     assert "triton" in gpu_program("op", X)
     assert "triton" not in gpu_program("op", X[:7])
     assert_same(jax.jit(lambda x: apply("op", x, GPU))(X), X * X)
+
+
+def test_a_gpu_op_exports_for_both_platforms():
+    custom.register("op", reference=jnp.square)(square_kernel)
+    function = jax.jit(lambda x: apply("op", x, GPU))
+    with setting(exporting, True):
+        exported = jax.export.export(function, platforms=("cpu", "cuda"))(X)
+    assert_same(exported.call(X), X * X)
 
 
 def test_a_gpu_warns_once_of_the_interpreter():
