@@ -59,7 +59,7 @@ def _program(collective: Collective, devices: tuple[Any, ...], shape: Shape, dty
 
 @functools.lru_cache(maxsize=256)
 def _zeros(shape: Shape, dtype: Any, device: Any) -> Callable[[], Array]:
-    sharding = jax.sharding.SingleDeviceSharding(device)
+    sharding = jax.sharding.make_single_device_sharding(device)
     return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=sharding)
 
 

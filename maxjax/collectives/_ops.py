@@ -47,8 +47,12 @@ def _over_list(
             "in a graph or a lazy block, every process must pass the same shapes, since the "
             "results' types are fixed before the processes meet.\nPad them, or call it eagerly."
         )
-    if isinstance(collective, AllGather) and not inputs[0].ndim:
-        inputs = [jnp.expand_dims(x, 0) for x in inputs]
+    if (
+        isinstance(collective, AllGather)
+        and not inputs[0].ndim
+        and mode.current_trace() is not None
+    ):
+        inputs = [jnp.expand_dims(x, 0) for x in inputs]  # a gradient keeps the rank
     return exchange(collective, inputs, jax_devices)
 
 
