@@ -26,15 +26,15 @@ def all_differ(draws):
 
 
 def test_draws_have_their_distributions():
-    assert stats.kstest(random.uniform([4000], (-2, 5)), "uniform", (-2, 7)).pvalue > 0.01
-    assert stats.kstest(random.gaussian([4000], 3, 0.5), "norm", (3, 0.5)).pvalue > 0.01
+    assert stats.kstest(random.uniform([4000], (-2, 5)), stats.uniform(-2, 7).cdf).pvalue > 0.01
+    assert stats.kstest(random.gaussian([4000], 3, 0.5), stats.norm(3, 0.5).cdf).pvalue > 0.01
 
 
 def test_integer_draws():
     values = random.uniform([4000], (0, 256), dtype=DType.uint8).to_numpy()
     assert (values.dtype, values.min(), values.max()) == (np.uint8, 0, 255)
     assert set(random.uniform([99], (-1.5, 1.5), dtype=DType.int64).tolist()) == {-1, 0, 1}
-    assert random.uniform([99], (2**60, 2**60 + 2), dtype=DType.int64).max().item() == 2**60 + 1
+    assert random.uniform([99], (2**60, 2**60 + 2), dtype=DType.int64).to_numpy().max() == 2**60 + 1
     assert random.gaussian([2], -2.7, 0.01, dtype=DType.int32).tolist() == [-3, -3]
 
 
