@@ -51,11 +51,11 @@ def jax_decoder(folder):
             name = f"h.{layer}"
             mixed = linear(f"{name}.attn.c_attn", norm(f"{name}.ln_1", x))
             query, key, value = mixed.reshape(-1, 3, heads, head_width).transpose(1, 2, 0, 3)
-            keys = lax.dynamic_update_slice_in_dim(keys, key, start, axis=1)
+            keys = lax.dynamic_update_slice_in_dim(keys, key.mT, start, axis=2)
             values = lax.dynamic_update_slice_in_dim(values, value, start, axis=1)
             updated.append((keys, values))
-            scores = jnp.einsum("hqd,hkd->hqk", query, keys) * head_width**-0.5
-            shares = jax.nn.softmax(scores, where=jnp.arange(keys.shape[1]) <= positions[:, None])
+            scores = jnp.einsum("hqd,hdk->hqk", query, keys) * head_width**-0.5
+            shares = jax.nn.softmax(scores, where=jnp.arange(keys.shape[2]) <= positions[:, None])
             mixed = jnp.einsum("hqk,hkd->qhd", shares, values).reshape(x.shape)
             x += linear(f"{name}.attn.c_proj", mixed)
             hidden = jax.nn.gelu(linear(f"{name}.mlp.c_fc", norm(f"{name}.ln_2", x)))
@@ -64,8 +64,9 @@ def jax_decoder(folder):
         return logits.argmax(), updated
 
     def generate(prompt, count):
-        shape = (heads, len(prompt) + count, head_width)
-        caches = [(jnp.zeros(shape), jnp.zeros(shape)) for _ in range(config["n_layer"])]
+        capacity = len(prompt) + count
+        shapes = (heads, head_width, capacity), (heads, capacity, head_width)
+        caches = [tuple(map(jnp.zeros, shapes)) for _ in range(config["n_layer"])]
         tokens, start = prompt, 0
         for _ in range(count):
             token, caches = step(weights, np.array(tokens), start, caches)

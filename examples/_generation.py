@@ -38,8 +38,8 @@ class Decoder(Protocol):
 
 
 def cache_type(dtype: DType, heads: int, capacity: Dim, width: int, device: Device) -> BufferType:
-    """Heads come first, as attention multiplies them: any other order is transposed each step."""
-    return BufferType(dtype, [1, heads, capacity, width], device)
+    """In any other shape, even with a batch axis of 1, XLA's CPU backend copies it every token."""
+    return BufferType(dtype, [heads, width, capacity], device)
 
 
 def cached_attention(
@@ -54,13 +54,13 @@ def cached_attention(
 
     The operands and the result are `[1, length, heads, width]`.
     """
-    length, capacity = query.shape[1], caches[0].shape[2]
-    window = [..., slice(start, start + length), slice(None)]
+    length, capacity = query.shape[1], caches[0].shape[-1]
+    window = [..., slice(start, start + length)]
     for cache, new in zip(caches, (key, value), strict=True):
-        F.buffer_store_slice(cache, F.transpose(new, 1, 2), window)
+        F.buffer_store_slice(cache, F.permute(F.squeeze(new, 0), [1, 2, 0]), window)
     own = positions(start, length, query.device)
     visible = positions(0, capacity, query.device) <= F.unsqueeze(own, 1)
-    keys, values = (F.transpose(cache, 1, 2) for cache in caches)
+    keys, values = (F.unsqueeze(F.permute(cache, [2, 0, 1]), 0) for cache in caches)
     return F.scaled_dot_product_attention(query, keys, values, mask=visible, scale=scale)
 
 
@@ -80,7 +80,22 @@ class Generator:
         tokens = TensorType(DType.int64, ["length"], decoder.device)
         position = TensorType(DType.int64, [], decoder.device)
         types = [tokens, position, position, *decoder.cache_types(Dim("capacity"))]
-        self.model = InferenceSession().load(Graph("next_logits", next_logits, types))
+        # `generate` checks the indices itself, which halves the time to compile.
+        session = InferenceSession(check_indices=False)
+        self.model = session.load(Graph("next_logits", next_logits, types))
+
+    def check(self, prompt: Sequence[int], count: int) -> None:
+        length, limit = len(prompt), self.decoder.max_positions
+        if not 0 < length <= limit:
+            fail(f"the prompt has {length} tokens, but the model takes 1 to {limit}.")
+        if count > (room := limit - length + 1):
+            fail(
+                f"the prompt has {length} tokens and the model takes {limit}, "
+                f"so --max-new-tokens can be at most {room}, got {count}."
+            )
+        (vocabulary,) = self.model.output_metadata[0].shape
+        if max(prompt) >= vocabulary:
+            fail(f"the prompt has the token {max(prompt)}, but the model knows only {vocabulary}.")
 
     def generate(
         self,
@@ -93,6 +108,7 @@ class Generator:
 
         All compilation is over when the first arrives.
         """
+        self.check(prompt, count)
         needed = len(prompt) + count - 1  # the last token is never read back
         capacity = min(_GRAIN * math.ceil(needed / _GRAIN), self.decoder.max_positions)
         caches = [
@@ -146,8 +162,8 @@ def text_pieces(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) 
 
 
 def end_tokens(folder: Path) -> list[int]:
-    has_own = (folder / "generation_config.json").exists()
-    ids = load_config(folder, f"{'generation_' * has_own}config.json").get("eos_token_id")
+    own = "generation_config.json"
+    ids = load_config(folder, own if (folder / own).exists() else "config.json").get("eos_token_id")
     return [ids] if isinstance(ids, int) else ids or []
 
 
@@ -174,28 +190,17 @@ def _check_options(options: argparse.Namespace) -> None:
         fail("the prompt is not valid UTF-8.")
 
 
-def _check_length(length: int, count: int, max_positions: int) -> None:
-    if not 0 < length <= max_positions:
-        fail(f"the prompt has {length} tokens, but the model takes 1 to {max_positions}.")
-    if count > (room := max_positions - length + 1):
-        fail(
-            f"the prompt has {length} tokens and the model takes {max_positions}, "
-            f"so --max-new-tokens can be at most {room}, got {count}."
-        )
-
-
 def run(options: argparse.Namespace, load_decoder: Callable[[Path], Decoder]) -> None:
     """Streams the prompt and its continuation to stdout, and reports the speed on stderr."""
     _check_options(options)
     folder = model_folder(options.model)
-    decoder, tokenizer = load_decoder(folder), load_tokenizer(folder)
+    generator, tokenizer = Generator(load_decoder(folder)), load_tokenizer(folder)
     prompt = tokenizer.encode(options.prompt).ids
-    _check_length(len(prompt), options.max_new_tokens, decoder.max_positions)
+    generator.check(prompt, options.max_new_tokens)
     temperature = float(options.top_k > 0) if options.temperature is None else options.temperature
     choose = sampler(temperature, options.top_k, options.seed)
 
     def timed_tokens() -> Iterator[int]:
-        generator = Generator(decoder)
         for token in generator.generate(prompt, options.max_new_tokens, choose, end_tokens(folder)):
             times.append(time.perf_counter())
             yield token

@@ -63,10 +63,10 @@ def test_options_of_the_config_and_bfloat16_weights(tmp_path):
 
 
 def test_no_token_compiles(generator):
-    tokens = generator.generate([1, 2, 3], 10)
+    tokens = generator.generate([1, 2, 3], 35)
     next(tokens)
     with counting_compiles() as compiles:
-        assert len(list(tokens)) == 9
+        assert len(list(tokens)) == 34
     assert compiles == []
 
 
@@ -90,9 +90,14 @@ def test_the_parts_of_a_block_add_up_to_the_whole(tiny):
 
 def test_prints_the_text_of_transformers_and_a_report(tiny, capsys):
     folder, reference = tiny
-    output = run(capsys, folder, "naïve 猫", 20)
-    assert output.out == greedy_text(reference, folder, "naïve 猫", 20) + "\n"
-    assert re.fullmatch(r"compile and prefill: [\d.]+ s; 20 tokens, [\d.]+ tokens/s\n", output.err)
+    output = run(capsys, folder, "naïve 猫", 30)
+    assert output.out == greedy_text(reference, folder, "naïve 猫", 30) + "\n"
+    assert re.fullmatch(r"compile and prefill: [\d.]+ s; 30 tokens, [\d.]+ tokens/s\n", output.err)
+
+
+def test_a_token_that_the_model_lacks(generator):
+    with pytest.raises(SystemExit, match="token 257, but the model knows only 257"):
+        next(generator.generate([1, 257], 1))
 
 
 def test_no_new_tokens(tiny, capsys):
@@ -101,7 +106,7 @@ def test_no_new_tokens(tiny, capsys):
 
 def test_stops_after_an_end_token(generator):
     choices = iter([5, 6, END, 7])
-    assert list(generator.generate([1], 10, lambda _: next(choices), [END])) == [5, 6, END]
+    assert list(generator.generate([1], 35, lambda _: next(choices), [END])) == [5, 6, END]
 
 
 def test_end_tokens_come_from_the_generation_config_if_there_is_one(tmp_path):
@@ -164,13 +169,16 @@ def test_a_folder_that_holds_something_else(tmp_path, capsys):
 
 @pytest.mark.download
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2"])
-def test_real_models_give_the_text_of_transformers(name, capsys):
+def test_real_models_give_the_text_of_transformers(name):
     folder = _common.model_folder(name)
     reference = transformers.GPT2LMHeadModel.from_pretrained(folder).eval()
+    generator, tokenizer = _generation.Generator(gpt2.GPT2(folder)), _common.load_tokenizer(folder)
     for prompt in [
         "The meaning of life is",
         "def fibonacci(n):\n",
         "日本の首都は東京です。Café 🙂",
     ]:
-        want = greedy_text(reference, folder, prompt, 32)
-        assert run(capsys, folder, prompt, 32).out == want + "\n"
+        ids = tokenizer.encode(prompt).ids
+        tokens = generator.generate(ids, 32, end_tokens=_generation.end_tokens(folder))
+        text = prompt + "".join(_generation.text_pieces(tokenizer, ids, tokens))
+        assert text == greedy_text(reference, folder, prompt, 32)
