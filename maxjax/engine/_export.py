@@ -20,7 +20,10 @@ from maxjax.ops._packed import Packed, pack
 from maxjax.ops._shapes import UndecidedSize
 
 _PLATFORMS = ("cpu", "cuda")
+# JAX exports a Triton kernel only on request, since a later release may not run it.
+_ALLOWED = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]
 _RANDOM_STATE = jax.ShapeDtypeStruct([2], "uint32")  # the only hidden input that there is
+_LOCATIONS = "jax_traceback_in_locations_limit"
 _LOCATIONS_LOCK = threading.Lock()
 
 
@@ -85,12 +88,12 @@ def _steps_in(static: Any) -> Iterator[Any]:
 def _without_source_locations() -> Iterator[None]:
     """Keeps the author's file paths out of the program. JAX has no scoped form of the setting."""
     with _LOCATIONS_LOCK:
-        limit = jax.config.jax_traceback_in_locations_limit
-        jax.config.update("jax_traceback_in_locations_limit", 0)
+        limit = jax.config.values[_LOCATIONS]
+        jax.config.update(_LOCATIONS, 0)
         try:
             yield
         finally:
-            jax.config.update("jax_traceback_in_locations_limit", limit)
+            jax.config.update(_LOCATIONS, limit)
 
 
 def _refusal(error: Exception, assumptions: Assumptions) -> CompileError:
@@ -134,7 +137,8 @@ def _export_under(assumptions: Assumptions, plan: Plan, program: Program) -> Sav
             (specs[position],) = jax.tree.leaves(jax.eval_shape(pack, specs[position]))
         specs += [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
         specs += [_RANDOM_STATE] * len(plan.feeds)
-        exported = jax.export.export(jax.jit(flat), platforms=_PLATFORMS)(*specs)
+        exporter = jax.export.export(jax.jit(flat), platforms=_PLATFORMS, disabled_checks=_ALLOWED)
+        exported = exporter(*specs)
     return SavedModel(
         name=str(plan.name),
         input_types=plan.input_types,

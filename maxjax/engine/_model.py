@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,10 +41,6 @@ class TensorSpec:
     name: str
     dtype: DType
     shape: list[int | None]
-
-
-class _WrongCountError(UsageError, ValueError):
-    """MAX raises TypeError from a call, and ValueError from `execute`."""
 
 
 class Model:
@@ -95,7 +92,7 @@ class Model:
     def _run(self, arguments: Sequence[Any]) -> list[Any]:
         plan, count = self._plan, len(arguments)
         if count != len(plan.input_types):
-            raise _WrongCountError(f"the model takes {len(plan.input_types)} inputs, got {count}.")
+            raise UsageError(f"the model takes {len(plan.input_types)} inputs, got {count}.")
         if mode.current_trace() is not None:
             raise UsageError(
                 "a compiled model cannot run under jax.jit and the like.\n"
@@ -191,5 +188,13 @@ class _RecompileWatch:
                 "each new size of a named dim recompiles. To avoid that, pad inputs to a few "
                 "sizes such as powers of two, and decode with a fixed-size cache in a buffer.",
                 RecompileWarning,
-                stacklevel=6,
+                stacklevel=_users_level(),
             )
+
+
+def _users_level() -> int:
+    """Returns the `stacklevel`, for the caller's warning, of the nearest frame outside maxjax."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "maxjax":
+        frame, level = frame.f_back, level + 1
+    return level

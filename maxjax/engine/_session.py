@@ -9,6 +9,7 @@ from typing import Any
 
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import CPU, Device, DeviceLike, DeviceRef
+from maxjax.custom._extensions import CustomExtensionsType, load_extensions
 from maxjax.engine import _model_file
 from maxjax.engine._model import Model
 from maxjax.engine._plan import make_plan
@@ -43,7 +44,7 @@ class InferenceSession:
         devices: Iterable[DeviceLike] | None = None,
         num_threads: int | None = None,
         *,
-        custom_extensions: Any = None,
+        custom_extensions: CustomExtensionsType | None = None,
         check_indices: bool = True,
     ) -> None:
         if not isinstance(devices, Iterable | None):
@@ -51,6 +52,7 @@ class InferenceSession:
         named = [resolve_device()] if devices is None else map(DeviceRef.from_device, devices)
         self._devices = list(dict.fromkeys([*(ref.to_device() for ref in named), CPU()]))
         self._check_indices = check_indices
+        load_extensions(custom_extensions)
 
     @property
     def devices(self) -> list[Device]:
@@ -61,7 +63,7 @@ class InferenceSession:
         self,
         model: Graph | str | os.PathLike[str],
         *,
-        custom_extensions: Any = None,
+        custom_extensions: CustomExtensionsType | None = None,
         weights_registry: Mapping[str, Any] | None = None,
     ) -> Model:
         """Returns a model for a graph, or for the path of a file that `Model.save` wrote.
@@ -70,6 +72,7 @@ class InferenceSession:
             weights_registry: The data of each `Weight` and `constant_external`, by name: arrays
                 of any library, or tensors. The model keeps the values that they have now.
         """
+        load_extensions(custom_extensions)
         if isinstance(model, str | os.PathLike):
             if weights_registry:
                 raise ArgumentError("a saved model holds its weights.\nLeave out weights_registry.")

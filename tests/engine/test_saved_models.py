@@ -137,7 +137,7 @@ def test_index_checks_keep_their_errors(reloaded):
 
     caught = []
     for model in compile_graph(pick, *types), reloaded(pick, *types):
-        with pytest.raises(errors.OutOfRangeError, match="holds 7, .* of size 3") as error:
+        with pytest.raises(errors.OutOfRangeError, match=r"holds 7, .* of size 3") as error:
             model(counting(3), np.array([7]))
         caught.append(str(error.value))
     assert caught[0] == caught[1]
@@ -287,3 +287,19 @@ def test_refuses_bad_arguments(path):
         model.save(path.parent)
     with pytest.raises(errors.ArgumentError, match="holds its weights"):
         InferenceSession().load(VERSION_1, weights_registry={"w": counting(2)})
+
+
+def test_a_custom_op_is_saved_in_the_program(path):
+    extension = path.with_name("kernels.py")
+    extension.write_text(
+        "from maxjax import custom\n"
+        "@custom.register('saved_triple')\n"
+        "def triple(x_ref, out_ref):\n"
+        "    out_ref[...] = 3 * x_ref[...]\n"
+    )
+    session = InferenceSession(custom_extensions=[extension])
+    graph = Graph(
+        "triple", lambda x: F.custom("saved_triple", x.device, [x], [x.type]), [floats(4)]
+    )
+    session.load(graph).save(path)
+    assert_same(InferenceSession().load(path)(counting(4))[0], 3 * counting(4))
