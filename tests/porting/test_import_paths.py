@@ -32,15 +32,6 @@ IMPORTED = {
 }
 
 
-@pytest.fixture
-def alias(monkeypatch):
-    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    _alias.install()
-    yield
-    for name in [name for name in sys.modules if name.partition(".")[0] == "max"]:
-        del sys.modules[name]
-
-
 @pytest.mark.parametrize("name", ["functional", "random", "tensor", "nn", *NN_MODULES])
 def test_experimental_re_exports_every_name(name):
     own = importlib.import_module(f"maxjax.{name}")

@@ -35,7 +35,7 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["app/program.py", "-m", "--help"], ["-m", "program", "exit"], ["broken.py"]]
+    "arguments", [["app/program.py", "-m", "--help"], ["-m", "program", "exit"]]
 )
 def test_runs_as_python_does(folder, arguments):
     assert python(folder, "-m", "maxjax", *arguments) == python(folder, *arguments)
@@ -57,8 +57,14 @@ def test_max_stands_for_maxjax(tmp_path):
     ("arguments", "status", "message"),
     [(["none.py"], 2, "can't open file"), (["-m", "none"], 1, "No module named"), ([], 2, "usage")],
 )
-def test_nothing_to_run(tmp_path, arguments, status, message):
-    got, _, error = python(tmp_path, "-m", "maxjax", *arguments)
-    assert got == status
-    assert message in error
-    assert "Traceback" not in error
+def test_nothing_to_run(launch, capsys, arguments, status, message):
+    with pytest.raises(SystemExit) as caught:
+        launch(*arguments)
+    assert caught.value.code == status
+    assert message in capsys.readouterr().err
+
+
+def test_a_syntax_error_has_no_traceback(launch, capsys, folder):
+    with pytest.raises(SystemExit, match="1"):
+        launch(folder / "broken.py")
+    assert capsys.readouterr().err.startswith(f'  File "{folder / "broken.py"}", line 1')
