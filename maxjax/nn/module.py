@@ -142,7 +142,8 @@ class Module(_tree.Branch, Generic[_P, _R]):
         distinct = {id(x): x for _, x in self.parameters}
         moved = {identity: x.to(target) for identity, x in distinct.items()}
         _replace(self, {name: moved[id(x)] for name, x in self.parameters})
-        for _, module in [("", self), *self.descendants]:
+        _tree.set_attribute(self, "device", target)
+        for _, module in self.descendants:
             _tree.set_attribute(module, "device", target)
         return self
 
