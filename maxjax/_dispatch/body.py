@@ -33,8 +33,28 @@ def run_body(op: Op, statics: tuple[Any, ...], operands: Sequence[Any]) -> Any:
         explaining(op, statics, operands),
     ):
         arrays = [_as_array(x if op.takes_packed else unpack(x)) for x in operands]
-        result = signature_of(op.function).call(op.function, statics, arrays)
+        result = _call(op, statics, arrays)
         return list(map(firm, result)) if isinstance(result, list | tuple) else firm(result)
+
+
+def _call(op: Op, statics: tuple[Any, ...], arrays: list[Any]) -> Any:
+    signature = signature_of(op.function)
+    try:
+        return signature.call(op.function, statics, arrays)
+    except Exception as error:
+        # On a mesh with explicit axes, JAX refuses an op whose result has no obvious sharding.
+        if isinstance(error, MaxjaxError) or not any(map(_is_split, jax.tree.leaves(arrays))):
+            raise
+    return signature.call(op.function, statics, jax.tree.map(_replicated, arrays))
+
+
+def _is_split(x: Any) -> bool:
+    return any(jax.typeof(x).sharding.spec)
+
+
+def _replicated(x: Any) -> Any:
+    whole = jax.typeof(x).sharding.update(spec=jax.P())
+    return jax.sharding.reshard(x, whole) if _is_split(x) else x
 
 
 def _as_array(x: Any) -> Any:

@@ -73,7 +73,7 @@ class DeviceRef:
 
     def to_device(self) -> Device:
         """Returns the device, which must exist."""
-        return CPU(self.id) if self.is_cpu() else Accelerator(self.id)
+        return _device_named(self.device_type, self.id)
 
     def is_cpu(self) -> bool:
         """Whether this names a CPU."""
@@ -115,7 +115,12 @@ def device_of(array: Any) -> DeviceRef | None:
     """Returns where an array is: its first device if sharded, None for a tracer or NumPy's."""
     if isinstance(array, jax.core.Tracer) or not hasattr(array, "sharding"):
         return None
-    return _name_jax_device(min(array.sharding.addressable_devices, key=lambda d: d.id))
+    return _first_device(array.sharding)
+
+
+@functools.lru_cache(maxsize=256)
+def _first_device(sharding: Any) -> DeviceRef:
+    return _name_jax_device(min(sharding.addressable_devices, key=lambda device: device.id))
 
 
 class Device:
@@ -174,6 +179,11 @@ class Accelerator(Device):
 
     def __init__(self, id: int = -1) -> None:
         super().__init__(DeviceRef.GPU(id))
+
+
+@functools.cache
+def _device_named(kind: DeviceKind, id: int) -> Device:
+    return CPU(id) if kind is DeviceKind.CPU else Accelerator(id)
 
 
 DeviceLike: TypeAlias = Device | DeviceRef | jax.Device

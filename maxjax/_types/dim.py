@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import math
 import operator
 import re
@@ -53,11 +54,14 @@ class Dim:
         (Dim('n') + Dim(1), True)
     """
 
-    __slots__ = ("_terms",)
+    __slots__ = ("_plain", "_terms")
     __array_ufunc__ = None  # so that `np.int64(2) * dim` is a Dim
     _terms: Polynomial
+    _plain: Any  # what it equals and hashes as: an int, a name or its terms
 
     def __new__(cls, value: DimLike) -> Dim:
+        if type(value) is int:
+            return _static(value)
         if isinstance(value, Dim):
             return value
         if isinstance(value, str):
@@ -68,11 +72,7 @@ class Dim:
             size = operator.index(value)
         except TypeError:
             raise UsageError(f"a size must be an int, a name or a Dim, got {value!r}.") from None
-        if not -(2**63) <= size < 2**63:
-            raise ArgumentError(f"a size must fit int64, got {size}.")
-        dim = object.__new__(StaticDim)
-        dim._terms = polynomial.constant(size)
-        return dim
+        return _static(size)
 
     @property
     def parameters(self) -> Iterator[SymbolicDim]:
@@ -102,15 +102,11 @@ class Dim:
         if isinstance(other, Dim):
             return self._terms == other._terms
         if isinstance(other, int | str | np.integer):
-            return bool(self._plain() == other)
+            return bool(self._plain == other)
         return NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self._plain())
-
-    def _plain(self) -> object:
-        """What this dim equals and hashes as."""
-        return self._terms
+        return hash(self._plain)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_terms, (self._terms,)
@@ -128,9 +124,7 @@ class StaticDim(Dim):
     __slots__ = ()
 
     def __index__(self) -> int:
-        return self._terms[0][1] if self._terms else 0
-
-    _plain = __index__
+        return self._plain
 
     @property
     def dim(self) -> int:
@@ -155,10 +149,7 @@ class SymbolicDim(Dim):
     @property
     def name(self) -> str:
         """The name."""
-        return str(self._plain())
-
-    def _plain(self) -> object:
-        return self._terms[0][0][0]
+        return self._plain
 
     def __new__(cls, value: DimLike) -> SymbolicDim:
         dim = Dim(value)
@@ -180,9 +171,18 @@ def _from_terms(terms: Polynomial) -> Dim:
     size = polynomial.as_constant(terms)
     if size is not None:
         return Dim(size)
-    is_name = isinstance(polynomial.as_factor(terms), str)
-    dim: Dim = object.__new__(SymbolicDim if is_name else AlgebraicDim)
-    dim._terms = terms
+    name = polynomial.as_factor(terms)
+    dim: Dim = object.__new__(SymbolicDim if isinstance(name, str) else AlgebraicDim)
+    dim._terms, dim._plain = terms, name if isinstance(name, str) else terms
+    return dim
+
+
+@functools.lru_cache(maxsize=4096)
+def _static(size: int) -> Dim:
+    if not -(2**63) <= size < 2**63:
+        raise ArgumentError(f"a size must fit int64, got {size}.")
+    dim = object.__new__(StaticDim)
+    dim._terms, dim._plain = polynomial.constant(size), size
     return dim
 
 

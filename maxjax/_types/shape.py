@@ -22,7 +22,7 @@ class Shape(list[Dim]):
     """
 
     def __init__(self, dims: ShapeLike = ()) -> None:
-        if isinstance(dims, str) or not isinstance(dims, Iterable):
+        if isinstance(dims, str) or not hasattr(dims, "__iter__"):
             raise UsageError(f"a shape must be a sequence of sizes, such as [{dims!r}].")
         super().__init__(map(Dim, dims))
 
@@ -34,7 +34,7 @@ class Shape(list[Dim]):
     @property
     def static_dims(self) -> list[int]:
         """The sizes of the static axes only."""
-        return [int(dim) for dim in self if isinstance(dim, StaticDim)]
+        return [dim._plain for dim in self if type(dim) is StaticDim]
 
     @property
     def parameters(self) -> Iterator[SymbolicDim]:

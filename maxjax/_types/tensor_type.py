@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from maxjax._types import mlir
 from maxjax._types.device import DeviceLike, DeviceRef
-from maxjax._types.dim import StaticDim, SymbolicDim
+from maxjax._types.dim import SymbolicDim
 from maxjax._types.layouts import FilterLayout
 from maxjax._types.shape import Shape, ShapeLike
 from maxjax.dtype import DType
@@ -25,10 +25,10 @@ class Type:
     device: DeviceRef
 
     def __init__(self, dtype: Any, shape: ShapeLike, device: DeviceLike) -> None:
-        self.dtype = DType(dtype)
+        self.dtype = dtype if type(dtype) is DType else DType(dtype)
         self.shape = Shape(shape)
         self.device = DeviceRef.from_device(device)
-        if any(isinstance(dim, StaticDim) and dim < 0 for dim in self.shape):
+        if min(self.shape.static_dims, default=0) < 0:
             raise UsageError(
                 f"a size cannot be negative, got shape {self.shape}.\n"
                 'For a size that varies, use a name such as "batch".'
