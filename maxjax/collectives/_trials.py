@@ -173,7 +173,7 @@ def _wrong_elements(trial: Trial, route: _Route, iteration: int) -> int:
         np.count_nonzero(np.asarray(result).ravel() != expected[rank])
         for result, rank in zip(results, ranks, strict=True)
     )
-    return int(from_all_processes(wrong).sum())
+    return int(from_all_processes(int(wrong)).sum())
 
 
 def measure(trial: Trial, iterations: int, warmups: int, checks: int) -> Row:
