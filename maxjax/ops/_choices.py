@@ -1,7 +1,7 @@
-"""The check on an argument that takes a member of an enum."""
+"""The checks on an argument that takes one of a few values."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 from maxjax.errors import ArgumentError
@@ -17,3 +17,9 @@ def check_member(argument: str, given: Any, members: Iterable[_Member]) -> _Memb
     listed = ", ".join(f"{member} ({member.value!r})" for member in members)
     shown = given if isinstance(given, enum.Enum) else repr(given)
     raise ArgumentError(f"{argument} must be one of {listed}, got {shown}.")
+
+
+def check_choice(argument: str, given: Any, choices: Collection[str]) -> None:
+    if given not in choices:
+        *first, last = map(repr, choices)
+        raise ArgumentError(f"{argument} must be {', '.join(first)} or {last}, got {given!r}.")

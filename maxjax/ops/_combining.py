@@ -3,11 +3,12 @@
 The input and the updates have one dtype. Coordinates out of range are dropped.
 """
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from maxjax.ops._dtypes import check_real, is_inexact, widened
 
@@ -37,7 +38,7 @@ def minimum(input: Array, at: Coordinates, updates: Array) -> Array:
 def multiply(input: Array, at: Coordinates, updates: Array) -> Array:
     if input.dtype == jnp.bool_:
         return minimum(input, at, updates)
-    if not is_inexact(input.dtype):
+    if not is_inexact(input.dtype) or input.size == 0:
         return input.at[at].multiply(updates, mode="drop")
     return _multiply(widened(input), at, widened(updates)).astype(input.dtype)
 
@@ -49,21 +50,34 @@ def _multiply(input: Array, at: Coordinates, updates: Array) -> Array:
 
 @_multiply.defjvp
 def _multiply_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    """JAX has no derivative for repeated coordinates.
-
-    That for an update is the product of the others. Division gives it, once zeros are set aside.
-    """
+    """JAX has no derivative for repeated coordinates."""
     (input, at, updates), (input_dot, _, updates_dot) = primals, tangents
+    indexed, row = input.shape[: len(at)], input.shape[len(at) :]
+    count = math.prod(indexed)
+    targets = jnp.arange(count).reshape(indexed).at[at].get(mode="fill", fill_value=-1).ravel()
+    rows, rows_dot = (x.reshape(targets.size, *row) for x in (updates, updates_dot))
+    factors_dot = _slopes_of_products(rows, rows_dot, targets, count).reshape(input.shape)
+    factors = _multiply(jnp.ones_like(input), at, updates)
+    return _multiply(input, at, updates), factors * input_dot + input * factors_dot
 
-    def totals(values: Array) -> Array:
-        return add(jnp.zeros(input.shape, values.dtype), at, values)
 
-    is_zero = updates == 0
-    nonzero = jnp.where(is_zero, 1, updates)
-    zero_count = totals(is_zero.astype(jnp.int32))
-    result = _multiply(input, at, updates)
-    by_input = _multiply(jnp.ones_like(input), at, updates) * input_dot
-    by_nonzero = result * totals(jnp.where(is_zero, 0, updates_dot / nonzero))
-    beside_zero = jnp.where(zero_count == 1, _multiply(input, at, nonzero), 0)
-    by_zero = beside_zero * totals(jnp.where(is_zero, updates_dot, 0))
-    return result, by_input + by_nonzero + by_zero
+def _slopes_of_products(rows: Array, rows_dot: Array, targets: Array, count: Any) -> Array:
+    """Returns the tangent of the product of the rows at each target. Negative ones are dropped.
+
+    It differentiates running products of the sorted rows. That divides by nothing, so zeros and
+    products that underflow are safe.
+    """
+    order = jnp.argsort(targets)
+    targets = targets[order]
+    labels = jnp.expand_dims(targets, range(1, rows.ndim))
+
+    def join(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        (left_label, left_product), (label, product) = left, right
+        return label, jnp.where(left_label == label, left_product, 1) * product
+
+    def running_products(rows: Array) -> Array:
+        return lax.associative_scan(join, (labels, rows[order]))[1]
+
+    _, slopes = jax.jvp(running_products, [rows], [rows_dot])
+    is_last = targets != jnp.append(targets, -1)[1:]
+    return jax.ops.segment_sum(slopes, jnp.where(is_last, targets, -1), count)

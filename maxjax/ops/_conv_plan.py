@@ -12,7 +12,8 @@ from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._choices import check_member
 from maxjax.ops._define import Spec
 from maxjax.ops._shapes import at_most, check_rank, is_static, show
-from maxjax.ops._sliding import AXIS_NAMES, Window, check_at_least, overhang, per_axis
+from maxjax.ops._sizes import check_at_least, check_not_negative
+from maxjax.ops._sliding import AXIS_NAMES, Window, overhang, per_axis
 
 _SIDES = ("front", "back", "top", "bottom", "left", "right")
 
@@ -128,7 +129,7 @@ def check_operands(plan: Plan, x: Any, filter: Any, bias: Any) -> None:
 
 
 def _per_side(padding: Any, rank: int) -> tuple[int, ...]:
-    check_at_least(0, padding=padding)
+    check_not_negative(padding=padding)
     if not isinstance(padding, tuple):
         return (padding,) * (2 * rank)
     if len(padding) != 2 * rank:

@@ -35,15 +35,20 @@ def index_dtype() -> np.dtype:
     return widest(np.int64)
 
 
-def promote(*operands: Array) -> list[Array]:
-    """Casts operands to their common dtype in JAX's lattice."""
-    if len({x.dtype for x in operands}) == 1:
-        return list(operands)
+def common_dtype(*operands: Any) -> np.dtype:
+    """Returns the dtype that arrays or `Spec`s promote to in JAX's lattice."""
     try:
-        dtype = jnp.result_type(*operands)
+        return jnp.result_type(*(x if isinstance(x, Array) else x.dtype for x in operands))
     except ValueError:  # 8-bit and 4-bit floats promote to nothing
         names = " and ".join(dict.fromkeys(x.dtype.name for x in operands))
         raise DTypeError(f"{names} have no common dtype.\nCast them with F.cast.") from None
+
+
+def promote(*operands: Array) -> list[Array]:
+    """Casts operands to their common dtype."""
+    if len({x.dtype for x in operands}) == 1:
+        return list(operands)
+    dtype = common_dtype(*operands)
     return [x.astype(dtype) for x in operands]
 
 

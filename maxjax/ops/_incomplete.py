@@ -4,36 +4,15 @@ The values are JAX's. Its derivatives are NaN at the ends of the domain, and tho
 function by its parameters are missing.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
 from jax.scipy.special import betaln, xlog1py, xlogy
+
+from maxjax.ops._slopes import with_slopes
 
 # The continued fraction needs about √max(a, b) levels.
 _LEVELS = 200
-
-
-def _with_slopes(function: Callable[..., Array], *slopes: Callable[..., Array]) -> Any:
-    """Gives a function one partial derivative for each argument.
-
-    Only those that are asked for are computed: another may be costly, or infinite.
-    """
-
-    def jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Any]:
-        moving = [pair for pair in zip(slopes, tangents, strict=True) if _moves(pair[1])]
-        return differentiable(*primals), sum(slope(*primals) * step for slope, step in moving)
-
-    differentiable = jax.custom_jvp(function)
-    differentiable.defjvp(jvp, symbolic_zeros=True)
-    return differentiable
-
-
-def _moves(tangent: Any) -> bool:
-    return not isinstance(tangent, SymbolicZero)
 
 
 def _gamma_by_a(a: Array, x: Array) -> Array:
@@ -75,8 +54,8 @@ def _beta_by_fraction(a: Array, b: Array, x: Array) -> Array:
     return jnp.where(flip, 1 - area, area)
 
 
-lower_gamma = _with_slopes(lax.igamma, _gamma_by_a, _gamma_by_x)
-upper_gamma = _with_slopes(
+lower_gamma = with_slopes(lax.igamma, _gamma_by_a, _gamma_by_x)
+upper_gamma = with_slopes(
     lax.igammac, lambda a, x: -_gamma_by_a(a, x), lambda a, x: -_gamma_by_x(a, x)
 )
-beta = _with_slopes(lax.betainc, _beta_by_a, _beta_by_b, _beta_by_x)
+beta = with_slopes(lax.betainc, _beta_by_a, _beta_by_b, _beta_by_x)

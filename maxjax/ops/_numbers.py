@@ -13,10 +13,16 @@ from maxjax.errors import ArgumentError, UsageError
 from maxjax.ops._shapes import as_size, is_tensor
 
 
+def on_host(value: Any) -> Any:
+    """Turns a NumPy or PyTorch array into numbers. Its values are known, even while tracing."""
+    is_torch = hasattr(value, "requires_grad") and hasattr(value, "numpy")
+    return value.tolist() if is_torch or isinstance(value, np.generic | np.ndarray) else value
+
+
 def _plain(value: Any) -> Any:
-    """Turns NumPy's scalars and static dims into Python's numbers."""
-    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
-        return value.item()
+    """Turns static dims, and scalars of NumPy and PyTorch, into Python's numbers."""
+    if getattr(value, "ndim", None) == 0:
+        return on_host(value)
     return as_size(value) if isinstance(value, Dim) else value
 
 

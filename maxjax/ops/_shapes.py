@@ -95,6 +95,13 @@ def check_min_rank(rank: int, **operands: Any) -> None:
             raise ShapeError(f"{name} must have rank {rank} or more, got shape {show(x.shape)}.")
 
 
+def rebind_advice(*sizes: Any) -> str:
+    """Returns a line of advice for sizes that differ, if one of them is named."""
+    if all(map(is_static, sizes)):
+        return ""
+    return "\nIf the named sizes always agree, say so with F.rebind."
+
+
 def broadcast_shapes(**shapes: Sequence[Any]) -> tuple[Any, ...]:
     """Returns the shape that all broadcast to. A named dim matches only itself and 1."""
     result: list[Any] = [1] * max(map(len, shapes.values()))
@@ -104,9 +111,8 @@ def broadcast_shapes(**shapes: Sequence[Any]) -> tuple[Any, ...]:
                 result[axis] = size
             elif size != 1 and size != result[axis]:
                 listed = " and ".join(f"{name} {show(s)}" for name, s in shapes.items())
-                named = not (is_static(size) and is_static(result[axis]))
                 raise ShapeError(
                     f"{listed} do not broadcast: {result[axis]} is not {size}."
-                    + ("\nIf they are always equal, say so with F.rebind." if named else "")
+                    + rebind_advice(result[axis], size)
                 )
     return tuple(result)

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax.errors import ArgumentError
+from maxjax.ops import _combining as combine
 from maxjax.ops._shapes import at_most, show
+from maxjax.ops._sizes import check_at_least
 
 AXIS_NAMES = ("depth", "height", "width")
 
@@ -39,14 +41,6 @@ class Window(NamedTuple):
     def positions(self, count: Any) -> Array:
         """Returns the `[count, size]` indices that the windows cover in the padded axis."""
         return jnp.arange(count)[:, None] * self.stride + jnp.arange(self.size) * self.dilation
-
-
-def check_at_least(minimum: int, **arguments: Any) -> None:
-    for name, value in arguments.items():
-        several = isinstance(value, tuple)
-        if not all(at_most(minimum, v) for v in (value if several else [value])):
-            given = show(value) if several else value
-            raise ArgumentError(f"{name} must be at least {minimum}, got {given}.")
 
 
 def per_axis(argument: str, value: Any, rank: int, minimum: int = 1) -> tuple[Any, ...]:
@@ -104,6 +98,5 @@ def take_windows(padded: Array, axis: int, window: Window) -> Array:
 def add_windows(x: Array, axis: int, window: Window, length: Any) -> Array:
     """Sums the windows in `axis` and the next into one axis, dropping the padding."""
     total = jnp.zeros((*x.shape[:axis], window.padded(length), *x.shape[axis + 2 :]), x.dtype)
-    places = total.at[*[slice(None)] * axis, window.positions(x.shape[axis])]
-    total = places.max(x) if x.dtype == jnp.bool_ else places.add(x)  # bools add by "or"
+    total = combine.add(total, (*[slice(None)] * axis, window.positions(x.shape[axis])), x)
     return lax.slice_in_dim(total, window.before, window.before + length, axis=axis)

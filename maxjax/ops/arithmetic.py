@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax.errors import ArgumentError, DTypeError, ShapeError
+from maxjax.errors import DTypeError
 from maxjax.ops._define import composite, op, op_with
 from maxjax.ops._dtypes import (
     as_float,
     check_real,
     is_complex,
+    is_float,
     is_inexact,
     is_integer,
     promote,
@@ -24,7 +25,8 @@ from maxjax.ops._dtypes import (
 )
 from maxjax.ops._elementwise import aligned, float_valued, in_common_dtype
 from maxjax.ops._roles import Operand, Operands
-from maxjax.ops._shapes import show
+from maxjax.ops._sizes import check_alike
+from maxjax.ops._slopes import with_slopes
 
 # Exponents that are compiled in, since a few products are much faster than a general power.
 _MULTIPLIED_OUT = range(-4, 9)
@@ -49,14 +51,7 @@ def add_n(inputs: Operands) -> Array:
         >>> F.add_n([jnp.array([1, 2]), jnp.array([10, 20]), jnp.array([100, 200])]).tolist()
         [111, 222]
     """
-    if not inputs:
-        raise ArgumentError("inputs must hold at least one tensor, got none.")
-    for position, x in enumerate(inputs):
-        if x.shape != inputs[0].shape:
-            raise ShapeError(
-                f"inputs must have one shape, but inputs[0] is {show(inputs[0].shape)} "
-                f"and inputs[{position}] is {show(x.shape)}.\nF.add broadcasts."
-            )
+    check_alike("inputs", inputs)
     terms = promote(*inputs)
     return functools.reduce(jnp.add, map(widened, terms)).astype(terms[0].dtype)
 
@@ -95,7 +90,7 @@ def div(lhs: Operand, rhs: Operand) -> Array:
     """
     if not (is_inexact(lhs.dtype) or is_inexact(rhs.dtype)):
         lhs, rhs = lhs.astype(widest(np.float64)), rhs.astype(widest(np.float64))
-    return float_valued(_quotient, lhs=lhs, rhs=rhs)
+    return float_valued(_divide, lhs=lhs, rhs=rhs)
 
 
 @op
@@ -230,13 +225,13 @@ def negate(x: Operand) -> Array:
 
 @op
 def abs(x: Operand) -> Array:
-    """Returns the magnitude, which is real for a complex `x`.
+    """Returns the magnitude, which is real for a complex `x`. For a real one, the slope at 0 is 0.
 
     Example:
         >>> F.abs(jnp.array([1, -2])).tolist()
         [1, 2]
     """
-    return jnp.abs(x)
+    return _magnitude(x) if is_float(x.dtype) else jnp.abs(x)
 
 
 @op
@@ -304,6 +299,13 @@ def _quotient(lhs: Array, rhs: Array) -> Array:
     # XLA multiplies by the reciprocal of a broadcast divisor, and then 41 / 41 is not 1.
     # It cannot when the divisor seems to depend on the dividend.
     return lhs / jnp.where(jnp.isnan(lhs), lhs, rhs)
+
+
+# JAX's slope has the square of the divisor, which underflows: at 0 / 1e-20 it would be NaN.
+_divide = with_slopes(_quotient, lambda _, rhs: 1 / rhs, lambda lhs, rhs: -(lhs / rhs) / rhs)
+
+# JAX's slope at 0 is 1, which would push a weight off the minimum of an L1 penalty.
+_magnitude = with_slopes(jnp.abs, jnp.sign)
 
 
 def _truncated_quotient(lhs: Array, rhs: Array) -> Array:

@@ -7,11 +7,10 @@ from jax import Array, lax
 
 from maxjax.errors import DTypeError, ShapeError
 from maxjax.ops._define import Spec, op, op_with
-from maxjax.ops._dtypes import as_float, check_real, promote, widened
+from maxjax.ops._dtypes import as_float, check_real, widened
+from maxjax.ops._elementwise import aligned
 from maxjax.ops._roles import Operand
-from maxjax.ops._shapes import broadcast_shapes, check_min_rank, is_static, show
-
-__all__ = ["as_interleaved_complex", "complex", "complex_mul", "conj"]
+from maxjax.ops._shapes import check_min_rank, is_static, show
 
 
 @op
@@ -25,9 +24,7 @@ def complex(real: Operand, imag: Operand) -> Array:
         [(1+3j), (2+3j)]
     """
     check_real(real=real, imag=imag)
-    shape = broadcast_shapes(real=real.shape, imag=imag.shape)
-    parts = (widened(as_float(part)) for part in promote(real, imag))
-    return lax.complex(*(jnp.broadcast_to(part, shape) for part in parts))
+    return lax.complex(*(widened(as_float(part)) for part in aligned(real=real, imag=imag)))
 
 
 @op
@@ -76,8 +73,7 @@ def complex_mul(lhs: Operand, rhs: Operand) -> Array:
                 f"{name} must have shape [..., 2], got {show(x.shape)}.\n"
                 f"If real and imaginary parts alternate, pass F.as_interleaved_complex({name})."
             )
-    shape = broadcast_shapes(lhs=lhs.shape, rhs=rhs.shape)
-    lhs, rhs = (jnp.broadcast_to(x, shape) for x in promote(lhs, rhs))
+    lhs, rhs = aligned(lhs=lhs, rhs=rhs)
     if lhs.dtype == jnp.bool_:
         raise DTypeError("lhs and rhs must be numbers, got bool.\nCast them with F.cast.")
     (a, b), (c, d) = (jnp.unstack(widened(x), axis=-1) for x in (lhs, rhs))

@@ -3,7 +3,6 @@
 from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,10 +10,8 @@ from maxjax._types.layouts import ConvInputLayout, FilterLayout
 from maxjax.ops._conv_plan import Plan, check_operands, make_plan
 from maxjax.ops._convolve import convolve, convolve_transposed
 from maxjax.ops._define import Spec, op_with
-from maxjax.ops._dtypes import promote
+from maxjax.ops._dtypes import common_dtype, promote
 from maxjax.ops._roles import Ints, Operand
-
-__all__ = ["conv2d", "conv2d_transpose", "conv3d"]
 
 
 def _convolved(
@@ -150,8 +147,8 @@ def conv2d_transpose(
 
 def _result_type(plan: Plan, x: Spec, filter: Spec, bias: Spec | None) -> Spec:
     check_operands(plan, x, filter, bias)
-    scalars = [jax.ShapeDtypeStruct((), a.dtype) for a in (x, filter, bias) if a is not None]
-    return Spec(plan.result_shape(x, filter), jax.eval_shape(promote, *scalars)[0].dtype)
+    dtype = common_dtype(x, filter, *([] if bias is None else [bias]))
+    return Spec(plan.result_shape(x, filter), dtype)
 
 
 def _apply(plan: Plan, x: Array, filter: Array, bias: Array | None) -> Array:

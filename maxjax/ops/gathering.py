@@ -13,8 +13,15 @@ from maxjax.ops._define import composite, op, op_with, settle_size
 from maxjax.ops._dtypes import index_dtype
 from maxjax.ops._faults import require
 from maxjax.ops._roles import Indices, Operand, Size
-from maxjax.ops._shapes import broadcast_shapes, check_axis, check_min_rank, check_rank, show
-from maxjax.ops._sizes import check_not_negative, rebind_advice, with_size
+from maxjax.ops._shapes import (
+    broadcast_shapes,
+    check_axis,
+    check_min_rank,
+    check_rank,
+    rebind_advice,
+    show,
+)
+from maxjax.ops._sizes import check_not_negative
 
 
 @op
@@ -81,7 +88,8 @@ def take_along_axis(x: Operand, indices: Indices, axis: int = -1) -> Array:
     """
     axis = check_axis(axis, x.ndim)
     check_rank(x.ndim, indices=indices)
-    broadcast_shapes(x=with_size(x.shape, axis, 1), indices=indices.shape)
+    own, given = (a.shape[:axis] + a.shape[axis + 1 :] for a in (x, indices))
+    broadcast_shapes(**{"the other axes of x": own, "of indices": given})
     return jnp.take_along_axis(x, positions(indices, x.shape, axis), axis, mode="fill")
 
 

@@ -5,31 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from maxjax._types.dim import Dim
-from maxjax.errors import ArgumentError, ShapeError, UsageError
+from maxjax.errors import ShapeError, UsageError
 from maxjax.ops._define import Spec, composite, op, op_with
 from maxjax.ops._dtypes import promote
+from maxjax.ops._numbers import on_host
 from maxjax.ops._roles import Operand, Operands, Sizes
 from maxjax.ops._shapes import check_axis, is_static, show
-from maxjax.ops._sizes import check_not_negative, may_equal, rebind_advice, with_size
-
-
-def _check_alike(argument: str, parts: Sequence[Array], free_axis: int | None = None) -> None:
-    first = parts[0].shape
-    for index, part in enumerate(parts):
-        pairs = enumerate(zip(first, part.shape, strict=False))
-        unequal = [
-            size for axis, (a, b) in pairs if axis != free_axis and a != b for size in (a, b)
-        ]
-        if unequal or part.ndim != len(first):
-            apart = "" if free_axis is None else f" apart from axis {free_axis}"
-            raise ShapeError(
-                f"{argument} must have one shape{apart}, but item 0 is {show(first)} "
-                f"and item {index} is {show(part.shape)}.{rebind_advice(*unequal)}"
-            )
+from maxjax.ops._sizes import check_alike, check_at_least, check_not_negative, may_equal, with_size
 
 
 @op
@@ -40,10 +25,7 @@ def concat(original_vals: Operands, axis: int = 0) -> Array:
         >>> F.concat([jnp.array([1, 2]), jnp.array([3])]).tolist()
         [1, 2, 3]
     """
-    if not original_vals:
-        raise ArgumentError("original_vals must hold at least one tensor.")
-    axis = check_axis(axis, original_vals[0].ndim)
-    _check_alike("original_vals", original_vals, axis)
+    check_alike("original_vals", original_vals, axis)
     return jnp.concatenate(promote(*original_vals), axis)
 
 
@@ -55,11 +37,8 @@ def stack(values: Operands, axis: int = 0) -> Array:
         >>> F.stack([jnp.array([1, 2]), jnp.array([3, 4])], axis=1).tolist()
         [[1, 3], [2, 4]]
     """
-    if not values:
-        raise ArgumentError("values must hold at least one tensor.")
-    axis = check_axis(axis, values[0].ndim + 1)
-    _check_alike("values", values)
-    return jnp.stack(promote(*values), axis)
+    check_alike("values", values)
+    return jnp.stack(promote(*values), check_axis(axis, values[0].ndim + 1))
 
 
 @composite
@@ -74,7 +53,8 @@ def split(x: Operand, split_size_or_sections: Any, axis: int = 0) -> list[Array]
         >>> [part.tolist() for part in F.split(jnp.arange(5), 2)]
         [[0, 1], [2, 3], [4]]
     """
-    if isinstance(split_size_or_sections, int | np.integer | Dim):
+    split_size_or_sections = on_host(split_size_or_sections)
+    if isinstance(split_size_or_sections, int | Dim):
         return _split_by_size(x, int(split_size_or_sections), axis)
     return _split(x, split_size_or_sections, axis)
 
@@ -95,8 +75,7 @@ def _split_by_size(x: Operand, split_size_or_sections: int, axis: int) -> list[A
             f"axis {axis} is not static, so the number of parts is unknown.\n"
             "List the sizes of the parts, or use F.chunk."
         )
-    if size <= 0:
-        raise ArgumentError(f"split_size_or_sections must be positive, got {size}.")
+    check_at_least(1, split_size_or_sections=size)
     return _cut(x, [min(size, total - start) for start in range(0, total, size)], axis)
 
 
@@ -119,8 +98,7 @@ def _split(x: Operand, split_size_or_sections: Sizes, axis: int) -> list[Array]:
 
 
 def _chunk_rule(x: Any, chunks: int, axis: int = 0) -> list[Spec]:
-    if chunks <= 0:
-        raise ArgumentError(f"chunks must be positive, got {chunks}.")
+    check_at_least(1, chunks=chunks)
     axis = check_axis(axis, x.ndim or 1)
     if x.ndim == 0:
         if chunks > 1:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from maxjax._types.dim import Dim
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._define import Spec, op, op_with
-from maxjax.ops._dtypes import promote, widened
+from maxjax.ops._dtypes import common_dtype, promote, widened
 from maxjax.ops._reducing import countable
 from maxjax.ops._roles import Operand
 from maxjax.ops._shapes import check_min_rank, is_static, show
@@ -112,7 +112,7 @@ def _set_diagonal_rule(x: Any, diagonal: Any) -> Spec:
     compared = len(needed) if rows == columns or is_static(needed[-1]) else -1
     if diagonal.ndim != len(needed) or tuple(diagonal.shape[:compared]) != needed[:compared]:
         raise ShapeError(f"diagonal must have shape {show(needed)}, got {show(diagonal.shape)}.")
-    return Spec(x.shape, jnp.result_type(x.dtype, diagonal.dtype))
+    return Spec(x.shape, common_dtype(x, diagonal))
 
 
 @op_with(rule=_set_diagonal_rule)

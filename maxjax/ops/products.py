@@ -9,9 +9,17 @@ from jax import Array
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._define import op
 from maxjax.ops._dtypes import precision, promote, widened
+from maxjax.ops._elementwise import aligned
 from maxjax.ops._reducing import countable
 from maxjax.ops._roles import Ints, Operand
-from maxjax.ops._shapes import broadcast_shapes, check_axes, check_min_rank, is_static, show
+from maxjax.ops._shapes import (
+    broadcast_shapes,
+    check_axes,
+    check_min_rank,
+    is_static,
+    rebind_advice,
+    show,
+)
 
 
 @op
@@ -70,11 +78,9 @@ def _paired_axes(axes: Any, lhs_rank: int, rhs_rank: int) -> tuple[Sequence[int]
 def _check_contraction(lhs: Array, lhs_axis: int, rhs: Array, rhs_axis: int) -> None:
     left, right = lhs.shape[lhs_axis], rhs.shape[rhs_axis]
     if left != right:
-        named = not (is_static(left) and is_static(right))
         raise ShapeError(
             f"axis {lhs_axis} of lhs and axis {rhs_axis} of rhs must have one size, "
-            f"got {left} and {right}."
-            + ("\nIf they are always equal, say so with F.rebind." if named else "")
+            f"got {left} and {right}.{rebind_advice(left, right)}"
         )
 
 
@@ -108,6 +114,5 @@ def cross(lhs: Operand, rhs: Operand) -> Array:
     for name, x in (("lhs", lhs), ("rhs", rhs)):
         if x.shape[-1:] != (3,):
             raise ShapeError(f"the last axis of {name} must have size 3, got {show(x.shape)}.")
-    shape = broadcast_shapes(lhs=lhs.shape, rhs=rhs.shape)
-    lhs, rhs = (jnp.broadcast_to(countable(x), shape) for x in promote(lhs, rhs))
+    lhs, rhs = map(countable, aligned(lhs=lhs, rhs=rhs))
     return jnp.cross(widened(lhs), widened(rhs)).astype(lhs.dtype)

@@ -8,9 +8,11 @@ import numpy as np
 from jax import Array, lax
 
 from maxjax.errors import ArgumentError, ShapeError
+from maxjax.ops._choices import check_choice
 from maxjax.ops._define import Spec, composite, op, op_with, settle_size
 from maxjax.ops._dtypes import check_integer, check_real, index_dtype, is_complex
 from maxjax.ops._faults import require
+from maxjax.ops._numbers import on_host
 from maxjax.ops._roles import Exact, Operand, Size, Sizes
 from maxjax.ops._shapes import as_size, at_most, check_axis, is_tensor, shape_of, show
 from maxjax.ops._sizes import check_not_negative, may_equal, with_size
@@ -48,6 +50,8 @@ def repeat_interleave(
         [7, 7, 9]
     """
     shape, index = _repeated_axis(shape_of(x), axis)
+    if not isinstance(repeats, np.ndarray):
+        repeats = on_host(repeats)
     if isinstance(repeats, list | tuple | range):
         repeats = np.array([as_size(count) for count in repeats] or np.empty(0, int))
     if isinstance(repeats, np.ndarray):
@@ -148,8 +152,7 @@ def _repeat_each(x: Operand, repeats: Exact, axis: int | None, out_dim: Size) ->
 
 
 def _pad_rule(input: Any, paddings: tuple[Any, ...], mode: str, value: Any) -> Spec:
-    if mode not in ("constant", "reflect", "edge"):
-        raise ArgumentError(f'mode must be "constant", "reflect" or "edge", got {mode!r}.')
+    check_choice("mode", mode, ("constant", "reflect", "edge"))
     if len(paddings) != 2 * input.ndim:
         raise ShapeError(
             f"paddings must hold {2 * input.ndim} widths, got {show(paddings)}.\n"

@@ -8,18 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from maxjax.errors import DTypeError, ShapeError
 from maxjax.ops import _combining as combine
 from maxjax.ops._coordinates import own_positions, positions, vector_positions
 from maxjax.ops._define import Spec, composite, op, op_with
-from maxjax.ops._dtypes import check_integer, index_dtype, promote
+from maxjax.ops._dtypes import check_integer, common_dtype, index_dtype, promote
 from maxjax.ops._faults import require
 from maxjax.ops._roles import Indices, Mask, Operand, Size
-from maxjax.ops._shapes import as_size, at_most, check_axis, check_rank, show
-from maxjax.ops._sizes import check_broadcasts_to, rebind_advice, with_size
+from maxjax.ops._shapes import as_size, at_most, check_axis, check_rank, rebind_advice, show
+from maxjax.ops._sizes import check_broadcasts_to, with_size
 
 Combine = Callable[[Array, tuple[Any, ...], Array], Array]
 
@@ -43,8 +42,7 @@ def _scatter_rule(input: Any, updates: Any, indices: Any, axis: int) -> Spec:
                 f"indices may be larger than input only along axis {axis}, "
                 f"but axis {other} has size {size} against {limit}."
             )
-    empties: list[Any] = [np.empty(0, x.dtype) for x in (input, updates)]
-    return Spec(input.shape, promote(*empties)[0].dtype)
+    return Spec(input.shape, common_dtype(input, updates))
 
 
 def _scatter(how: Combine, input: Array, updates: Array, indices: Array, axis: int) -> Array:

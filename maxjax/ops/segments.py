@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxjax.errors import ArgumentError, ShapeError
+from maxjax.errors import ShapeError
 from maxjax.ops._define import composite, op, settle_size
 from maxjax.ops._dtypes import (
     as_float,
@@ -22,7 +22,8 @@ from maxjax.ops._faults import require
 from maxjax.ops._reducing import countable, divide, integer_mean
 from maxjax.ops._roles import Exact, Indices, Operand, Size
 from maxjax.ops._segmenting import Segments
-from maxjax.ops._shapes import at_most, check_rank, show
+from maxjax.ops._shapes import check_rank, show
+from maxjax.ops._sizes import check_not_negative
 
 
 @composite
@@ -221,9 +222,7 @@ def bincount(
 @op
 def _count_bins(x: Indices, minlength: int, maxlength: int | None) -> Array:
     check_integer(x=x)
-    for name, limit in (("minlength", minlength), ("maxlength", maxlength)):
-        if limit is not None and limit < 0:
-            raise ArgumentError(f"{name} must be 0 or more, got {limit}.")
+    check_not_negative(minlength=minlength, maxlength=maxlength or 0)
     return jnp.clip(_past_largest(x), minlength, maxlength)
 
 
@@ -234,8 +233,7 @@ def _bincount(x: Indices, weights: Exact | None, length: Size) -> Array:
         raise ShapeError(
             f"weights must have the shape of x, {show(x.shape)}, got {show(weights.shape)}."
         )
-    if not at_most(0, length):
-        raise ShapeError(f"length must be 0 or more, got {length}.")
+    check_not_negative(length=length)
     require(x >= 0, "x holds {}, but only values of 0 or more have a bin.", x)
     weights = jnp.ones(x.shape, index_dtype()) if weights is None else countable(weights)
     return Segments(weights, x, length).sum(widened(weights)).astype(weights.dtype)

@@ -15,6 +15,7 @@ from maxjax.errors import ArgumentError, ShapeError, UsageError
 from maxjax.ops._define import Spec, composite, op, op_with, settle_size
 from maxjax.ops._dtypes import check_integer
 from maxjax.ops._faults import require
+from maxjax.ops._numbers import on_host
 from maxjax.ops._roles import Exact, Operand, Sizes
 from maxjax.ops._shapes import as_size, check_axes, check_axis, is_tensor, shape_of, show
 from maxjax.ops._sizes import check_broadcasts_to, check_not_negative, may_equal
@@ -140,7 +141,9 @@ def broadcast_to(x: Operand, shape: Any, out_dims: Sizes | None = None) -> Array
         >>> F.broadcast_to(jnp.array([1, 2]), [2, 2]).tolist()
         [[1, 2], [1, 2]]
     """
-    if not is_tensor(shape) or (out_dims is None and isinstance(shape, np.ndarray)):
+    if out_dims is None:
+        shape = on_host(shape)
+    if not is_tensor(shape):
         return _broadcast_to(x, shape)
     if out_dims is None:
         raise ArgumentError(

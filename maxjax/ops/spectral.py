@@ -14,9 +14,7 @@ from maxjax.ops._define import Spec, op, op_with
 from maxjax.ops._dtypes import as_float, is_complex, is_inexact, widened, widest
 from maxjax.ops._roles import DeviceLike, DTypeLike, Operand, Size
 from maxjax.ops._shapes import at_most, check_min_rank, show
-from maxjax.ops._sliding import check_at_least
-
-__all__ = ["Normalization", "hann_window", "irfft"]
+from maxjax.ops._sizes import check_at_least, check_not_negative
 
 
 class Normalization(enum.Enum):
@@ -110,7 +108,7 @@ def hann_window(
         >>> F.hann_window(3, periodic=False).tolist()
         [0.0, 1.0, 0.0]
     """
-    check_at_least(0, window_length=window_length)
+    check_not_negative(window_length=window_length)
     if not is_inexact(dtype):
         raise DTypeError(f"dtype must be a float type, got {dtype}.")
     index = jnp.arange(window_length)

@@ -1,12 +1,12 @@
 """Circular and hyperbolic functions. Angles are in radians, and integers give float32."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax.ops._define import op
 from maxjax.ops._elementwise import float_valued, real_valued
 from maxjax.ops._roles import Operand
+from maxjax.ops._slopes import with_slopes
 
 
 @op
@@ -83,7 +83,7 @@ def atan2(y: Operand, x: Operand) -> Array:
         >>> F.atan2(jnp.array([0.0, 1.0]), -1.0).tolist()
         [3.1415..., 2.3561...]
     """
-    return real_valued(jnp.atan2, y=y, x=x)
+    return real_valued(_atan2, y=y, x=x)
 
 
 @op
@@ -153,5 +153,15 @@ def atanh(x: Operand) -> Array:
 
 
 # JAX 0.10's slope, rsqrt(x² - 1), has the wrong sign in the left half of the complex plane.
-_acosh = jax.custom_jvp(lax.acosh)
-_acosh.defjvps(lambda tangent, _, x: tangent / (jnp.sqrt(x - 1) * jnp.sqrt(x + 1)))
+_acosh = with_slopes(lax.acosh, lambda x: 1 / (jnp.sqrt(x - 1) * jnp.sqrt(x + 1)))
+
+
+def _over_squared_radius(leg: Array, other: Array) -> Array:
+    # Squaring underflows long before the slope overflows, and XLA turns a / r / r into a / r².
+    inverse = 1 / jnp.hypot(leg, other)
+    return leg * inverse * inverse
+
+
+_atan2 = with_slopes(
+    jnp.atan2, lambda y, x: _over_squared_radius(x, y), lambda y, x: -_over_squared_radius(y, x)
+)

@@ -9,18 +9,15 @@ from maxjax.ops._define import Spec, op, op_with
 from maxjax.ops._dtypes import widened
 from maxjax.ops._roles import Ints, Operand, Size, Sizes
 from maxjax.ops._shapes import at_most, check_axis, check_min_rank, check_rank, is_static, show
-from maxjax.ops._sizes import may_equal
+from maxjax.ops._sizes import check_at_least, may_equal
 from maxjax.ops._sliding import (
     Window,
     add_windows,
-    check_at_least,
     evenly_padded_windows,
     overhang,
     per_axis,
     take_windows,
 )
-
-__all__ = ["fold", "overlap_add", "sliding_window"]
 
 
 def _slid(x: Any, size: Any, step: int, axis: int) -> Spec:

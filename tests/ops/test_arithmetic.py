@@ -68,7 +68,7 @@ def test_bools_count_as_0_and_1_and_stay_bool():
         (F.mod, [np.ones(2, "complex64")] * 2, DTypeError, "lhs must be real"),
         (F.clamp, [np.ones(2), np.ones(1), np.ones(3)], ShapeError, r"upper_bound \[3\]"),
         (F.pow, [np.ones(2), np.ones(3)], ShapeError, r"pow: lhs \[2\] and rhs \[3\]"),
-        (lambda *x: F.add_n(x), [np.ones(2), np.ones(1)], ShapeError, r"inputs\[1\] is \[1\]"),
+        (lambda *x: F.add_n(x), [np.ones(2), np.ones(1)], ShapeError, r"item 1 is \[1\]"),
         (lambda _: F.add_n([]), [np.ones(2)], ArgumentError, "at least one"),
     ],
 )

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from maxjax import functional as F
-from maxjax.errors import ArgumentError, ShapeError, UsageError
+from maxjax.errors import ShapeError, UsageError
 from maxjax.graph import DeviceRef, Dim, Graph, TensorType
 from tests.support import assert_matches, assert_named_dims, assert_refuses
 
@@ -74,9 +74,9 @@ def test_one_chunk_of_a_scalar_is_the_scalar():
 @pytest.mark.parametrize(
     ("call", "error", "match"),
     [
-        (lambda x: F.split(x, 0), ArgumentError, "positive"),
+        (lambda x: F.split(x, 0), ShapeError, "at least 1"),
         (lambda x: F.split(x, [1, 3], 1), ShapeError, "adds up to 4"),
-        (lambda x: F.chunk(x, 0), ArgumentError, "positive"),
+        (lambda x: F.chunk(x, 0), ShapeError, "at least 1"),
         (lambda x: F.stack([x, x, x.T]), ShapeError, r"item 2 is \[3, 2\]"),
     ],
 )

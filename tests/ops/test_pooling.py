@@ -137,7 +137,7 @@ def test_a_named_kernel_pools_the_whole_image():
         ([(2, 0)], "kernel_size must be at least 1"),
         ([(2, 2, 2)], r"kernel_size must be an int or \(height, width\)"),
         ([2, 0], "stride must be at least 1"),
-        ([2, 1, 1, -1], "padding must be at least 0"),
+        ([2, 1, 1, -1], "padding must not be negative"),
     ],
 )
 def test_says_what_is_wrong(arguments, message):

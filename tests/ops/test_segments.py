@@ -104,7 +104,7 @@ def test_bincount_refuses_a_negative_value_but_drops_it_under_jit():
 
 def test_bincount_refuses_negative_limits():
     for keyword in ("minlength", "maxlength", "length"):
-        with pytest.raises(ArgumentError, match=f": {keyword} must be 0 or more"):
+        with pytest.raises(ArgumentError, match=f": {keyword} must not be negative"):
             F.bincount(jnp.array([1]), **{keyword: -1})
 
 
