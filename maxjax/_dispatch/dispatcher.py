@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from maxjax._dispatch import eager, mode
+from maxjax._dispatch import eager, mode, shortcuts
 from maxjax._dispatch.body import at_the_call
 from maxjax._dispatch.nodes import SizeOperand
 from maxjax._dispatch.operands import convert_operands
@@ -21,8 +20,6 @@ from maxjax.ops._define import Op
 from maxjax.ops._moving import transfer
 from maxjax.ops._shapes import as_size, is_tensor
 
-_NOT_JAX = frozenset([int, float, np.ndarray])  # asking `isinstance` of jax.Array is slow
-
 
 class Dispatcher:
     def __init__(self, tensor_class: type[Handle]) -> None:
@@ -30,22 +27,49 @@ class Dispatcher:
 
     def call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return self._call(op, args, kwargs)
+            signature = signature_of(op.function)
+            statics, operands = signature.split(args, kwargs)
+            current, trace = mode.current.get(), mode.current_trace()
+            if current is not None and current.trace != trace:
+                current = None
+            key = None
+            if trace is None and (current is None or current.recorder is None):
+                parts = [op, statics, current]
+                if values := shortcuts.describe(operands, parts):
+                    shortcut = shortcuts.find(key := tuple(parts))
+                    if shortcut is not None and shortcuts.convert_scalars(shortcut, values):
+                        return self._repeat(shortcut, op, values)
+            return self._route(op, signature, statics, operands, current, trace, key)
         except MaxjaxError as error:
             error._op = error._op or op.name
             raise at_the_call(error)  # noqa: B904
 
-    def _call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        signature = signature_of(op.function)
-        statics, operands = signature.split(args, kwargs)
-        current, trace = mode.current.get(), mode.current_trace()
-        if current is not None and current.trace != trace:
-            current = None
+    def _repeat(self, shortcut: shortcuts.Shortcut, op: Op, values: list[Any]) -> Any:
+        if shortcut.wide:
+            with jax.enable_x64(True):
+                result, report = shortcut.executable(*values)
+        else:
+            result, report = shortcut.executable(*values)
+        if report is not None:
+            report.raise_if_failed()
+        return self._wrap(result, op, None) if shortcut.gives_tensors else result
+
+    def _route(
+        self,
+        op: Op,
+        signature: Signature,
+        statics: tuple[Any, ...],
+        given: list[Any],
+        current: mode.Mode | None,
+        trace: Any,
+        key: tuple[Any, ...] | None,
+    ) -> Any:
+        operands = given
         handles = arrays = 0
         for x in operands:
             if isinstance(x, Handle):
                 handles += 1
-            elif type(x) not in _NOT_JAX and isinstance(x, jax.Array):
+            elif isinstance(x, jax.Array):
                 arrays += 1
         gives_tensors = current is not None or not (arrays or (trace is not None and not handles))
         has_others = handles + arrays < len(operands)
@@ -65,12 +89,14 @@ class Dispatcher:
         device = None
         if trace is None and not _are_together(signature, statics, values, handles + arrays):
             device = self._bring_together(op, signature, statics, operands)
-            values = _values(operands)
+            values, key = _values(operands), None
         if op.updates:
             result = _update(op, statics, operands, values, trace)
         else:
             wide = gives_tensors and trace is None and (current is None or current.wide)
             result, report = eager.run(op, statics, values, device, wide)
+            if key is not None and not op.spans_devices:
+                shortcuts.remember(key, op, statics, given, values, wide, gives_tensors)
             if report is not None:
                 report.raise_if_failed()
         if op.spans_devices:

@@ -63,6 +63,18 @@ def _executable(
     return _Executable(jax.jit(program, **options), integers)
 
 
+def executable_for(
+    op: Op,
+    statics: tuple[Any, ...],
+    operands: Sequence[Any],
+    device: DeviceRef | None,
+    wide: bool,
+    donate: bool,
+) -> _Executable:
+    types = tuple([(x.shape, x.dtype) for x in operands])
+    return _executable(op, statics, types, device, wide, donate)
+
+
 def run(
     op: Op,
     statics: tuple[Any, ...],
@@ -80,8 +92,7 @@ def run(
     """
     if op.spans_devices:
         return _run_uncompiled(op, statics, operands, wide), None
-    types = tuple([(x.shape, x.dtype) for x in operands])
-    executable = _executable(op, statics, types, device, wide, donate)
+    executable = executable_for(op, statics, operands, device, wide, donate)
     if wide:
         with jax.enable_x64(True):
             return executable.run(*operands)

@@ -69,9 +69,10 @@ def in_graph_context() -> bool:
 
 def giving_tensors(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls a function whose ops give Tensors, even from JAX arrays."""
-    if active() is not None:
+    mode, trace = current.get(), current_trace()
+    if mode is not None and mode.trace == trace:
         return function(*args, **kwargs)
-    token = current.set(tensors())
+    token = current.set(_TENSORS if trace is None else Mode(trace))
     try:
         return function(*args, **kwargs)
     finally:

@@ -22,7 +22,7 @@ from maxjax.ops._shapes import as_size
 _SCALARS = (bool, int, float, complex)
 
 # The scalars that each dtype takes without overflow, which nearly all are.
-_SAFE: dict[np.dtype, tuple[Any, Any]] = {
+SAFE_SCALARS: dict[np.dtype, tuple[Any, Any]] = {
     **{d.dtype: (np.iinfo(d.dtype).min, np.iinfo(d.dtype).max) for d in DType if d.is_integral()},
     **{DType[name].dtype: (-6e4, 6e4) for name in ("float16", "bfloat16", "float32", "float64")},
 }
@@ -110,7 +110,7 @@ def _scalar_beside(x: Any, target: np.dtype | None, name: str, widens: bool) -> 
         real = resolve_dtype().dtype if target is None else target
         real = real if _kind(real) == 2 else np.dtype(np.float32)
         target = real if kind == 2 else np.dtype("c16" if real == np.float64 else "c8")
-    low, high = _SAFE.get(target, (1, 0))
+    low, high = SAFE_SCALARS.get(target, (1, 0))
     if kind < 3 and low <= x <= high:
         return np.array(x, target)
     return _given_dtype(x if _kind(target) < 2 or kind > 1 else float(x), target, name, widens)

@@ -14,6 +14,7 @@ import torch
 from maxjax import Dim, DType, Graph, MaxjaxError, Tensor
 from maxjax import functional as F
 from maxjax.driver import CPU
+from maxjax.tensor import default_dtype
 from tests.support import (
     assert_matches,
     assert_refuses,
@@ -121,6 +122,22 @@ def test_new_scalars_and_positions_compile_nothing():
     with counting_compiles() as compiles:
         F.softmax(Tensor(np.zeros([7, 13], np.float32)))
     assert len(compiles) == 1
+
+
+def test_a_repeated_call_still_looks_at_what_may_differ():
+    small, mask = Tensor(np.uint8([1])), Tensor(np.bool_([True]))
+    for _ in range(2):
+        assert_same(small + 2, np.uint8([3]))
+        assert_same(small + np.int64([2]), np.uint8([3]))
+        assert_same(F.where(mask, 1.0, 0.0), np.float32([1]))
+        assert_same(F.add(jnp.int32(1), Tensor(np.int64(1))), np.int32(2))
+    for too_large in (300, np.int64([300])):
+        with pytest.raises(ValueError, match="does not fit"):
+            small + too_large
+    with pytest.raises(ValueError, match="does not fit"):
+        F.add(jnp.int32(1), Tensor(np.int64(2**40)))
+    with default_dtype(DType.float16):
+        assert_same(F.where(mask, 1.0, 0.0), np.float16([1]))
 
 
 def test_nothing_moves_between_devices_by_itself():
