@@ -43,18 +43,20 @@ def _call(op: Op, statics: tuple[Any, ...], arrays: list[Any]) -> Any:
         return signature.call(op.function, statics, arrays)
     except Exception as error:
         # On a mesh with explicit axes, JAX refuses an op whose result has no obvious sharding.
-        if isinstance(error, MaxjaxError) or not any(map(_is_split, jax.tree.leaves(arrays))):
+        split = [s for s in map(_sharding, jax.tree.leaves(arrays)) if any(s.spec)]
+        if isinstance(error, MaxjaxError) or not split:
             raise
-    return signature.call(op.function, statics, jax.tree.map(_replicated, arrays))
+    with jax.sharding.use_abstract_mesh(split[0].mesh):
+        whole = jax.sharding.reshard(arrays, split[0].update(spec=jax.P()))
+        result = signature.call(op.function, statics, whole)
+        for position, destination in enumerate(arrays[: op.updates]):
+            shardings = jax.tree.map(_sharding, destination)
+            result[position] = jax.sharding.reshard(result[position], shardings)
+    return result
 
 
-def _is_split(x: Any) -> bool:
-    return any(jax.typeof(x).sharding.spec)
-
-
-def _replicated(x: Any) -> Any:
-    whole = jax.typeof(x).sharding.update(spec=jax.P())
-    return jax.sharding.reshard(x, whole) if _is_split(x) else x
+def _sharding(x: Any) -> Any:
+    return jax.typeof(x).sharding
 
 
 def _as_array(x: Any) -> Any:

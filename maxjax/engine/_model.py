@@ -81,6 +81,8 @@ class Model:
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Buffer]:
         """As `execute`, and also takes inputs by their names: `input0`, `input1` and so on."""
+        if not kwargs:
+            return self.execute(*args)
         names = [f"input{i}" for i in range(len(args), len(args) + len(kwargs))]
         if set(names) != set(kwargs):
             raise UsageError(
@@ -98,7 +100,8 @@ class Model:
                 "a compiled model cannot run under jax.jit and the like.\n"
                 "Apply the transform to the function or Module that it was built from."
             )
-        _inputs.check_destinations(arguments, self._written)
+        if self._written:
+            _inputs.check_destinations(arguments, self._written)
         values = plan.constants.copy()
         values[:count] = given = list(
             map(_inputs.input_value, arguments, plan.input_types, range(count))

@@ -4,6 +4,7 @@ A stage reads and writes `values`, a list with a slot for each value that leaves
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -29,6 +30,11 @@ class Stage(Protocol):
     def run(self, values: list[Any], sizes: dict[str, int]) -> Report | None: ...
 
 
+def _picker(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:
+    """With hundreds of weights, picking them one by one would show in the time of a call."""
+    return operator.itemgetter(*slots) if len(slots) > 1 else lambda xs: [xs[i] for i in slots]
+
+
 class Program:
     """The nodes that one device runs without a break, compiled once for each size."""
 
@@ -48,6 +54,7 @@ class Program:
         self.names = names_in(dims_in(block))
         self.on_compile: Callable[[int, dict[str, int]], None] = lambda count, sizes: None
         self._sharding = jax.sharding.make_single_device_sharding(jax_device(device))
+        self._arguments = _picker(inputs)
         self._compiled = functools.lru_cache(maxsize=CACHED_SIZES)(self._compile)
 
     def function(self, sizes: dict[str, Any]) -> Callable[..., tuple[list[Any], Report | None]]:
@@ -73,7 +80,7 @@ class Program:
 
     def run(self, values: list[Any], sizes: dict[str, int]) -> Report | None:
         compiled = self._compiled(*[sizes[name] for name in self.names])
-        results, report = compiled(*map(values.__getitem__, self.inputs))
+        results, report = compiled(*self._arguments(values))
         for slot, result in zip(self.outputs, results, strict=True):
             values[slot] = result
         return report

@@ -1,5 +1,6 @@
 """Special functions of real numbers. Integers give float32, and a point outside the domain NaN."""
 
+import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax.ops import _incomplete, _zeta
@@ -16,7 +17,8 @@ def erf(x: Operand) -> Array:
         >>> F.erf(jnp.array([0.0, 1.0])).tolist()
         [0.0, 0.8427...]
     """
-    return real_valued(lax.erf, x=x)
+    # XLA does not carry a sharding through its erf, but does through the select.
+    return real_valued(lambda x: jnp.where(jnp.isnan(x), x, lax.erf(x)), x=x)
 
 
 @op
