@@ -11,8 +11,10 @@ from jax import Array, lax
 
 from maxjax.ops._dtypes import is_inexact, precision, widened
 from maxjax.ops._sliding import Window, pad_axis, take_windows
+from maxjax.ops._tuned import depthwise, transposed_conv
 
 
+@depthwise.by_taps
 def convolve(
     x: Array,
     filter: Array,
@@ -38,6 +40,7 @@ def convolve(
     )
 
 
+@transposed_conv.by_phases
 def convolve_transposed(x: Array, filter: Array, windows: Sequence[Window]) -> Array:
     """Spreads each pixel of `x` over a window, from F channels to C.
 
@@ -47,7 +50,7 @@ def convolve_transposed(x: Array, filter: Array, windows: Sequence[Window]) -> A
         Window(w.size, 1, w.dilation, w.span - 1 - w.before, w.span - 1 - w.after) for w in windows
     ]
     mirrored = lax.rev(filter, range(len(windows))).swapaxes(-1, -2)
-    return convolve(x, mirrored, full, spacing=[window.stride for window in windows])
+    return convolve(x, mirrored, full, 1, [window.stride for window in windows])
 
 
 def _convolve_integers(

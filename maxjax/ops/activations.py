@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.errors import ArgumentError
+from maxjax.ops._choices import check_choice
 from maxjax.ops._define import op
 from maxjax.ops._dtypes import check_real
 from maxjax.ops._elementwise import aligned, float_valued, in_common_dtype, real_valued
 from maxjax.ops._roles import Operand
+from maxjax.ops._tuned.gelu import by_polynomial
 
 
 @op
@@ -126,8 +127,7 @@ def gelu(x: Operand, approximate: str = "none") -> Array:
         >>> F.gelu(jnp.array([0.0, 1.0, -10.0])).tolist()
         [0.0, 0.8413..., -7.619...e-23]
     """
-    if approximate not in _GELU_GATES:
-        raise ArgumentError(f"approximate must be 'none', 'tanh' or 'quick', got {approximate!r}.")
+    check_choice("approximate", approximate, _GELU_GATES)
     return real_valued(lambda x: x * _GELU_GATES[approximate](x), x=x)
 
 
@@ -163,6 +163,7 @@ def _elu(x: Array, alpha: Array) -> Array:
     return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x)))
 
 
+@by_polynomial
 def _normal_gate(x: Array) -> Array:
     # 1 + erf(x / √2) cancels to nothing in the negative tail.
     return 0.5 * lax.erfc(x * -math.sqrt(0.5))

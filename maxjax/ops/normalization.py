@@ -9,9 +9,10 @@ from jax import Array, lax
 
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._define import Spec, op, op_with
-from maxjax.ops._dtypes import as_float, check_real, is_float, promote, widened
+from maxjax.ops._dtypes import as_float, check_real, common_dtype, is_float, promote, widened
 from maxjax.ops._roles import Operand
 from maxjax.ops._shapes import check_axis, check_min_rank, is_static, show
+from maxjax.ops._tuned.layer_norm import by_statistics
 
 
 @op
@@ -106,7 +107,7 @@ def _group_norm_rule(input: Any, gamma: Any, beta: Any, num_groups: int, epsilon
             f"num_groups must be a positive divisor of the {channels} channels on axis 1, "
             f"got {num_groups}."
         )
-    dtype = jnp.result_type(input.dtype, gamma.dtype, beta.dtype)
+    dtype = common_dtype(input, gamma, beta)
     return Spec(input.shape, dtype if is_float(dtype) else jnp.dtype(jnp.float32))
 
 
@@ -153,6 +154,7 @@ def _divide_by_rms(x: Array, epsilon: float) -> Array:
     return x * lax.rsqrt(jnp.mean(jnp.square(x), -1, keepdims=True) + epsilon)
 
 
+@by_statistics
 def _standardize(x: Array, epsilon: float) -> Array:
     # Centre first: mean(x²) - mean(x)² cancels to noise when the mean is large.
     return _divide_by_rms(x - jnp.mean(x, -1, keepdims=True), epsilon)

@@ -5,11 +5,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.errors import ArgumentError, ShapeError
+from maxjax.errors import ShapeError
+from maxjax.ops._choices import check_choice
 from maxjax.ops._define import Spec, composite, op, op_with
 from maxjax.ops._dtypes import check_real, index_dtype, is_float, promote, widened
 from maxjax.ops._roles import Exact, Operand, Size
 from maxjax.ops._shapes import at_most, check_axis, check_rank, is_static, is_tensor
+from maxjax.ops._sizes import with_size
+from maxjax.ops._tuned.argsort import by_radix
+from maxjax.ops._tuned.top_k import by_blocks
 
 
 @op
@@ -23,8 +27,12 @@ def argsort(x: Operand, ascending: bool = True, *, axis: int = -1) -> Array:
         [1, 3, 0, 2]
     """
     check_real(x=x)
-    order = jnp.argsort(widened(x), check_axis(axis, x.ndim), descending=not ascending)
-    return order.astype(index_dtype())
+    return _order(x, check_axis(axis, x.ndim), ascending)
+
+
+@by_radix
+def _order(x: Array, axis: int, ascending: bool) -> Array:
+    return jnp.argsort(widened(x), axis, descending=not ascending).astype(index_dtype())
 
 
 def _selection_rule(input: Any, k: Any, axis: int = -1) -> list[Spec]:
@@ -33,7 +41,7 @@ def _selection_rule(input: Any, k: Any, axis: int = -1) -> list[Spec]:
     size = input.shape[axis]
     if not (at_most(0, k) and at_most(k, size)):
         raise ShapeError(f"k must be between 0 and {size}, the size of axis {axis}, got {k}.")
-    shape = (*input.shape[:axis], k, *input.shape[axis + 1 :])
+    shape = with_size(input.shape, axis, k)
     return [Spec(shape, input.dtype), Spec(shape, index_dtype())]
 
 
@@ -70,11 +78,14 @@ def bottom_k(input: Operand, k: Size, axis: int = -1) -> list[Array]:
 
 def _select(input: Array, k: Any, axis: int, *, largest: bool) -> list[Array]:
     _selection_rule(input, k, axis)
-    keys = _ranking_keys(lax.stop_gradient(input), largest)
-    _, indices = lax.top_k(jnp.moveaxis(keys, axis, -1), k)
-    indices = jnp.moveaxis(indices, -1, axis)
+    indices = jnp.moveaxis(_best(jnp.moveaxis(input, axis, -1), k, largest), -1, axis)
     values = jnp.take_along_axis(input, indices, axis, mode="promise_in_bounds")
     return [values, indices.astype(index_dtype())]
+
+
+@by_blocks
+def _best(x: Array, k: Any, largest: bool) -> Array:
+    return lax.top_k(_ranking_keys(lax.stop_gradient(x), largest), k)[1]
 
 
 def _ranking_keys(x: Array, largest: bool) -> Array:
@@ -119,8 +130,7 @@ def _search_list(boundaries: Exact, x: Exact, side: str) -> Array:
 def _search(boundaries: Array, x: Array, side: str) -> Array:
     check_real(boundaries=boundaries, x=x)
     check_rank(1, boundaries=boundaries)
-    if side not in ("left", "right"):
-        raise ArgumentError(f"side must be 'left' or 'right', got {side!r}.")
+    check_choice("side", side, ("left", "right"))
     boundaries, x = promote(widened(boundaries), widened(x))
     if is_static(boundaries.size):
         return jnp.searchsorted(boundaries, x, side).astype(index_dtype())

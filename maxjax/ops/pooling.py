@@ -16,8 +16,7 @@ from maxjax.ops._reducing import divide, integer_mean
 from maxjax.ops._roles import Ints, Operand, Sizes
 from maxjax.ops._shapes import check_rank
 from maxjax.ops._sliding import Window, evenly_padded_windows, overhang, pad_axis, take_windows
-
-__all__ = ["avg_pool2d", "max_pool2d"]
+from maxjax.ops._tuned.pooling import by_taps
 
 _Windows = tuple[Window, ...]
 
@@ -146,6 +145,7 @@ def _pixels_seen(window: Window, length: Any) -> Array:
     return ((positions >= 0) & (positions < length)).sum(axis=1)
 
 
+@by_taps
 def _reduce(x: Array, identity: Any, combine: Callable[..., Array], windows: _Windows) -> Array:
     sizes, strides, dilations, before, after = zip(Window(1), *windows, Window(1), strict=True)
     return lax.reduce_window(

@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax.errors import ShapeError
 from maxjax.ops._define import Spec, composite, op, op_with
-from maxjax.ops._dtypes import as_float, check_real, index_dtype, is_integer, widened
+from maxjax.ops._dtypes import as_float, check_real, index_dtype, is_float, is_integer, widened
 from maxjax.ops._reducing import Reduction, countable, integer_mean
 from maxjax.ops._roles import Axes, Operand, Sizes
-from maxjax.ops._shapes import as_size, at_most, is_static, show
+from maxjax.ops._shapes import as_size, is_static, show
+from maxjax.ops._sizes import check_not_negative
+from maxjax.ops._tuned.argmax import by_blocks
 from maxjax.ops.arithmetic import elementwise_max, elementwise_min
 
 
@@ -117,7 +120,13 @@ def _min(x: Operand, axis: Axes, keepdims: bool) -> Array:
 def _extreme(choose: Callable[..., Array], x: Array, reduction: Reduction) -> Array:
     check_real(x=x)
     reduction.check_not_empty()
-    return reduction.finish(choose(widened(x), reduction.axes), x.dtype)
+    wide = widened(x)
+    extremes = choose(wide, reduction.axes)
+    if is_float(x.dtype) and jax.__version_info__ < (0, 12):
+        # There a large reduction on a CPU passes over NaN. A sum of magnitudes is NaN only by it.
+        has_nan = jnp.isnan(jnp.abs(lax.stop_gradient(wide)).sum(reduction.axes))
+        extremes = jnp.where(has_nan, jnp.nan, extremes)
+    return reduction.finish(extremes, x.dtype)
 
 
 @op
@@ -161,7 +170,12 @@ def _index_of_extreme(locate: Callable[..., Array], x: Array, reduction: Reducti
     merged = adjacent.reshape(
         *adjacent.shape[:first], reduction.count, *adjacent.shape[first + len(axes) :]
     )
-    return locate(merged, first, index_dtype()).reshape(reduction.shape)
+    return _locate(merged, locate, first, index_dtype()).reshape(reduction.shape)
+
+
+@by_blocks
+def _locate(x: Array, locate: Callable[..., Array], axis: int, dtype: Any) -> Array:
+    return locate(x, axis, dtype)
 
 
 @op
@@ -205,9 +219,8 @@ def count_nonzero(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Arra
 def _sum_to_shape_rule(x: Any, shape: tuple[Any, ...]) -> Spec:
     if len(shape) > x.ndim:
         raise ShapeError(f"shape {show(shape)} has more axes than x, which has {x.ndim}.")
+    check_not_negative(shape=shape)
     for size, target in zip(x.shape[x.ndim - len(shape) :], shape, strict=True):
-        if not at_most(0, target):
-            raise ShapeError(f"shape {show(shape)} has a negative size.")
         left_over = as_size(size if target == 0 else size % target)
         if is_static(left_over) and left_over:
             raise ShapeError(

@@ -11,14 +11,15 @@ from maxjax.ops._dtypes import widened, widest
 from maxjax.ops._reducing import countable
 from maxjax.ops._roles import Operand
 from maxjax.ops._shapes import check_axis
+from maxjax.ops._tuned.cumsum import by_steps
 
 
 @op
 def cumsum(x: Operand, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Array:
     """Returns running totals along an axis, in the shape and dtype of `x`. Bools give int64.
 
-    float32 accumulates in float64. Where 64-bit types are off it is added up as a tree, whose
-    error grows only with the logarithm of the length.
+    float32 accumulates in float64. Where 64-bit types are off, its error grows no faster than
+    the logarithm of the length.
 
     Args:
         exclusive: Leave each element out of its own total.
@@ -52,11 +53,16 @@ def _scan(
 ) -> Array:
     axis = check_axis(axis, x.ndim)
     x = countable(x)
-    wide = x.astype(widest(np.float64)) if x.dtype == jnp.float32 else widened(x)
-    running = accumulate(wide, axis, reverse=reverse).astype(x.dtype)
+    running = _running(x, accumulate, axis, reverse)
     if not exclusive:
         return running
     # Shift by one: taking x back out would fail at infinities, and at zeros in a product.
     shift = [(0, 0, 0)] * x.ndim
     shift[axis] = (-1, 1, 0) if reverse else (1, -1, 0)
     return lax.pad(running, jnp.asarray(identity, x.dtype), shift)
+
+
+@by_steps
+def _running(x: Array, accumulate: Callable[..., Array], axis: int, reverse: bool) -> Array:
+    wide = x.astype(widest(np.float64)) if x.dtype == jnp.float32 else widened(x)
+    return accumulate(wide, axis, reverse=reverse).astype(x.dtype)

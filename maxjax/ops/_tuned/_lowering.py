@@ -1,0 +1,69 @@
+"""Chooses between an op's plain definition and a tuned lowering."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+from jax import Array, lax
+
+from maxjax.ops._shapes import is_static
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def lowering(
+    suits: Callable[..., bool], *, plain_derivative: bool = False
+) -> Callable[[Callable[..., Any]], Callable[[_F], _F]]:
+    """Turns a tuned function into a decorator for the plain one that it stands in for.
+
+    The two take the same positional arguments, arrays first, and so does `suits`. The tuned one
+    runs on a CPU, if the arrays have fixed sizes, are not sharded, and suit it. The platform is
+    settled only when the program is lowered, so a saved model holds both.
+
+    Args:
+        plain_derivative: Under differentiation, use the plain function instead.
+    """
+
+    def make_decorator(tuned: Callable[..., Any]) -> Callable[[_F], _F]:
+        def decorate(plain: _F) -> _F:
+            @functools.wraps(plain)
+            def choose(*arguments: Any) -> Any:
+                arrays = [x for x in arguments if isinstance(x, Array)]
+                statics = arguments[len(arrays) :]
+                if not (_are_ordinary(arrays, statics) and suits(*arguments)):
+                    return plain(*arguments)
+                fast, default = _bound(tuned, statics), _bound(plain, statics)
+                if plain_derivative:
+                    fast = jax.custom_jvp(fast)
+                    fast.defjvp(functools.partial(jax.jvp, default))
+                return lax.platform_dependent(*arrays, cpu=fast, default=default)
+
+            return cast(_F, choose)
+
+        return decorate
+
+    return make_decorator
+
+
+def _bound(function: Callable[..., Any], statics: tuple[Any, ...]) -> Any:
+    return lambda *arrays: function(*arrays, *statics)
+
+
+def _are_ordinary(arrays: list[Array], statics: tuple[Any, ...]) -> bool:
+    return (
+        all(is_static(x.size) and x.size > 0 for x in arrays)
+        and all(jax.typeof(x).sharding.mesh.empty for x in arrays)
+        and not any(map(jax.export.is_symbolic_dim, jax.tree.leaves(statics)))
+    )
+
+
+def batching_itself(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """Has `vmap` call a function that treats a new leading axis as a batch anyway.
+
+    Left to `vmap`, the slices in a loop become gathers, and XLA no longer makes one kernel of it.
+    The result cannot be differentiated in reverse.
+    """
+    batched = jax.custom_batching.custom_vmap(function)
+    batched.def_vmap(lambda size, is_batched, x: (batched(x), True))
+    return batched

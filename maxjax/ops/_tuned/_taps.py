@@ -1,0 +1,32 @@
+"""A sliding window as shifted slices, which XLA fuses into one vectorized loop."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax.ops._sliding import Window
+
+_MOST_TAPS = 49  # compile time grows with each
+
+
+def are_few(windows: Sequence[Window]) -> bool:
+    return math.prod(window.size for window in windows) <= _MOST_TAPS
+
+
+def taps(x: Array, windows: Sequence[Window], fill: Any) -> list[Array]:
+    """Returns, for each place in the window in row-major order, what all windows have there.
+
+    `x` is `[batch, *image, channels]`.
+    """
+    windows = [Window(1), *windows, Window(1)]
+    lengths = [(w.count(size) - 1) * w.stride + 1 for w, size in zip(windows, x.shape, strict=True)]
+    padded = lax.pad(x, jnp.asarray(fill, x.dtype), [(w.before, w.after, 0) for w in windows])
+    strides = [window.stride for window in windows]
+    return [
+        lax.slice(padded, start, [a + n for a, n in zip(start, lengths, strict=True)], strides)
+        for start in itertools.product(*(range(0, w.span, w.dilation) for w in windows))
+    ]

@@ -1,0 +1,22 @@
+"""Pooling over shifted images: XLA's `reduce_window` is not vectorized."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax import Array
+
+from maxjax.ops._sliding import Window
+from maxjax.ops._tuned._lowering import lowering
+from maxjax.ops._tuned._taps import are_few, taps
+
+
+def _suits(x: Array, identity: Any, combine: Any, windows: Sequence[Window]) -> bool:
+    return are_few(windows) and x.size >= 2**12
+
+
+@lowering(_suits)
+def by_taps(
+    x: Array, identity: Any, combine: Callable[..., Array], windows: Sequence[Window]
+) -> Array:
+    return functools.reduce(combine, taps(x, windows, identity))

@@ -1,0 +1,65 @@
+"""Transposed convolution without the zeros: XLA spreads `x` out and multiplies the gaps too.
+
+Pixels of the result that are a stride apart, a phase, meet the same few taps of the filter. So
+each phase is an ordinary convolution of `x` itself.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax.ops._dtypes import is_float, precision, widened
+from maxjax.ops._sliding import Window
+from maxjax.ops._tuned._lowering import lowering
+
+_MOST_PHASES = 16
+
+
+def _suits(x: Array, filter: Array, windows: Sequence[Window]) -> bool:
+    rows, columns = windows
+    return (
+        is_float(x.dtype)
+        and 1 < rows.stride * columns.stride <= _MOST_PHASES
+        and all(w.dilation == 1 and w.size >= w.stride for w in windows)
+        and all(0 <= w.before < w.size and w.after < w.size for w in windows)
+        and all(length >= w.size for w, length in zip(windows, x.shape[1:3], strict=True))
+    )
+
+
+@lowering(_suits)
+def by_phases(x: Array, filter: Array, windows: Sequence[Window]) -> Array:
+    batch, *image, _ = x.shape
+    height, width = (w.extent(n) - w.before - w.after for w, n in zip(windows, image, strict=True))
+    rows, columns = map(_phases, windows, image, (height, width))
+    phases = [
+        lax.conv_general_dilated(
+            widened(x),
+            widened(filter[row_taps, column_taps][::-1, ::-1]).swapaxes(2, 3),
+            window_strides=(1, 1),
+            padding=(row_padding, column_padding),
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            precision=precision(),
+        )
+        for (row_taps, row_padding), (column_taps, column_padding) in itertools.product(
+            rows, columns
+        )
+    ]
+    lines = [
+        jnp.stack(phases[i : i + len(columns)], 3) for i in range(0, len(phases), len(columns))
+    ]
+    woven = jnp.stack(lines, 2)
+    return woven.reshape(batch, woven.shape[1] * len(rows), -1, filter.shape[2])[:, :height, :width]
+
+
+def _phases(window: Window, length: int, result_length: int) -> list[tuple[slice, tuple[int, int]]]:
+    """Returns each phase's taps, and the padding that gives it its share of the result."""
+    count = -(-result_length // window.stride)
+    phases = []
+    for phase in range(window.stride):
+        shift, first = divmod(phase + window.before, window.stride)
+        taps = len(range(first, window.size, window.stride))
+        padding = taps - 1 - shift, count + shift - length
+        phases.append((slice(first, None, window.stride), padding))
+    return phases
