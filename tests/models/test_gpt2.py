@@ -1,9 +1,6 @@
 import json
 import re
 
-import _common
-import _generation
-import gpt2
 import numpy as np
 import pytest
 
@@ -18,6 +15,8 @@ from tests.models.tiny_gpt2 import (
     transformers,
 )
 from tests.support import assert_same, counting_compiles
+
+_common, _generation, gpt2 = map(pytest.importorskip, ["_common", "_generation", "gpt2"])
 
 
 @pytest.fixture(scope="module")
