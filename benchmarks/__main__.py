@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import report
 
 # Each is a module of this package, whose `run()` yields `Comparison`s.
-PARTS = ("ops", "overhead", "models", "startup")
+PARTS = ("ops", "overhead", "custom_call", "collectives", "models", "startup")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -28,6 +28,8 @@ def main(arguments: list[str] | None = None) -> None:
         for row in importlib.import_module(f"benchmarks.{part}").run():
             print(f"measured {row.name}", file=sys.stderr)
             rows.append(row)
+        if not rows:
+            continue
         sections.append(f"## {part}\n\n{report.table(rows)}")
         print(f"\n{sections[-1]}", flush=True)
         # After each part, so that a failure in a later one loses nothing.

@@ -1,6 +1,6 @@
 """The list form of the collectives, against a hand-written jitted `shard_map`, at 16 MB a rank.
 
-Run: JAX_NUM_CPU_DEVICES=4 python -m benchmarks.collectives
+Run: JAX_NUM_CPU_DEVICES=4 python -m benchmarks collectives
 """
 
 import functools
@@ -12,7 +12,6 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from benchmarks import report
 from benchmarks.harness import Comparison, check_agreement, time_calls
 from maxjax import Tensor
 from maxjax import functional as F
@@ -46,7 +45,3 @@ def run() -> Iterator[Comparison]:
         last = by_hand(whole).block_until_ready().addressable_shards[-1].data
         check_agreement(name, {"maxjax": function(tensors)[-1], "shard_map": last})
         yield Comparison(name, time_calls(calls, rounds=21), {"shard_map": LIMIT})
-
-
-if __name__ == "__main__":
-    print(report.table(list(run())))

@@ -35,7 +35,7 @@ def run() -> Iterator[Comparison]:
     yield from _memory_over_time()
 
 
-def _per_call(name: str, calls: dict[str, Callable[[], Any]], limit: float) -> Comparison:
+def per_call(name: str, calls: dict[str, Callable[[], Any]], limit: float) -> Comparison:
     def repeated(call: Callable[[], Any]) -> Any:
         for _ in range(REPEATS):
             result = call()
@@ -61,7 +61,7 @@ def _eager_calls() -> Iterator[Comparison]:
         ("layer_norm", lambda: F.layer_norm(x, scale, scale, 1e-5), layer_norm, 1 / 3),
         ("x[0, 1:]", lambda: tensor[0, 1:], lambda: x[0, 1:], 1 / 3),
     ]:
-        yield _per_call(f"eager {name}", {"maxjax": ours, "JAX": theirs}, limit)
+        yield per_call(f"eager {name}", {"maxjax": ours, "JAX": theirs}, limit)
 
 
 def _many_weights() -> Comparison:
@@ -70,7 +70,7 @@ def _many_weights() -> Comparison:
     model = InferenceSession().load(Graph("sum", lambda y: sum(weights, y), [tensor.type]))
     bare = jax.jit(lambda y, terms: sum(terms, y))
     calls = {"maxjax": lambda: model(tensor), "JAX": lambda: bare(x, weights)}
-    return _per_call("model with 200 weights", calls, 1.5)
+    return per_call("model with 200 weights", calls, 1.5)
 
 
 def _row_store(megabytes: int, dtype: DType, in_graph: bool) -> Callable[[], None]:

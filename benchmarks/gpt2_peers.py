@@ -1,12 +1,10 @@
-"""Times greedy GPT-2 decoding in maxjax, hand-written JAX and transformers, in alternation."""
+"""GPT-2 without maxjax: written by hand in JAX, and from transformers."""
 
-import argparse
 import functools
-import statistics
-import sys
-import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import gpt2
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,18 +12,13 @@ import torch
 import transformers
 from jax import lax
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+from benchmarks.harness import torch_device
 
-import _common
-import _generation
-import gpt2
-
-
-def maxjax_decoder(folder):
-    return _generation.Generator(gpt2.GPT2(folder)).generate
+# Yields a number of greedy tokens after a prompt.
+Generate = Callable[[list[int], int], Iterator[int]]
 
 
-def jax_decoder(folder):
+def jax_decoder(folder: Path) -> Generate:
     """The same model as one jitted step, with a donated cache."""
     checkpoint = gpt2.Checkpoint(folder)
     config = checkpoint.config
@@ -76,56 +69,18 @@ def jax_decoder(folder):
     return generate
 
 
-def transformers_decoder(folder):
+def transformers_decoder(folder: Path) -> Generate:
     """The model's own forward pass and cache, without the overhead of `generate`."""
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    device = torch_device()
     model = transformers.GPT2LMHeadModel.from_pretrained(folder).eval().to(device)
 
     @torch.inference_mode()
     def generate(prompt, count):
         tokens, cache = prompt, None
         for _ in range(count):
-            output = model(torch.tensor([tokens], device=device), past_key_values=cache)
+            ids = torch.tensor([tokens], device=device)
+            output = model(ids, past_key_values=cache, logits_to_keep=1)
             tokens, cache = [int(output.logits[0, -1].argmax())], output.past_key_values
             yield tokens[0]
 
     return generate
-
-
-def tokens_per_second(generate, prompt, count):
-    """Leaves out the prompt, which the first token pays for."""
-    time.sleep(0.3)  # the last contender's threads spin for a while
-    times = [time.perf_counter() for _ in generate(prompt, count)]
-    return 1 / statistics.median(np.diff(times))
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=gpt2.DEFAULT_MODEL)
-    parser.add_argument("--prompt-tokens", type=int, default=8)
-    parser.add_argument("--new-tokens", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=7)
-    options = parser.parse_args()
-    folder = _common.model_folder(options.model)
-    run = list(range(100, 100 + options.prompt_tokens)), options.new_tokens
-    decoders = {
-        "maxjax": maxjax_decoder(folder),
-        "hand-written JAX": jax_decoder(folder),
-        "transformers": transformers_decoder(folder),
-    }
-    if len({tuple(generate(*run)) for generate in decoders.values()}) > 1:
-        _common.fail("the contenders disagree about the tokens.")
-
-    speeds = np.array(
-        [[tokens_per_second(d, *run) for d in decoders.values()] for _ in range(options.rounds)]
-    )
-    print(f"{options.model} on {jax.default_backend()}, medians of {options.rounds} rounds")
-    print(f"{'':18}tokens/s   maxjax's speed over it (range)")
-    for name, speed in zip(decoders, speeds.T, strict=True):
-        ratios = speeds[:, 0] / speed
-        spread = f"({ratios.min():.2f} to {ratios.max():.2f})"
-        print(f"{name:18}{np.median(speed):8.1f}   {np.median(ratios):.2f} {spread}")
-
-
-if __name__ == "__main__":
-    main()

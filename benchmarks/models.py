@@ -1,0 +1,123 @@
+"""The examples' models, in float32, against transformers and other peers."""
+
+import functools
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import _common
+import _generation
+import classify
+import embeddings
+import gpt2
+import huggingface_hub
+import jax
+import jax.numpy as jnp
+import numpy as np
+import onnxruntime
+import torch
+import transformers
+
+from benchmarks import gpt2_peers
+from benchmarks.harness import (
+    Comparison,
+    alternate,
+    check_agreement,
+    seconds,
+    time_calls,
+    torch_device,
+    true_float32,
+)
+from maxjax import Tensor
+
+ONNX_MINILM = "Xenova/all-MiniLM-L6-v2"
+BANDWIDTH = "reading the weights once"
+
+
+def run() -> Iterator[Comparison]:
+    transformers.logging.disable_progress_bar()
+    with true_float32():
+        yield from generation()
+        yield sentence_embeddings()
+        yield classification()
+
+
+def generation() -> Iterator[Comparison]:
+    folder = _common.model_folder(gpt2.DEFAULT_MODEL)
+    decoders = {
+        "maxjax": _generation.Generator(gpt2.GPT2(folder)).generate,
+        "PyTorch": gpt2_peers.transformers_decoder(folder),
+        "plain JAX": gpt2_peers.jax_decoder(folder),
+    }
+    prefill, decode = (list(range(100, 228)), 1), (list(range(100, 108)), 24)
+    for request in (prefill, decode):
+        tokens = {who: list(generate(*request)) for who, generate in decoders.items()}
+        check_agreement("GPT-2", tokens, tolerance=0)
+
+    calls = {who: lambda g=generate: list(g(*prefill)) for who, generate in decoders.items()}
+    yield Comparison("distilgpt2 prefill, 128 tokens", time_calls(calls))
+
+    def seconds_per_token(generate: gpt2_peers.Generate) -> float:
+        return statistics.median(np.diff([time.perf_counter() for _ in generate(*decode)]))
+
+    measures = {who: functools.partial(seconds_per_token, g) for who, g in decoders.items()}
+    measures[BANDWIDTH] = _reading_time(gpt2.Checkpoint(folder))
+    limits = {"PyTorch": 1 / 2.2, "plain JAX": 1 / 0.97, BANDWIDTH: 1 / 0.8}
+    yield Comparison("distilgpt2 decode, a token", alternate(measures), limits)
+
+
+def _reading_time(checkpoint: gpt2.Checkpoint) -> Any:
+    """Returns what times the faster library's sum of as many floats as a token's matrices hold."""
+    matrices = [w for name, w in checkpoint.weights.items() if w.ndim == 2 and "wpe" not in name]
+    count = sum(matrix.size for matrix in matrices)
+    array, tensor = jnp.ones(count), torch.ones(count, device=torch_device())
+    sums = [functools.partial(jax.jit(jnp.sum), array), tensor.sum]
+    sums[0]()
+    return lambda: min(map(seconds, sums))
+
+
+def _pooled(hidden: Any, mask: Any) -> Any:
+    total = (hidden * mask[..., None]).sum(1)
+    return total / ((total * total).sum(1) ** 0.5)[:, None]
+
+
+def sentence_embeddings() -> Comparison:
+    folder = _common.model_folder(embeddings.DEFAULT_MODEL)
+    tokens = np.random.default_rng(0).integers(1000, 20000, (32, 128))
+    mask = (np.arange(128) < np.arange(97, 129)[:, None]).astype(np.int64)
+    ours = embeddings.load_encoder(folder).compiled()
+    theirs = transformers.AutoModel.from_pretrained(folder, add_pooling_layer=False)
+    theirs.to(torch_device())
+    tensors = [torch.tensor(x, device=torch_device()) for x in (tokens, mask)]
+    onnx = onnxruntime.InferenceSession(
+        huggingface_hub.hf_hub_download(ONNX_MINILM, "onnx/model.onnx")
+    )
+    feed = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * mask}
+    calls = {
+        "maxjax": functools.partial(ours, Tensor(tokens), Tensor(mask)),
+        "PyTorch": lambda: _pooled(theirs(*tensors).last_hidden_state, tensors[1]),
+        "ONNX Runtime (CPU)": lambda: _pooled(onnx.run(None, feed)[0], mask.astype(np.float32)),
+    }
+    check_agreement("MiniLM", {who: call() for who, call in calls.items()})
+    return Comparison("MiniLM, 32×128 tokens", time_calls(calls), {"PyTorch": 1})
+
+
+def classification() -> Comparison:
+    folder = _common.model_folder(classify.DEFAULT_MODEL)
+    images = np.random.default_rng(0).standard_normal((8, 224, 224, 3), np.float32)
+
+    def pytorch(memory_format: torch.memory_format) -> Any:
+        model = transformers.ResNetForImageClassification.from_pretrained(folder)
+        model.to(torch_device(), memory_format=memory_format)
+        pixels = torch.tensor(images, device=torch_device()).permute(0, 3, 1, 2)
+        pixels = pixels.contiguous(memory_format=memory_format)
+        return lambda: model(pixels).logits
+
+    calls = {
+        "maxjax": functools.partial(classify.load_resnet(folder).compiled(224), Tensor(images)),
+        "PyTorch": pytorch(torch.contiguous_format),
+        "PyTorch, channels last": pytorch(torch.channels_last),
+    }
+    check_agreement("ResNet-50", {who: call() for who, call in calls.items()})
+    return Comparison("ResNet-50, batch 8", time_calls(calls), {"PyTorch": 1})

@@ -1,0 +1,83 @@
+"""A new process's time to its first result, and its peak memory, against transformers."""
+
+import functools
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import _common
+import classify
+import embeddings
+import gpt2
+
+from benchmarks import EXAMPLES
+from benchmarks.harness import Comparison, alternate, torch_device
+
+ROUNDS = 2
+
+# For each model, its name on Hugging Face, a program for maxjax and one for transformers.
+MODELS = {
+    "distilgpt2, 16 tokens": (
+        gpt2.DEFAULT_MODEL,
+        "import _generation, gpt2\n"
+        "next(_generation.Generator(gpt2.GPT2(folder)).generate(range(16), 1))",
+        "model = transformers.GPT2LMHeadModel.from_pretrained(folder).to(device)\n"
+        "model(torch.arange(16, device=device)[None], logits_to_keep=1).logits.cpu()",
+    ),
+    "MiniLM, 32×128 tokens": (
+        embeddings.DEFAULT_MODEL,
+        "import embeddings\n"
+        "embeddings.load_encoder(folder).compiled()(*np.ones((2, 32, 128), int)).to_numpy()",
+        "model = transformers.BertModel.from_pretrained(folder).to(device)\n"
+        "model(*torch.ones((2, 32, 128), dtype=int, device=device))[0].cpu()",
+    ),
+    "ResNet-50, batch 8": (
+        classify.DEFAULT_MODEL,
+        "import classify\n"
+        "classify.load_resnet(folder).compiled(224)(np.ones((8, 224, 224, 3), 'f4')).to_numpy()",
+        "model = transformers.ResNetForImageClassification.from_pretrained(folder).to(device)\n"
+        "model(torch.ones((8, 3, 224, 224), device=device)).logits.cpu()",
+    ),
+}
+
+_PROGRAM = """
+import pathlib, re, sys
+folder, device = pathlib.Path(sys.argv[1]), sys.argv[2]
+{}
+{}
+print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+"""
+_MAXJAX = "import numpy as np"
+_PYTORCH = (
+    "import torch, transformers\n"
+    "torch.set_grad_enabled(False); transformers.logging.disable_progress_bar()"
+)
+
+
+def _seconds_and_bytes(program: str, folder: Path) -> tuple[float, int]:
+    environment = {
+        **os.environ,
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # this process holds a GPU too
+    }
+    command = [sys.executable, "-c", program, str(folder), torch_device()]
+    start = time.perf_counter()
+    kilobytes = subprocess.check_output(command, cwd=EXAMPLES, env=environment)
+    return time.perf_counter() - start, 1024 * int(kilobytes)
+
+
+def run() -> Iterator[Comparison]:
+    for name, (model, ours, theirs) in MODELS.items():
+        folder = _common.model_folder(model)
+        programs = {"maxjax": (_MAXJAX, ours), "PyTorch": (_PYTORCH, theirs)}
+        measures = {
+            who: functools.partial(_seconds_and_bytes, _PROGRAM.format(*parts), folder)
+            for who, parts in programs.items()
+        }
+        pairs = alternate(measures, ROUNDS)
+        for column, (title, unit) in enumerate([("first result", "s"), ("peak memory", "B")]):
+            samples = {who: [pair[column] for pair in pairs[who]] for who in pairs}
+            yield Comparison(f"{name}, {title}", samples, unit=unit)
