@@ -1,9 +1,11 @@
-import gpt2_tensor_parallel as example
 import pytest
 
 from maxjax import Dim
 from maxjax.driver import CPU
 from tests.models.tiny_gpt2 import greedy_text, save_tiny_gpt2
+
+pytest.importorskip("huggingface_hub")
+example = pytest.importorskip("gpt2_tensor_parallel")
 
 
 @pytest.fixture(scope="module")
