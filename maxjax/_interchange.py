@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -11,11 +12,15 @@ import numpy as np
 from maxjax._dispatch import host
 from maxjax._dispatch.storage import Handle, Storage
 from maxjax._types.device import Device
+from maxjax._types.habits import ARRAY_HABITS, missing_attribute
 from maxjax.errors import UsageError
 from maxjax.ops._packed import unpack
 from maxjax.ops._shapes import show
 
 _DLPACK_CPU = 1
+
+# NumPy hands these to an object's method of the same name, whose defaults here are MAX's.
+_DELEGATED = {np.amax, np.amin, np.max, np.mean, np.min, np.prod, np.squeeze, np.sum, np.var}
 
 
 class Readable(Handle):
@@ -51,6 +56,16 @@ class Readable(Handle):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.to_numpy(), dtype, copy=copy)
 
+    @property
+    def __numpy_dtype__(self) -> np.dtype:
+        """For `jnp.zeros_like` and others that ask NumPy for an object's dtype."""
+        return self.dtype.dtype
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function in _DELEGATED:
+            args = [x.to_numpy() if isinstance(x, Readable) else x for x in args]
+        return inspect.unwrap(function)(*args, **kwargs)
+
     def __jax_array__(self) -> jax.Array:
         return host.narrowed(self._storage.share(), "the tensor")
 
@@ -59,6 +74,11 @@ class Readable(Handle):
 
     def __dlpack_device__(self) -> tuple[Any, int]:
         return _known(unpack(self._storage.read())).__dlpack_device__()
+
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            return missing_attribute(self, name, ARRAY_HABITS)
 
 
 def _known(array: Any) -> Any:

@@ -9,8 +9,10 @@ from maxjax._dispatch import host, mode, placement
 from maxjax._dispatch.storage import Handle
 from maxjax._types.device import DeviceLike
 from maxjax._types.dim import Dim
+from maxjax._types.habits import explains_bad_calls
 from maxjax._types.shape import Shape, ShapeLike
 from maxjax._types.tensor_type import TensorType
+from maxjax.errors import UsageError
 from maxjax.ops import (
     arithmetic,
     comparisons,
@@ -56,26 +58,32 @@ class Operators(Handle):
         """The tensor with its last two axes swapped."""
         return self._apply(shaping.transpose, self, -1, -2)
 
+    @explains_bad_calls
     def reshape(self, shape: ShapeLike) -> Self:
         """As `F.reshape`."""
         return self._apply(shaping.reshape, self, shape)
 
+    @explains_bad_calls
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Self:
         """As `F.flatten`."""
         return self._apply(shaping.flatten, self, start_dim, end_dim)
 
+    @explains_bad_calls
     def squeeze(self, axis: int) -> Self:
         """As `F.squeeze`."""
         return self._apply(shaping.squeeze, self, axis)
 
+    @explains_bad_calls
     def unsqueeze(self, axis: int) -> Self:
         """As `F.unsqueeze`."""
         return self._apply(shaping.unsqueeze, self, axis)
 
+    @explains_bad_calls
     def permute(self, dims: Sequence[int]) -> Self:
         """As `F.permute`."""
         return self._apply(shaping.permute, self, dims)
 
+    @explains_bad_calls
     def broadcast_to(self, shape: ShapeLike) -> Self:
         """As `F.broadcast_to`."""
         return self._apply(shaping.broadcast_to, self, shape)
@@ -88,42 +96,52 @@ class Operators(Handle):
         """As `F.cast`."""
         return self._apply(rounding.cast, self, dtype)
 
+    @explains_bad_calls
     def to(self, device: DeviceLike) -> Self:
         """As `F.transfer_to`."""
         return self._apply(placement.transfer_to, self, device)
 
+    @explains_bad_calls
     def sum(self, axis: Axes = -1, *, keepdims: bool = True) -> Self:
         """As `F.sum`."""
         return self._apply(reductions.sum, self, axis=axis, keepdims=keepdims)
 
+    @explains_bad_calls
     def prod(self, axis: Axes = -1, *, keepdims: bool = True) -> Self:
         """As `F.prod`."""
         return self._apply(reductions.prod, self, axis=axis, keepdims=keepdims)
 
+    @explains_bad_calls
     def mean(self, axis: Axes = -1, *, keepdims: bool = True) -> Self:
         """As `F.mean`."""
         return self._apply(reductions.mean, self, axis=axis, keepdims=keepdims)
 
+    @explains_bad_calls
     def max(self, axis: Axes = -1, *, keepdims: bool = True) -> Self:
         """As `F.max`."""
         return self._apply(reductions.max, self, axis=axis, keepdims=keepdims)
 
+    @explains_bad_calls
     def min(self, axis: Axes = -1, *, keepdims: bool = True) -> Self:
         """As `F.min`."""
         return self._apply(reductions.min, self, axis=axis, keepdims=keepdims)
 
+    @explains_bad_calls
     def argmax(self, axis: Axes = -1, *, keepdims: bool = True) -> Self:
         """As `F.argmax`."""
         return self._apply(reductions.argmax, self, axis=axis, keepdims=keepdims)
 
+    @explains_bad_calls
     def argmin(self, axis: Axes = -1, *, keepdims: bool = True) -> Self:
         """As `F.argmin`."""
         return self._apply(reductions.argmin, self, axis=axis, keepdims=keepdims)
 
+    @explains_bad_calls
     def var(self, axis: Axes = -1, *, keepdims: bool = True) -> Self:
         """As `F.var`."""
         return self._apply(statistics.var, self, axis=axis, keepdims=keepdims)
 
+    @explains_bad_calls
     def stdev(self, axis: Axes = -1, *, keepdims: bool = True) -> Self:
         """As `F.std`."""
         return self._apply(statistics.std, self, axis=axis, keepdims=keepdims)
@@ -140,7 +158,12 @@ class Operators(Handle):
     def __invert__(self) -> Self:
         return self._apply(logic.logical_not, self)
 
-    def __round__(self) -> Self:
+    def __round__(self, ndigits: None = None) -> Self:
+        if ndigits is not None:
+            raise UsageError(
+                f"round takes no digits for a tensor, got {ndigits}.\n"
+                f"For a number to show, use round(x.item(), {ndigits})."
+            )
         return self._apply(rounding.round, self)
 
     def __pos__(self) -> Self:

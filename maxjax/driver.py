@@ -23,7 +23,7 @@ from maxjax._types.device import (
     accelerator_count,
 )
 from maxjax.dtype import DType
-from maxjax.errors import ArgumentError, DTypeError, ShapeError
+from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
 from maxjax.ops import creation, shaping, slicing
 from maxjax.ops._define import call_op
 from maxjax.ops._moving import transfer
@@ -89,6 +89,10 @@ class Buffer(Readable):
     @staticmethod
     def from_numpy(arr: np.ndarray) -> Buffer:
         """Returns a copy of an array, on the CPU."""
+        if not host.is_host_array(arr):
+            raise UsageError(
+                f"from_numpy needs an array, got {type(arr).__name__}.\nUse np.array(values)."
+            )
         return _uploaded(host.as_numpy(arr), None)
 
     @staticmethod

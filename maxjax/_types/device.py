@@ -66,9 +66,11 @@ class DeviceRef:
             return device._ref
         if isinstance(device, jax.Device):
             return _name_jax_device(device)
+        advice = "Use CPU() or Accelerator() from maxjax.driver."
+        if hasattr(device, "dtype") or "dtype" in type(device).__name__.lower():
+            advice = "For a tensor's device use .device, and to change a dtype, .cast(dtype)."
         raise UsageError(
-            f"a device must be a Device, a DeviceRef or a jax.Device, got {device!r}.\n"
-            "Use CPU() or Accelerator() from maxjax.driver."
+            f"a device must be a Device, a DeviceRef or a jax.Device, got {device!r}.\n{advice}"
         )
 
     def to_device(self) -> Device:

@@ -10,11 +10,16 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 from maxjax._types import polynomial
 from maxjax._types.polynomial import Polynomial
 from maxjax.errors import ArgumentError, ShapeError, UsageError
+
+
+def _as_numbers(values: Iterable[Any]) -> list[Any]:
+    return [int(value) if isinstance(value, Dim) else value for value in values]
 
 
 def _arithmetic(
@@ -24,10 +29,10 @@ def _arithmetic(
     """Makes an operator and its reflection. What is no size, like `dim / 2`, is a number."""
 
     def apply(lhs: Any, rhs: Any) -> Any:
-        if not all(isinstance(v, Dim | int | float | str | np.number) for v in (lhs, rhs)):
+        if not (isinstance(lhs, _OPERANDS) and isinstance(rhs, _OPERANDS)):
             return NotImplemented
-        if on_terms is None or any(isinstance(v, float | np.floating) for v in (lhs, rhs)):
-            return on_numbers(*(int(v) if isinstance(v, Dim) else v for v in (lhs, rhs)))
+        if on_terms is None or not (isinstance(lhs, _SIZES) and isinstance(rhs, _SIZES)):
+            return on_numbers(*_as_numbers([lhs, rhs]))
         return _from_terms(on_terms(Dim(lhs)._terms, Dim(rhs)._terms))
 
     return apply, lambda self, other: apply(other, self)
@@ -55,7 +60,7 @@ class Dim:
     """
 
     __slots__ = ("_plain", "_terms")
-    __array_ufunc__ = None  # so that `np.int64(2) * dim` is a Dim
+    __array_ufunc__: Any = None  # so that `np.int64(2) * dim` is a Dim
     _terms: Polynomial
     _plain: Any  # what it equals and hashes as: an int, a name or its terms
 
@@ -92,6 +97,9 @@ class Dim:
     def __neg__(self) -> Dim:
         return 0 - self
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __index__(self) -> int:
         raise UsageError(
             f"the dim {self} has no value until the graph runs.\n"
@@ -125,6 +133,9 @@ class StaticDim(Dim):
 
     def __index__(self) -> int:
         return self._plain
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        return getattr(ufunc, method)(*_as_numbers(inputs), **options)
 
     @property
     def dim(self) -> int:
@@ -165,6 +176,9 @@ class AlgebraicDim(Dim):
 
 
 DimLike: TypeAlias = int | str | Dim | np.integer
+
+_SIZES = (Dim, int, str, np.integer)
+_OPERANDS = (*_SIZES, float, np.floating, np.ndarray, jax.Array)
 
 
 def _from_terms(terms: Polynomial) -> Dim:

@@ -34,9 +34,12 @@ def input_value(argument: Any, type: Type, position: int) -> Any:
     elif host.is_host_array(argument):
         value = np.array(host.as_numpy(argument))  # the caller may refill it while the model runs
     else:
+        advice = f"For a list, use np.array(values, {dtype.name!r})."
+        if isinstance(argument, list) and any(isinstance(item, Handle) for item in argument):
+            advice = "A model returns a list, even of one result: pass its item."
         raise UsageError(
             f"input {position} must be a Buffer, a tensor, an array or a number, "
-            f"got {argument.__class__.__name__}.\nFor a list, use np.array(values, {dtype.name!r})."
+            f"got {argument.__class__.__name__}.\n{advice}"
         )
     if value.dtype != dtype:
         raise DTypeError(

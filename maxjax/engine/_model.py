@@ -94,7 +94,11 @@ class Model:
     def _run(self, arguments: Sequence[Any]) -> list[Any]:
         plan, count = self._plan, len(arguments)
         if count != len(plan.input_types):
-            raise UsageError(f"the model takes {len(plan.input_types)} inputs, got {count}.")
+            is_list = count == 1 and isinstance(arguments[0], list | tuple)
+            raise UsageError(
+                f"the model takes {len(plan.input_types)} inputs, got {count}."
+                + ("\nPass each by itself: model(*inputs)." if is_list else "")
+            )
         if mode.current_trace() is not None:
             raise UsageError(
                 "a compiled model cannot run under jax.jit and the like.\n"

@@ -73,13 +73,18 @@ class InferenceSession:
                 of any library, or tensors. The model keeps the values that they have now.
         """
         load_extensions(custom_extensions)
+        if weights_registry is not None and not hasattr(weights_registry, "keys"):
+            raise UsageError(
+                f"weights_registry must map names to arrays, got {type(weights_registry).__name__}."
+            )
         if isinstance(model, str | os.PathLike):
             if weights_registry:
                 raise ArgumentError("a saved model holds its weights.\nLeave out weights_registry.")
             device = DeviceRef.from_device(self._devices[0])
             return Model(restore(_model_file.read(Path(model).expanduser(), device), device))
         if not isinstance(model, Graph):
-            raise UsageError(f"load needs a Graph or a path, got {type(model).__name__}.")
+            advice = "\nFor a Module, use module.compile(*input_types)." * hasattr(model, "forward")
+            raise UsageError(f"load needs a Graph or a path, got {type(model).__name__}.{advice}")
         if model._unsolved:
             raise ShapeError(
                 f"the dim {model._unsolved[0]} appears in the input types only within "

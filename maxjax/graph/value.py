@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, runtime_checkable
 
 import numpy as np
 
@@ -12,11 +12,12 @@ from maxjax._dispatch.storage import Handle
 from maxjax._operators import Operators
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import Dim
+from maxjax._types.habits import ARRAY_HABITS, missing_attribute
 from maxjax._types.shape import Shape
 from maxjax._types.tensor_type import BufferType
 from maxjax.driver import DLPackArray
 from maxjax.dtype import DType
-from maxjax.errors import UsageError
+from maxjax.errors import ArgumentError, UsageError
 from maxjax.ops import shaping, slicing
 from maxjax.ops.printing import print_tensor
 
@@ -28,6 +29,17 @@ __all__ = [
     "TensorValueLike",
     "Value",
 ]
+
+_UNREADABLE = "A graph's value is symbolic: make it an output, and read the model's result."
+_HABITS = ARRAY_HABITS | dict.fromkeys(["item", "numpy", "to_numpy", "tolist"], _UNREADABLE)
+
+
+def _not_an_array(library: str) -> ArgumentError:
+    """Not a `TypeError`, which JAX would catch and reword."""
+    return ArgumentError(
+        f"a graph's value is symbolic, so {library} cannot read it.\n"
+        "Inside a graph, use the ops of F."
+    )
 
 
 class Value(Handle):
@@ -66,6 +78,16 @@ class Value(Handle):
             "a graph's value is symbolic, so it is neither true nor false.\n"
             "Branch with F.where or F.cond."
         )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        raise _not_an_array("NumPy")
+
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            if name == "__jax_array__":  # JAX's jitted functions look this up, but never call it
+                raise _not_an_array("JAX")
+            return missing_attribute(self, name, _HABITS)
 
     def __repr__(self) -> str:
         described = f"dtype={self.dtype!r}, shape={Shape(self._sizes)!r}, device={self.device}"

@@ -48,9 +48,11 @@ def read_state(
     for name, value in given.items():
         _check_assignable(name, value, parameters[name])
     if strict and unused:
+        is_listed = any(part.isdigit() for name in unused for part in name.split("."))
         raise ArgumentError(
             f"the module has no parameter for these unused weights: {_listed(unused)}.\n"
             "Pass strict=False to ignore them."
+            + (" Layers count only in a ModuleList, not in a plain list." if is_listed else "")
         )
     loaded = {name: as_parameter(name, given[name], tensor) for tensor, name in sources.items()}
     for name, tensor in parameters.items():

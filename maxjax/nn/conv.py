@@ -6,12 +6,13 @@ from typing import Any
 from maxjax import functional as F
 from maxjax import random
 from maxjax._types.device import DeviceLike, DeviceRef
+from maxjax._types.habits import explains_bad_calls
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
-from maxjax.errors import ArgumentError
+from maxjax.errors import ArgumentError, ShapeError
 from maxjax.nn._checks import count
 from maxjax.nn.module import Module
 from maxjax.ops._roles import Ints
-from maxjax.ops._shapes import is_tensor
+from maxjax.ops._shapes import is_tensor, shape_of, show
 from maxjax.tensor import Tensor
 
 __all__ = ["Conv2d"]
@@ -37,6 +38,7 @@ class Conv2d(Module[[Any], Any]):
         [2, 8, 8, 16]
     """
 
+    @explains_bad_calls
     def __init__(
         self,
         kernel_size: Ints,
@@ -83,7 +85,20 @@ class Conv2d(Module[[Any], Any]):
         repeats = range(length // len(given))
         return tuple(count(self, argument, item, least) for item in given for _ in repeats)
 
+    def _check_layout(self, shape: tuple[Any, ...]) -> None:
+        """`F.conv2d` would advise arguments that this layer does not have."""
+        own, other = (1, 3) if self.permute else (3, 1)
+        channels = shape_of(self.weight)[1 if self.permute else 2] * self.num_groups
+        if len(shape) == 4 and shape[own] != channels == shape[other]:
+            raise ShapeError(
+                f"Conv2d: axis {own} of the input must match in_channels, {channels}, got shape "
+                f"{show(shape)}.\nFor channels-{'last' if self.permute else 'first'} images, "
+                f"build the layer with permute={not self.permute}."
+            )
+
     def forward(self, x: Any) -> Tensor:
+        if is_tensor(x):
+            self._check_layout(shape_of(x))
         return F.conv2d(
             x,
             self.weight,

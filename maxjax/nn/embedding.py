@@ -6,6 +6,7 @@ from typing import Any
 from maxjax import functional as F
 from maxjax import random
 from maxjax._types.dim import Dim, DimLike
+from maxjax._types.habits import explains_bad_calls
 from maxjax._types.shape import Shape, ShapeLike
 from maxjax.errors import UsageError
 from maxjax.nn._checks import count
@@ -31,6 +32,7 @@ class Embedding(Module[[Any], Any]):
         [1, 3, 8]
     """
 
+    @explains_bad_calls
     def __init__(
         self, vocab_size: DimLike, *, dim: DimLike | None = None, dims: ShapeLike | None = None
     ) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from maxjax import functional as F
 from maxjax import random
 from maxjax._types.dim import Dim, DimLike
+from maxjax._types.habits import explains_bad_calls
 from maxjax.nn._checks import check_axis_size, count
 from maxjax.nn.module import Module
 from maxjax.ops._shapes import is_tensor, shape_of
@@ -27,6 +28,7 @@ class Linear(Module[[Any], Any]):
         [2, 5]
     """
 
+    @explains_bad_calls
     def __init__(self, in_dim: DimLike, out_dim: DimLike, *, bias: bool = True) -> None:
         shape = count(self, "out_dim", out_dim), count(self, "in_dim", in_dim)
         self.weight: Tensor = random.normal(shape)

@@ -46,6 +46,10 @@ class Sequential(ModuleList[_T]):
                 )
         super().__init__(modules)  # type: ignore[arg-type]
 
+    def __getitem__(self, index: Any) -> Any:
+        found = super().__getitem__(index)
+        return Sequential(*found) if isinstance(index, slice) else found
+
     def forward(self, x: Any) -> Any:
         for module in self:
             x = module(x)  # type: ignore[operator]

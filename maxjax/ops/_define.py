@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
+from maxjax._types.habits import check_call
 from maxjax.errors import MaxjaxError
 from maxjax.ops._signatures import Decorator
 
@@ -107,7 +108,11 @@ def named_in_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
     @functools.wraps(function)
     def front(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
-            return function(*args, **kwargs)
+            try:
+                return function(*args, **kwargs)
+            except TypeError:
+                check_call(function, args, kwargs)
+                raise
         except MaxjaxError as error:
             error._op = function.__name__
             raise

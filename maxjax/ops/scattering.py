@@ -14,7 +14,7 @@ from maxjax.errors import DTypeError, ShapeError
 from maxjax.ops import _combining as combine
 from maxjax.ops._coordinates import own_positions, positions, vector_positions
 from maxjax.ops._define import Spec, composite, op, op_with
-from maxjax.ops._dtypes import check_integer, common_dtype, index_dtype, promote
+from maxjax.ops._dtypes import check_integer, common_dtype, index_dtype, is_integer, promote
 from maxjax.ops._faults import require
 from maxjax.ops._roles import Indices, Mask, Operand, Size
 from maxjax.ops._shapes import as_size, at_most, check_axis, check_rank, rebind_advice, show
@@ -31,8 +31,17 @@ def _check_updates(updates: Any, shape: tuple[Any, ...], origin: str) -> None:
         )
 
 
+def _check_order(updates: Any, indices: Any) -> None:
+    if is_integer(updates.dtype) and not is_integer(indices.dtype):
+        raise DTypeError(
+            f"indices must hold integers, got {indices.dtype}.\n"
+            "The arguments may be swapped: updates come before indices."
+        )
+
+
 def _scatter_rule(input: Any, updates: Any, indices: Any, axis: int) -> Spec:
     axis = check_axis(axis, input.ndim)
+    _check_order(updates, indices)
     check_integer(indices=indices)
     check_rank(input.ndim, indices=indices)
     _check_updates(updates, indices.shape, "that of indices")
@@ -54,6 +63,7 @@ def _scatter(how: Combine, input: Array, updates: Array, indices: Array, axis: i
 
 
 def _scatter_nd(how: Combine, input: Array, updates: Array, indices: Array) -> Array:
+    _check_order(updates, indices)
     coordinates = vector_positions(indices, input.shape)
     shape = indices.shape[:-1] + input.shape[len(coordinates) :]
     _check_updates(updates, shape, "one slice of input for each vector of indices")
