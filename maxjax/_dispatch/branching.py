@@ -31,13 +31,12 @@ def _threading_checks(control: Callable[..., Any]) -> Any:
         return control(None, lambda status, function, *args: (None, function(*args)))[1]
 
     def traced(status: Array, function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
-        found.status = status
+        found.resume(status)
         result = function(*args)
-        return found.status, result
+        return found.status(), result
 
-    before, count = found.status, len(found.checks)
-    status, result = control(found.current_status(), traced)
-    found.status = status if len(found.checks) > count else before
+    status, result = control(found.status(), traced)
+    found.resume(status if found.checks else None)
     return result
 
 

@@ -45,19 +45,39 @@ class Report:
             raise error
 
 
-@dataclass
 class Collector:
-    """Gathers the checks of the ops that are being traced."""
+    """Gathers the checks of the ops that are being traced.
 
-    op: str = ""
-    checks: list[Check] = field(default_factory=list)
-    status: Array | None = None
+    They are folded into a status only when one is asked for. Folding each at once makes XLA
+    copy the whole chain into every store that depends on it.
+    """
 
-    def current_status(self) -> Array:
-        return jnp.zeros(2, index_dtype()) if self.status is None else self.status
+    def __init__(self, op: str = "") -> None:
+        self.op = op
+        self.checks: list[Check] = []
+        self.resume(None)
+
+    def resume(self, status: Array | None) -> None:
+        """Goes on from a status that came into, or out of, a branch or a loop."""
+        self._status = status
+        self._pending: list[tuple[Array, int, Array]] = []
+        self.passed = None if status is None else status[0] == 0
+
+    def add(self, check: Check, ok: Array, culprit: Array) -> None:
+        self.checks.append(check)
+        self._pending.append((ok, len(self.checks), culprit))
+        self.passed = ok if self.passed is None else self.passed & ok
+
+    def status(self) -> Array:
+        number = value = jnp.zeros((), index_dtype())
+        for ok, failed, culprit in reversed(self._pending):
+            number, value = jnp.where(ok, number, failed), jnp.where(ok, value, culprit)
+        latest = jnp.stack([number, value])
+        earlier = self._status
+        return latest if earlier is None else jnp.where(earlier[0] == 0, latest, earlier)
 
     def report(self) -> Report | None:
-        return Report(self.current_status(), tuple(self.checks)) if self.checks else None
+        return Report(self.status(), tuple(self.checks)) if self.checks else None
 
 
 collector: ContextVar[Collector | None] = ContextVar("collector", default=None)
@@ -81,17 +101,15 @@ def require(
     if found is None:
         return
     ok, value = jnp.broadcast_arrays(ok, jnp.asarray(value).astype(index_dtype()))
-    culprit = jnp.max(value, where=~ok, initial=jnp.iinfo(value.dtype).min)
-    found.checks.append(Check(error, found.op, message))
-    failure = jnp.stack([jnp.asarray(len(found.checks), value.dtype), culprit])
-    status = found.current_status()
-    found.status = jnp.where((status[0] == 0) & ~ok.all(), failure, status)
+    if ok.ndim:
+        ok, value = ok.all(), jnp.max(value, where=~ok, initial=jnp.iinfo(value.dtype).min)
+    found.add(Check(error, found.op, message), ok, value)
 
 
 def none_failed() -> Array | None:
     """Returns whether every check so far has passed, or None if there was none."""
     found = collector.get()
-    return None if found is None or found.status is None else found.status[0] == 0
+    return None if found is None else found.passed
 
 
 def checked_indices(indices: Array, size: Any, axis: int, argument: str = "indices") -> Array:
