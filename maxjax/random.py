@@ -241,7 +241,7 @@ def _given_key(key: Any) -> tuple[Any, str | None]:
         if value.shape:
             raise ShapeError(f"key must be one key, got shape {show(value.shape)}.\nUse jax.vmap.")
         return jax.random.key_data(value), str(jax.random.key_impl(value))
-    if not (is_tensor(key) and DType(key.dtype) is DType.uint32):
+    if not (is_tensor(key) and DType(key.dtype) is DType.uint32 and len(key.shape) == 1):
         raise UsageError(f"key must be a JAX key, got {key!r}.\nUse jax.random.key(seed).")
     return key, None
 

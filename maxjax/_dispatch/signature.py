@@ -58,6 +58,7 @@ def _frozen(value: Any) -> Any:
         return value.item()
     if is_tensor(value):
         raise TypeError
+    hash(value)
     return value
 
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError
-from maxjax.ops._shapes import show
-from maxjax.ops._sizes import rebind_advice
+from maxjax.ops._shapes import rebind_advice, show
 
 
 class Rank(NamedTuple):

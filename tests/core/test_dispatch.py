@@ -178,6 +178,7 @@ def test_an_error_names_the_op_and_its_operands_at_the_callers_line():
         (lambda x: F.softmax(x, dim=0), TypeError, "unexpected keyword argument 'dim'"),
         (lambda x: F.relu(None), TypeError, "x must be a tensor"),
         (lambda x: F.softmax(x, 1.0), TypeError, "axis must be one int"),
+        (lambda x: F.gelu(x, {}), TypeError, "approximate must be a plain Python value"),
         (lambda x: F.concat(x), TypeError, "sequence of tensors"),
         (lambda x: F.reshape(x, ["n", 3]), ValueError, "n has no size"),
         (lambda x: F.mul(x, Dim("n")), ValueError, "n has no size"),
