@@ -14,6 +14,9 @@ import maxjax
 jax.config.update("jax_num_cpu_devices", 8)
 # Several test processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if jax.__version_info__ < (0, 11):
+    # The suite compiles some 15,000 tiny programs, and the older code generator takes half as long.
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {os.getenv('XLA_FLAGS', '')}"
 
 settings.register_profile(
     "quick",
