@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from maxjax._dispatch.blocks import Block
+from maxjax._types.defaults import setting
 from maxjax._types.dim import Dim, evaluate, names_in
 from maxjax.engine._constraints import Assumptions
 from maxjax.engine._model_file import SavedModel
@@ -17,11 +18,10 @@ from maxjax.engine._stages import Count, Program
 from maxjax.errors import CompileError, MaxjaxError
 from maxjax.ops._faults import Check
 from maxjax.ops._packed import Packed, pack
+from maxjax.ops._portable import exporting
 from maxjax.ops._shapes import UndecidedSize
 
 _PLATFORMS = ("cpu", "cuda")
-# JAX exports a Triton kernel only on request, since a later release may not run it.
-_ALLOWED = [jax.export.DisabledSafetyCheck.custom_call("__gpu$xla.gpu.triton")]
 _RANDOM_STATE = jax.ShapeDtypeStruct([2], "uint32")  # the only hidden input that there is
 _LOCATIONS = "jax_traceback_in_locations_limit"
 _LOCATIONS_LOCK = threading.Lock()
@@ -137,8 +137,8 @@ def _export_under(assumptions: Assumptions, plan: Plan, program: Program) -> Sav
             (specs[position],) = jax.tree.leaves(jax.eval_shape(pack, specs[position]))
         specs += [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
         specs += [_RANDOM_STATE] * len(plan.feeds)
-        exporter = jax.export.export(jax.jit(flat), platforms=_PLATFORMS, disabled_checks=_ALLOWED)
-        exported = exporter(*specs)
+        with setting(exporting, True):
+            exported = jax.export.export(jax.jit(flat), platforms=_PLATFORMS)(*specs)
     return SavedModel(
         name=str(plan.name),
         input_types=plan.input_types,
