@@ -22,7 +22,7 @@ from maxjax.ops._shapes import is_tensor
 from maxjax.tensor import Tensor
 
 
-class _CheckError(MaxjaxError, AssertionError):
+class KernelCheckError(MaxjaxError, AssertionError):
     """A kernel is wrong, or cannot be lowered."""
 
 
@@ -114,7 +114,7 @@ def _check(launch: Launch, arrays: list[Any], tolerances: dict[str, Any], cuda: 
     try:
         lower_for_cuda(kernel, arrays)
     except Exception as error:
-        raise _CheckError(
+        raise KernelCheckError(
             f"the kernel does not lower for CUDA: {error}\n"
             "A GPU would use the reference. To compare values only, pass cuda=False."
         ) from error
@@ -154,6 +154,6 @@ def _compare(
             relative, absolute = (default if t is None else t for t in (rtol, atol))
             np.testing.assert_allclose(got.astype(wide), want.astype(wide), relative, absolute)
         except AssertionError as error:
-            raise _CheckError(
+            raise KernelCheckError(
                 f"{what} differs from the reference's in result {position}.{error}"
             ) from None

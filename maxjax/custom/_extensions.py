@@ -34,7 +34,7 @@ _seen: set[tuple[str, Any]] = set()
 _loading = threading.RLock()
 
 
-class _MissingExtensionError(ArgumentError, FileNotFoundError):
+class MissingExtensionError(ArgumentError, FileNotFoundError):
     """There is nothing at an extension's path."""
 
 
@@ -63,7 +63,7 @@ def _files_at(path: Path) -> list[Path]:
         if all(file.name == "__init__.py" for file in files):
             raise ArgumentError(f"{given}, which is Mojo: maxjax cannot run it.\n{_PORTING}")
     elif not path.exists():
-        raise _MissingExtensionError(f"{given}, but {path.absolute()} does not exist.")
+        raise MissingExtensionError(f"{given}, but {path.absolute()} does not exist.")
     if not files:
         raise ArgumentError(f"{given}, which is neither a .py file nor a folder that holds one.")
     return files

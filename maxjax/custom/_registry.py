@@ -34,7 +34,7 @@ class Registration:
     moves_only: bool = False
 
 
-class _UnknownNameError(ArgumentError, LookupError):
+class UnknownOpError(ArgumentError, LookupError):
     """No kernel has the name."""
 
 
@@ -166,7 +166,7 @@ def look_up(name: str) -> Registration:
         _check_name(name)
     near = difflib.get_close_matches(name, _registrations, n=5)
     listed = ", ".join(map(repr, near or sorted(_registrations)[:10]))
-    raise _UnknownNameError(
+    raise UnknownOpError(
         f"no custom op is named {name!r}. {'Near it' if near else 'Registered'}: {listed}.\n"
         "Use @custom.register, or pass the .py file that does as custom_extensions."
     )

@@ -35,7 +35,7 @@ class ModelFileError(ArgumentError, CompileError):
     """A file is not a saved model that this release can run."""
 
 
-class _NoSuchPathError(ArgumentError, FileNotFoundError):
+class NoSuchPathError(ArgumentError, FileNotFoundError):
     """A model's file, or the folder for it, does not exist."""
 
 
@@ -88,7 +88,7 @@ def write(saved: SavedModel, path: Path) -> None:
     if path.is_dir():
         raise ArgumentError(f"{path} is a folder.\nGive the name of a file in it.")
     if not path.parent.is_dir():
-        raise _NoSuchPathError(f"there is no folder {path.parent}.\nCreate it first.")
+        raise NoSuchPathError(f"there is no folder {path.parent}.\nCreate it first.")
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
         draft = Path(folder, "model")
         draft.touch()
@@ -119,7 +119,7 @@ def read(path: Path, device: DeviceRef) -> SavedModel:
     import safetensors
 
     if not path.is_file():
-        raise _NoSuchPathError(f"there is no file {path}.\nload takes a Graph, or a saved model.")
+        raise NoSuchPathError(f"there is no file {path}.\nload takes a Graph, or a saved model.")
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}

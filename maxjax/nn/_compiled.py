@@ -35,7 +35,7 @@ class CompiledModule:
 
     def __call__(self, *inputs: Any) -> Any:
         results = [Tensor._over(buffer._storage) for buffer in self.model.execute(*inputs)]
-        if mode.current.get() is None and any(isinstance(x, jax.Array) for x in inputs):
+        if mode.active() is None and any(isinstance(x, jax.Array) for x in inputs):
             return jax.tree.unflatten(self._form, [tensor.__jax_array__() for tensor in results])
         return jax.tree.unflatten(self._form, results)
 
