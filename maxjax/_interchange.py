@@ -1,4 +1,4 @@
-"""How a `Tensor` or a `Buffer` hands its values to Python, NumPy, JAX and DLPack, and takes them."""
+"""How a `Tensor` or a `Buffer` trades its values with Python, NumPy, JAX and DLPack."""
 
 from __future__ import annotations
 
