@@ -17,6 +17,11 @@ def is_host_array(value: Any) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__array__")
 
 
+def holds_tracer(value: Any) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, jax.core.Tracer) for item in items)
+
+
 def as_numpy(array: Any) -> np.ndarray:
     """Returns a NumPy array of the same dtype, which may be a view."""
     if any(base.__module__ == "torch" for base in type(array).__mro__):
@@ -49,6 +54,8 @@ def from_python(value: Any, dtype: np.dtype | None, argument: str) -> np.ndarray
     """Converts a number or nested sequences of them. Without a dtype, NumPy picks one."""
     try:
         array = np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        raise UsageError(f"{argument} is a list that holds traced values.\nUse F.stack.") from None
     except ValueError:
         raise ShapeError(f"{argument} is ragged: its rows differ in length.") from None
     if array.dtype.kind in "OSU":

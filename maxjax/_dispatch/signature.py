@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from maxjax._dispatch import host
 from maxjax._dispatch.storage import Handle
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import Dim
+from maxjax._types.habits import check_call
 from maxjax._types.shape import Shape
 from maxjax.dtype import DType
 from maxjax.errors import MaxjaxError, UsageError
@@ -105,8 +107,8 @@ class Signature:
     """An op's parameters. In `statics`, an operand's place holds how many arrays it has."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._signature = inspect.signature(function)
-        declared = self._signature.parameters.values()
+        self._function = function
+        declared = inspect.signature(function).parameters.values()
         hints = typing.get_type_hints(function, include_extras=True)
         self.parameters = [_read_parameter(p, hints[p.name]) for p in declared]
         self._defaults = tuple(p.default for p in declared)
@@ -131,10 +133,7 @@ class Signature:
             values[position] = value
         missing = inspect.Parameter.empty
         if not is_valid or any(v is missing for v in values[len(args) : self._required]):
-            try:
-                self._signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise UsageError(f"{error}.") from None
+            check_call(self._function, args, kwargs)
         return values
 
     def split(
@@ -220,6 +219,11 @@ def _static(name: str, role: Role, value: Any) -> Any:
     except (TypeError, ValueError) as error:
         if isinstance(error, MaxjaxError) and not isinstance(error, UsageError):
             raise
+    if host.holds_tracer(value):
+        raise UsageError(
+            f"{name} must be {needed}, got a traced value.\n"
+            "It fixes what is compiled: under jax.jit, mark it with static_argnums."
+        )
     if is_tensor(value) and not isinstance(value, np.ndarray):
         raise UsageError(
             f"{name} must be {needed}, got a tensor.\n"

@@ -147,6 +147,12 @@ def _trace(
 
     try:
         return jax.make_jaxpr(call)(*arrays)
+    except (AttributeError, TypeError) as error:
+        if "Ref" not in str(error):
+            raise
+        raise UsageError(
+            f"the kernel uses a ref as an array ({error}).\nRead it first: x_ref[...]."
+        ) from error
     except ValueError as error:
         if "check_vma" not in str(error):
             raise

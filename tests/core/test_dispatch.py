@@ -175,7 +175,7 @@ def test_an_error_names_the_op_and_its_operands_at_the_callers_line():
     [
         (lambda x: F.relu(), TypeError, "relu: missing a required argument"),
         (lambda x: F.relu(x, x), TypeError, "too many"),
-        (lambda x: F.softmax(x, dim=0), TypeError, "unexpected keyword argument 'dim'"),
+        (lambda x: F.softmax(x, dim=0), TypeError, "Use axis= in place of dim="),
         (lambda x: F.relu(None), TypeError, "x must be a tensor"),
         (lambda x: F.softmax(x, 1.0), TypeError, "axis must be one int"),
         (lambda x: F.gelu(x, {}), TypeError, "approximate must be a plain Python value"),
@@ -187,6 +187,13 @@ def test_an_error_names_the_op_and_its_operands_at_the_callers_line():
 )
 def test_mistakes(mistake, error_class, message):
     assert_refuses(mistake, [A], error_class, message)
+
+
+def test_a_traced_value_where_a_plain_one_is_needed():
+    with pytest.raises(TypeError, match="static_argnums"):
+        jax.jit(lambda size: F.reshape(A, [size, 2]))(3)
+    with pytest.raises(TypeError, match=r"F\.stack"):
+        jax.jit(lambda x: Tensor([x, x]))(1.0)
 
 
 def test_a_bad_index_raises_wherever_something_can():

@@ -234,3 +234,13 @@ def test_a_buffer_is_refused():
 def test_bad_registrations(attempt, match):
     with pytest.raises(ValueError, match=match):
         attempt()
+
+
+def test_a_ref_that_is_not_read_says_how_to_read_it():
+    @custom.register("forgets_to_read")
+    def forgets_to_read(x_ref, out_ref):
+        out_ref[...] = x_ref * 2
+
+    x = Tensor([1, 2])
+    with pytest.raises(TypeError, match=r"x_ref\[\.\.\.\]"):
+        F.custom("forgets_to_read", x.device, [x], [x.type])
