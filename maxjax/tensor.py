@@ -16,6 +16,7 @@ from maxjax._dispatch.dispatcher import Dispatcher
 from maxjax._dispatch.lazy import LazySymbol
 from maxjax._dispatch.nodes import Symbol
 from maxjax._dispatch.storage import Handle, Storage
+from maxjax._display import panel, tensor_summary
 from maxjax._formatting import format_values
 from maxjax._interchange import Readable, import_array
 from maxjax._operators import Operators
@@ -270,6 +271,12 @@ class Tensor(Operators, Readable):
             return f"Tensor(<unrealized>, {described})"
         values = format_values(self._peek(), indent=len("Tensor("))
         return f"Tensor({values}, dtype={self.dtype}, device={self.device})"
+
+    def _repr_html_(self) -> str | None:
+        if not is_tensor(self._described) or isinstance(self._storage.value, jax.core.Tracer):
+            return None
+        values = format_values(self._peek(), indent=0) if self.real else "<unrealized>"
+        return panel("Tensor", tensor_summary(self), values)
 
 
 jax.tree_util.register_pytree_node(

@@ -9,6 +9,7 @@ from typing import Any
 from maxjax._dispatch import mode
 from maxjax._dispatch.nodes import Symbol
 from maxjax._dispatch.storage import Storage
+from maxjax._display import panel
 from maxjax._types.dim import SymbolicDim, names_in
 from maxjax._types.tensor_type import BufferType, TensorType, Type, check_type
 from maxjax.custom._extensions import load_extensions
@@ -147,6 +148,9 @@ class Graph:
 
     def __repr__(self) -> str:
         return listing(self.name, self._inputs, self._input_types, self._recorder, self._outputs)
+
+    def _repr_html_(self) -> str:
+        return panel("Graph", str(self.name), repr(self))
 
 
 def as_values(result: Any) -> list[Any]:

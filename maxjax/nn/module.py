@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, ParamSpec, Self, TypeVar, dataclass_transform, overload
 
 from maxjax._contexts import call_on_tensors
+from maxjax._display import module_panel
 from maxjax._types.device import CPU, DeviceLike, DeviceRef
 from maxjax._types.tensor_type import Type
-from maxjax.errors import MaxjaxError
+from maxjax.errors import UnsupportedError
 from maxjax.nn import _tree
 from maxjax.nn._compiled import CompiledModule
 from maxjax.nn._loading import as_parameter, read_state
@@ -24,10 +25,6 @@ __all__ = ["CompiledModule", "Module", "module_dataclass"]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _Class = TypeVar("_Class", bound=type)
-
-
-class _NoForwardError(MaxjaxError, NotImplementedError):
-    """A module that is called has no `forward`."""
 
 
 class _UnsetDevice:
@@ -73,7 +70,7 @@ class Module(_tree.Branch, Generic[_P, _R]):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Computes the module's result. Call the module itself to run it."""
-        raise _NoForwardError(f"{type(self).__name__} cannot be called: it defines no forward.")
+        raise UnsupportedError(f"{type(self).__name__} cannot be called: it defines no forward.")
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
         return call_on_tensors(self.forward, args, kwargs)
@@ -180,6 +177,9 @@ class Module(_tree.Branch, Generic[_P, _R]):
 
     def __repr__(self) -> str:
         return describe(self)
+
+    def _repr_html_(self) -> str | None:
+        return module_panel(self, list(self.parameters))
 
 
 _tree.register(Module)
