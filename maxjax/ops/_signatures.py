@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
 
+import numpy as np
 from jax import Array
 
 if TYPE_CHECKING:
@@ -16,13 +17,19 @@ FromTensors = TypeVar("FromTensors", covariant=True)
 
 
 class Function(Protocol[P, FromArrays, FromTensors]):
-    """An op, typed by its first argument. `P` is the rest of its signature."""
+    """An op, typed by its first two arguments. `P` is its signature after the first."""
 
     __name__: str
 
     @overload
+    def __call__(self, x: Array, /, *args: P.args, **kwargs: P.kwargs) -> FromArrays: ...
+    @overload  # or an empty shape would pass for a list of arrays
+    def __call__(self, x: Sequence[int], /, *args: P.args, **kwargs: P.kwargs) -> FromTensors: ...
+    @overload
+    def __call__(self, x: Sequence[Array], /, *args: P.args, **kwargs: P.kwargs) -> FromArrays: ...
+    @overload
     def __call__(
-        self, x: Array | list[Array] | tuple[Array, ...], /, *args: P.args, **kwargs: P.kwargs
+        self, x: Tensor | np.ndarray | complex, y: Array, /, *args: Any, **kwargs: Any
     ) -> FromArrays: ...
     @overload
     def __call__(self, x: object, /, *args: P.args, **kwargs: P.kwargs) -> FromTensors: ...
