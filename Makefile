@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PROMPT ?= The best thing about a compiler is
 
-.PHONY: demo test test-models lint docs bench clean
+.PHONY: demo test test-models lint notebooks docs bench clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/gpt2.py --prompt "$$PROMPT" --max-new-tokens 40
@@ -21,6 +21,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+notebooks: $(VENV)/.docs
+	rm -rf build/notebooks
+	$(BIN)/python -m nbconvert --execute --to markdown --output-dir build/notebooks notebooks/*.ipynb
+
+docs: notebooks
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(PARTS)
