@@ -11,10 +11,11 @@ from jax import Array, lax
 
 from maxjax.ops._dtypes import is_inexact, precision, widened
 from maxjax.ops._sliding import Window, pad_axis, take_windows
-from maxjax.ops._tuned import depthwise, transposed_conv
+from maxjax.ops._tuned import depthwise, pointwise, transposed_conv
 
 
 @depthwise.by_taps
+@pointwise.by_product
 def convolve(
     x: Array,
     filter: Array,

@@ -14,6 +14,7 @@ from maxjax.ops._dtypes import check_real, is_float, is_integer, precision, wide
 from maxjax.ops._portable import exporting
 from maxjax.ops._roles import Mask, Operand
 from maxjax.ops._shapes import is_static, show
+from maxjax.ops._tuned.attention import by_heads
 
 
 def _attention_rule(
@@ -99,11 +100,13 @@ def scaled_dot_product_attention(
     dim = query.shape[3]
     default = max(dim, 1) ** -0.5 if is_static(dim) else lax.rsqrt(jnp.asarray(dim, score_dtype))
     keep, bias = _split_mask(mask, score_dtype)
-    options: dict[str, Any] = {"is_causal": is_causal, "scale": default if scale is None else scale}
+    scale = default if scale is None else scale
     operands = (query, key, value, bias, keep)
 
-    with_xla = functools.partial(_with_xla, **options)
-    with_cudnn = functools.partial(_with_cudnn, **options)
+    def with_xla(*operands: Any) -> Array:
+        return _with_xla(*operands, is_causal, scale)
+
+    with_cudnn = functools.partial(_with_cudnn, is_causal=is_causal, scale=scale)
     if _cudnn_applies(with_cudnn, operands):
         result = lax.platform_dependent(*operands, cuda=with_cudnn, default=with_xla)
     else:
@@ -130,13 +133,17 @@ def _causal(query: Array, key: Array) -> Array:
     return jnp.arange(query.shape[1])[:, None] >= jnp.arange(key.shape[1])
 
 
-def _with_xla(query: Array, key: Array, value: Array, /, *masks: Any, **options: Any) -> Array:
+@by_heads
+def _with_xla(
+    query: Array, key: Array, value: Array, bias: Any, keep: Any, is_causal: bool, scale: Any
+) -> Array:
     # JAX's function takes its softmax in float32, and only values of the keys' size.
     is_usual = query.dtype != jnp.float64 and key.shape == value.shape and query.shape[3] != 0
     attend: Any = jax.nn.dot_product_attention if is_usual else _written_out
     chosen = "highest" if precision() else jax.default_matmul_precision.value
     with jax.default_matmul_precision(chosen):
-        return attend(*map(widened, (query, key, value)), *masks, **options).astype(query.dtype)
+        wide = map(widened, (query, key, value))
+        return attend(*wide, bias, keep, is_causal=is_causal, scale=scale).astype(query.dtype)
 
 
 def _written_out(

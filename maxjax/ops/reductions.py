@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax.errors import ShapeError
 from maxjax.ops._define import Spec, composite, op, op_with
-from maxjax.ops._dtypes import as_float, check_real, index_dtype, is_float, is_integer, widened
+from maxjax.ops._dtypes import as_float, check_real, index_dtype, is_integer, widened
 from maxjax.ops._reducing import Reduction, countable, integer_mean
 from maxjax.ops._roles import Axes, Operand, Sizes
 from maxjax.ops._shapes import as_size, is_static, show
@@ -120,13 +119,7 @@ def _min(x: Operand, axis: Axes, keepdims: bool) -> Array:
 def _extreme(choose: Callable[..., Array], x: Array, reduction: Reduction) -> Array:
     check_real(x=x)
     reduction.check_not_empty()
-    wide = widened(x)
-    extremes = choose(wide, reduction.axes)
-    if is_float(x.dtype) and jax.__version_info__ < (0, 12):
-        # There a large reduction on a CPU passes over NaN. A sum of magnitudes is NaN only by it.
-        has_nan = jnp.isnan(jnp.abs(lax.stop_gradient(wide)).sum(reduction.axes))
-        extremes = jnp.where(has_nan, jnp.nan, extremes)
-    return reduction.finish(extremes, x.dtype)
+    return reduction.finish(reduction.extreme(choose, widened(x)), x.dtype)
 
 
 @op

@@ -96,7 +96,7 @@ def _norm(x: Array, reduction: Reduction, order: float) -> Array:
         return reduction.sum(magnitudes)
 
     choose, start = (jnp.max, 0) if order > 0 else (jnp.min, math.inf)
-    dominant = choose(magnitudes, reduction.axes, keepdims=True, initial=start)
+    dominant = reduction.extreme(choose, magnitudes, start)
     if math.isinf(order):
         return dominant
     # In units of the dominant element, no power overflows.

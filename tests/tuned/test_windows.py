@@ -21,11 +21,13 @@ def spoiled(x):
     return x
 
 
-DEPTHWISE = [
+DEPTHWISE_OR_POINTWISE = [
     (F.conv2d, (2, 9, 7, 5), (3, 3, 1, 5), {"padding": 1}),
     (F.conv2d, (1, 11, 12, 3), (2, 5, 1, 6), {"stride": (2, 3), "padding": (0, 3, 2, 1)}),
     (F.conv2d, (1, 11, 8, 4), (3, 1, 1, 4), {"stride": 2, "dilation": 3}),
     (F.conv3d, (1, 5, 6, 7, 2), (2, 3, 2, 1, 2), {"stride": (1, 2, 1), "padding": 1}),
+    (F.conv2d, (2, 9, 7, 5), (1, 1, 5, 3), {"stride": (2, 1), "padding": (0, 3, 2, 1)}),
+    (F.conv3d, (1, 3, 4, 5, 2), (1, 1, 1, 2, 3), {"dilation": 2}),
 ]
 TRANSPOSED = [
     ((4, 4), {"stride": 2, "padding": 1}),
@@ -36,9 +38,9 @@ TRANSPOSED = [
 ]
 
 
-@pytest.mark.parametrize(("convolve", "image", "kernel", "options"), DEPTHWISE)
-def test_depthwise(both, convolve, image, kernel, options):
-    call = functools.partial(convolve, groups=image[-1], **options)
+@pytest.mark.parametrize(("convolve", "image", "kernel", "options"), DEPTHWISE_OR_POINTWISE)
+def test_depthwise_and_pointwise(both, convolve, image, kernel, options):
+    call = functools.partial(convolve, groups=image[-1] // kernel[-2], **options)
     np.testing.assert_array_equal(
         *both(call, spoiled(whole_numbers(*image)), whole_numbers(*kernel))
     )
@@ -53,6 +55,7 @@ def test_transposed(both, kernel, options):
 
 
 CONVOLUTIONS = [
+    (functools.partial(F.conv2d, stride=2), (1, 1, 3, 2)),
     (functools.partial(F.conv2d, stride=2, padding=1, groups=3), (3, 3, 1, 6)),
     (functools.partial(F.conv2d_transpose, stride=2, padding=1), (3, 4, 2, 3)),
 ]

@@ -17,7 +17,7 @@ def lowering(
 ) -> Callable[[Callable[..., Any]], Callable[[_F], _F]]:
     """Turns a tuned function into a decorator for the plain one that it stands in for.
 
-    The two take the same positional arguments, arrays first, and so does `suits`. The tuned one
+    The two take the same positional arguments, and so does `suits`. The tuned one
     runs on a CPU, if the arrays have fixed sizes, are not sharded, and suit it. The platform is
     settled only when the program is lowered, so a saved model holds both.
 
@@ -30,10 +30,9 @@ def lowering(
             @functools.wraps(plain)
             def choose(*arguments: Any) -> Any:
                 arrays = [x for x in arguments if isinstance(x, Array)]
-                statics = arguments[len(arrays) :]
-                if not (_are_ordinary(arrays, statics) and suits(*arguments)):
+                if not (_are_ordinary(arrays, arguments) and suits(*arguments)):
                     return plain(*arguments)
-                fast, default = _bound(tuned, statics), _bound(plain, statics)
+                fast, default = _on_arrays(tuned, arguments), _on_arrays(plain, arguments)
                 if plain_derivative:
                     fast = jax.custom_jvp(fast)
                     fast.defjvp(functools.partial(jax.jvp, default))
@@ -46,15 +45,23 @@ def lowering(
     return make_decorator
 
 
-def _bound(function: Callable[..., Any], statics: tuple[Any, ...]) -> Any:
-    return lambda *arrays: function(*arrays, *statics)
+def _on_arrays(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """Fixes the arguments that are not arrays."""
+    statics = {i: x for i, x in enumerate(arguments) if not isinstance(x, Array)}
+    count = len(arguments)
+
+    def call(*arrays: Array) -> Any:
+        given = iter(arrays)
+        return function(*(statics[i] if i in statics else next(given) for i in range(count)))
+
+    return call
 
 
-def _are_ordinary(arrays: list[Array], statics: tuple[Any, ...]) -> bool:
+def _are_ordinary(arrays: list[Array], arguments: tuple[Any, ...]) -> bool:
     return (
         all(is_static(x.size) and x.size > 0 for x in arrays)
         and all(jax.typeof(x).sharding.mesh.empty for x in arrays)
-        and not any(map(jax.export.is_symbolic_dim, jax.tree.leaves(statics)))
+        and not any(map(jax.export.is_symbolic_dim, jax.tree.leaves(arguments)))
     )
 
 

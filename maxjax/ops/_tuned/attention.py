@@ -1,0 +1,57 @@
+"""Attention in the form that XLA fuses into one kernel, which never stores all the scores."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax.ops._dtypes import precision, widened
+from maxjax.ops._tuned._lowering import lowering
+
+
+def _suits(query: Array, key: Array, value: Array, bias: Any, keep: Any, *options: Any) -> bool:
+    # For a few queries, as in decoding, rearranging the keys would cost more than it saves.
+    batch, length, heads, _ = query.shape
+    return length >= 16 and batch * heads * length * key.shape[1] >= 2**19
+
+
+@lowering(_suits, plain_derivative=True)
+def by_heads(
+    query: Array, key: Array, value: Array, bias: Any, keep: Any, is_causal: bool, scale: Any
+) -> Array:
+    """A query that sees no key gets NaN, for the caller to replace."""
+    dtype, group = query.dtype, query.shape[2] // key.shape[2]
+    if is_causal:
+        earlier = jnp.tri(query.shape[1], key.shape[1], dtype=bool)[None, None]
+        keep = earlier if keep is None else keep & earlier
+    if group > 1:
+        key, value = (jnp.repeat(x, group, 2) for x in (key, value))
+    query, value = (widened(x).transpose(0, 2, 1, 3) for x in (query, value))
+    key = widened(key).transpose(0, 2, 3, 1)
+    attend = functools.partial(_attend, query * scale, value=value)
+    if keep is None:
+        result = attend(key, bias)
+    else:
+        # Adding -inf fuses, and selecting it does not, but only that hides a key that holds NaN.
+        hiding = jnp.where(keep, 0 if bias is None else bias, -jnp.inf)
+        if keep.shape[2] == 1:
+            result = attend(jnp.where(keep, key, 0), hiding)
+        else:
+            result = lax.cond(
+                jnp.isfinite(key.sum()),
+                lambda: attend(key, hiding),
+                lambda: attend(key, bias, keep),
+            )
+    return result.transpose(0, 2, 1, 3).astype(dtype)
+
+
+def _attend(query: Array, key: Array, bias: Any, keep: Any = None, *, value: Array) -> Array:
+    scores = jnp.einsum("bhqd,bhdk->bhqk", query, key, precision=precision())
+    if bias is not None:
+        scores += bias.astype(scores.dtype)
+    if keep is not None:
+        scores = jnp.where(keep, scores, -jnp.inf)
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    totals = jnp.einsum("bhqk,bhkd->bhqd", weights, value, precision=precision())
+    return totals / weights.sum(-1, keepdims=True)
