@@ -22,6 +22,7 @@ from maxjax._interchange import Readable, import_array
 from maxjax._operators import Operators
 from maxjax._types.defaults import default_device, default_dtype, defaults, defaults_like
 from maxjax._types.device import DeviceLike, DeviceRef
+from maxjax._types.habits import explains_bad_calls
 from maxjax._types.shape import ShapeLike
 from maxjax._types.tensor_type import TensorType
 from maxjax.driver import Buffer
@@ -64,6 +65,7 @@ class Tensor(Operators, Readable):
     __slots__ = ()
     __hash__ = object.__hash__
 
+    @explains_bad_calls
     def __init__(
         self,
         data: Any = None,
@@ -95,6 +97,7 @@ class Tensor(Operators, Readable):
         return Tensor(value, dtype=dtype, device=device)
 
     @classmethod
+    @explains_bad_calls
     def full(
         cls, shape: ShapeLike, value: Any, *, dtype: Any = None, device: DeviceLike | None = None
     ) -> Tensor:
@@ -102,6 +105,7 @@ class Tensor(Operators, Readable):
         return mode.giving_tensors(creation.full, shape, value, dtype=dtype, device=device)
 
     @classmethod
+    @explains_bad_calls
     def zeros(
         cls, shape: ShapeLike, *, dtype: Any = None, device: DeviceLike | None = None
     ) -> Tensor:
@@ -109,6 +113,7 @@ class Tensor(Operators, Readable):
         return mode.giving_tensors(creation.zeros, shape, dtype=dtype, device=device)
 
     @classmethod
+    @explains_bad_calls
     def ones(
         cls, shape: ShapeLike, *, dtype: Any = None, device: DeviceLike | None = None
     ) -> Tensor:
@@ -200,6 +205,7 @@ class Tensor(Operators, Readable):
         """Returns the number of elements."""
         return math.prod(map(int, self._sizes))
 
+    @explains_bad_calls
     def to(self, device: DeviceLike) -> Self:
         """Returns the tensor on a device: this one, if it is there already."""
         is_there = self.real and placement.is_on(self, DeviceRef.from_device(device))
@@ -209,14 +215,17 @@ class Tensor(Operators, Readable):
         """Returns the tensor in a dtype: this one, if it is real and has it already."""
         return self if self.real and DType(dtype) is self.dtype else super().cast(dtype)
 
+    @explains_bad_calls
     def transpose(self, dim1: int, dim2: int) -> Self:
         """As `F.transpose`."""
         return self._apply(shaping.transpose, self, dim1, dim2)
 
+    @explains_bad_calls
     def split(self, split_size_or_sections: int | Sequence[int], axis: int = 0) -> list[Tensor]:
         """As `F.split`."""
         return mode.giving_tensors(joining.split, self, split_size_or_sections, axis)
 
+    @explains_bad_calls
     def clip(self, *, min: Any = None, max: Any = None) -> Self:
         """Raises values to `min`, then lowers them to `max`."""
         x = self if min is None else self._apply(arithmetic.elementwise_max, self, min)
@@ -246,6 +255,11 @@ class Tensor(Operators, Readable):
         return complex(self.item())
 
     def __index__(self) -> int:
+        if not (self.dtype.is_integral() or self.dtype is DType.bool):
+            raise DTypeError(
+                f"a tensor that counts or indexes must hold integers, got {self.dtype.name}.\n"
+                "Give it dtype=DType.int64 when making it, or use int(x)."
+            )
         return operator.index(self.item())
 
     def __format__(self, spec: str) -> str:
@@ -279,9 +293,11 @@ class Tensor(Operators, Readable):
         return panel("Tensor", tensor_summary(self), values)
 
 
-jax.tree_util.register_pytree_node(
-    Tensor,
-    lambda tensor: ((tensor._storage.share(),), None),
-    lambda _, leaves: Tensor._over(Storage(leaves[0], trace=mode.current_trace())),
-)
+def _unflatten(_: None, leaves: Any) -> Tensor:
+    (leaf,) = leaves
+    # A Jacobian puts one tree in each leaf of another, and a tensor of a tensor is of no use.
+    return leaf if type(leaf) is Tensor else Tensor._over(Storage(leaf, trace=mode.current_trace()))
+
+
+jax.tree_util.register_pytree_node(Tensor, lambda x: ((x._storage.share(),), None), _unflatten)
 install(Dispatcher(Tensor))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import Token
 from typing import Any
 
@@ -157,5 +157,10 @@ def as_values(result: Any) -> list[Any]:
     """Returns what a function gave as a list: None is no value, and an iterable is several."""
     if result is None:
         return []
+    if isinstance(result, Mapping):
+        raise UsageError(
+            f"values must come one by one or in a list, got {type(result).__name__}.\n"
+            "Use list(result.values())."
+        )
     is_several = isinstance(result, Iterable) and not hasattr(result, "dtype")
     return list(result) if is_several else [result]

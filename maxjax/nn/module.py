@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Generic, ParamSpec, Self, TypeVar, dataclass_transform, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    ParamSpec,
+    Self,
+    TypeVar,
+    dataclass_transform,
+    overload,
+)
 
 from maxjax._contexts import call_on_tensors
 from maxjax._display import module_panel
 from maxjax._types.device import CPU, DeviceLike, DeviceRef
+from maxjax._types.habits import MODULE_HABITS, missing_attribute
 from maxjax._types.tensor_type import Type
-from maxjax.errors import UnsupportedError
+from maxjax.errors import UnsupportedError, UsageError
 from maxjax.nn import _tree
 from maxjax.nn._compiled import CompiledModule
 from maxjax.nn._loading import as_parameter, read_state
@@ -25,6 +37,16 @@ __all__ = ["CompiledModule", "Module", "module_dataclass"]
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _Class = TypeVar("_Class", bound=type)
+
+
+class _Named(itertools.chain[Any]):
+    """What `parameters` and its kin give: an iterator, where PyTorch has a method."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        raise UsageError(
+            "parameters and children are properties, not methods.\n"
+            "Leave out the call: `for name, tensor in module.parameters`."
+        )
 
 
 class _UnsetDevice:
@@ -83,12 +105,12 @@ class Module(_tree.Branch, Generic[_P, _R]):
     @property
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Its own parameters and then its children's, with dotted names."""
-        return ((p.path, p.value) for p in _tree.places(self) if isinstance(p.value, Tensor))
+        return _Named((p.path, p.value) for p in _tree.places(self) if isinstance(p.value, Tensor))
 
     @property
     def children(self) -> Iterator[tuple[str, Module[..., Any]]]:
         """The modules that it holds directly, with their names."""
-        return ((name, x) for name, x in _tree.members(self) if isinstance(x, Module))
+        return _Named((name, x) for name, x in _tree.members(self) if isinstance(x, Module))
 
     @property
     def descendants(self) -> Iterator[tuple[str, Module[..., Any]]]:
@@ -101,9 +123,9 @@ class Module(_tree.Branch, Generic[_P, _R]):
 
     def map_parameters(self, f: Callable[[str, Tensor], Any]) -> Self:
         """Returns a copy of the module in which each parameter is `f(name, tensor)`."""
-        copy = _copy(self)
-        copy.apply_to_parameters(f)
-        return copy
+        mapped = _copy(self)
+        mapped.apply_to_parameters(f)
+        return mapped
 
     def load_state(self, lookup: Callable[..., Any]) -> None:
         """Replaces each parameter by the array `lookup(name, tensor)`, or `lookup(name)`.
@@ -170,6 +192,20 @@ class Module(_tree.Branch, Generic[_P, _R]):
             module = _copy(self)
             _replace(module, read_state(dict(self.parameters), weights, strict=False))
         return CompiledModule(type(self).__name__, module, input_types)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        # A tensor's deep copy is itself, so a store into one module would change both.
+        for _, x in self.local_parameters:
+            memo[id(x)] = memo[id(x)] if id(x) in memo else Tensor(x)
+        twin = memo[id(self)] = copy.copy(self)
+        for name, member in _tree.members(self):
+            _tree.assign(twin, name, copy.deepcopy(member, memo))
+        return twin
+
+    if not TYPE_CHECKING:  # or a type checker would accept any name
+
+        def __getattr__(self, name: str) -> Any:
+            return missing_attribute(self, name, MODULE_HABITS)
 
     def __rich_repr__(self) -> Iterable[Any]:
         """Yields what the repr shows: `value`, `(name, value)` or `(name, value, default)`."""
