@@ -147,7 +147,7 @@ def main(arguments: list[str] | None = None) -> None:
         "--dtype",
         choices=["bfloat16", "float16", "float32"],
         default="bfloat16",
-        help="of the weights and the cache; default: %(default)s",
+        help="of the weights and the cache: %(default)s by default, but float32 is faster on a CPU",
     )
     options = parser.parse_args(arguments)
     _generation.run(options, lambda folder: Llama(folder, DType[options.dtype]))
