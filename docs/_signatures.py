@@ -19,6 +19,7 @@ _TYPES = {
     "OutType": "TensorType | jax.ShapeDtypeStruct",
     "Size": "DimLike",
     "Sizes": "ShapeLike",
+    "_Class": "type",
     "_F": "Callable",
 }
 _NAME = re.compile(rf"(?<![\w.])({'|'.join(_TYPES)})\b")
@@ -38,3 +39,6 @@ class ForCallers(griffe.Extension):
             obj.returns = _for_callers(obj.returns)
             for parameter in obj.parameters:
                 parameter.annotation = _for_callers(parameter.annotation)
+        elif isinstance(obj, griffe.Attribute) and isinstance(obj.parent, griffe.Class):
+            obj.value = None  # the expression that sets it is no part of the interface
+            obj.labels = {"property" if "property" in obj.labels else "attribute"}
