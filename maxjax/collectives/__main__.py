@@ -15,7 +15,7 @@ from maxjax.collectives._memory import check_fits
 from maxjax.collectives._trials import Row, Trial, from_all_processes, measure
 from maxjax.errors import DeviceError, MaxjaxError
 
-__all__ = ["main"]
+__all__: list[str] = []
 
 _DEFAULT_CPUS = 4
 
