@@ -79,8 +79,8 @@ def transformers_decoder(folder: Path) -> Generate:
         tokens, cache = prompt, None
         for _ in range(count):
             ids = torch.tensor([tokens], device=device)
-            output = model(ids, past_key_values=cache, logits_to_keep=1)
-            tokens, cache = [int(output.logits[0, -1].argmax())], output.past_key_values
+            output = model(ids, cache=cache, logits_to_keep=1)
+            tokens, cache = [int(output.logits[0, -1].argmax())], output.cache
             yield tokens[0]
 
     return generate

@@ -37,6 +37,7 @@ BANDWIDTH = "reading the weights once"
 
 def run() -> Iterator[Comparison]:
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     with true_float32():
         yield from generation()
         yield sentence_embeddings()

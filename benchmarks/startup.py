@@ -53,7 +53,8 @@ print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text
 _MAXJAX = "import numpy as np"
 _PYTORCH = (
     "import torch, transformers\n"
-    "torch.set_grad_enabled(False); transformers.logging.disable_progress_bar()"
+    "torch.set_grad_enabled(False)\n"
+    "transformers.logging.disable_progress_bar(); transformers.logging.set_verbosity_error()"
 )
 
 

@@ -121,7 +121,7 @@ class Embeddings:
         return F.gather(self.tokens, tokens, axis=0) + F.gather(self.positions, positions, axis=0)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return F.matmul(self.head, self.final_norm(hidden))
+        return F.tensordot(self.final_norm(hidden), self.head, (0, 1))
 
 
 class GPT2(Embeddings):

@@ -100,13 +100,13 @@ def scaled_dot_product_attention(
     dim = query.shape[3]
     default = max(dim, 1) ** -0.5 if is_static(dim) else lax.rsqrt(jnp.asarray(dim, score_dtype))
     keep, bias = _split_mask(mask, score_dtype)
-    scale = default if scale is None else scale
+    factor = default if scale is None else scale
     operands = (query, key, value, bias, keep)
 
-    def with_xla(*operands: Any) -> Array:
-        return _with_xla(*operands, is_causal, scale)
+    def with_xla(query: Array, key: Array, value: Array, bias: Any, keep: Any) -> Array:
+        return _with_xla(query, key, value, bias, keep, is_causal, factor)
 
-    with_cudnn = functools.partial(_with_cudnn, is_causal=is_causal, scale=scale)
+    with_cudnn = functools.partial(_with_cudnn, is_causal=is_causal, scale=factor)
     if _cudnn_applies(with_cudnn, operands):
         result = lax.platform_dependent(*operands, cuda=with_cudnn, default=with_xla)
     else:

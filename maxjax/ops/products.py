@@ -20,6 +20,7 @@ from maxjax.ops._shapes import (
     rebind_advice,
     show,
 )
+from maxjax.ops._tuned.row_product import by_sums
 
 
 @op
@@ -54,6 +55,13 @@ def tensordot(lhs: Operand, rhs: Operand, axes: int | Sequence[Ints] = 2) -> Arr
     lhs_axes, rhs_axes = _paired_axes(axes, lhs.ndim, rhs.ndim)
     for lhs_axis, rhs_axis in zip(lhs_axes, rhs_axes, strict=True):
         _check_contraction(lhs, lhs_axis, rhs, rhs_axis)
+    return _contract_axes(lhs, rhs, lhs_axes, rhs_axes)
+
+
+@by_sums
+def _contract_axes(
+    lhs: Array, rhs: Array, lhs_axes: Sequence[int], rhs_axes: Sequence[int]
+) -> Array:
     return _contract(jnp.tensordot, lhs, rhs, axes=(lhs_axes, rhs_axes))
 
 

@@ -13,7 +13,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def lowering(
-    suits: Callable[..., bool], *, plain_derivative: bool = False
+    suits: Callable[..., bool], *, plain_derivative: bool = False, plain_batch: bool = False
 ) -> Callable[[Callable[..., Any]], Callable[[_F], _F]]:
     """Turns a tuned function into a decorator for the plain one that it stands in for.
 
@@ -23,6 +23,7 @@ def lowering(
 
     Args:
         plain_derivative: Under differentiation, use the plain function instead.
+        plain_batch: Likewise under `vmap`. It needs `plain_derivative`.
     """
 
     def make_decorator(tuned: Callable[..., Any]) -> Callable[[_F], _F]:
@@ -33,6 +34,9 @@ def lowering(
                 if not (_are_ordinary(arrays, arguments) and suits(*arguments)):
                     return plain(*arguments)
                 fast, default = _on_arrays(tuned, arguments), _on_arrays(plain, arguments)
+                if plain_batch:
+                    fast = jax.custom_batching.custom_vmap(fast)
+                    fast.def_vmap(functools.partial(_map_batched, default))
                 if plain_derivative:
                     fast = jax.custom_jvp(fast)
                     fast.defjvp(functools.partial(jax.jvp, default))
@@ -55,6 +59,10 @@ def _on_arrays(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         return function(*(statics[i] if i in statics else next(given) for i in range(count)))
 
     return call
+
+
+def _map_batched(function: Any, size: int, is_batched: list[bool], *arrays: Array) -> Any:
+    return jax.vmap(function, [0 if b else None for b in is_batched])(*arrays), True
 
 
 def _are_ordinary(arrays: list[Array], arguments: tuple[Any, ...]) -> bool:

@@ -1,5 +1,7 @@
 """`argsort` as a radix sort: XLA's sort calls a compiled function for every comparison."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -7,7 +9,7 @@ from jax import Array, lax
 from maxjax.ops._tuned._lowering import batching_itself, lowering
 from maxjax.ops._tuned._ranks import has_ranks, ranks
 
-_TRUSTED = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_TRUSTED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 
 def _suits(x: Array, axis: int, ascending: bool) -> bool:
