@@ -4,6 +4,8 @@ import pytest
 
 from maxjax.ops._tuned import _lowering
 
+_QUICK = {"xla_backend_optimization_level": 0}  # compiling takes most of these tests' time
+
 
 @pytest.fixture
 def both(monkeypatch):
@@ -11,7 +13,7 @@ def both(monkeypatch):
 
     def run(call, arrays):
         traced = jax.jit(lambda *arrays: call(*arrays)).trace(*arrays)
-        results = traced.lower().compile()(*arrays)
+        results = traced.lower().compile(_QUICK)(*arrays)
         return jax.tree.map(np.asarray, results), "platform_index" in str(traced.jaxpr)
 
     def run_both(call, *arrays, x64=False):

@@ -17,9 +17,9 @@ def lowering(
 ) -> Callable[[Callable[..., Any]], Callable[[_F], _F]]:
     """Turns a tuned function into a decorator for the plain one that it stands in for.
 
-    The two take the same positional arguments, and so does `suits`. The tuned one
-    runs on a CPU, if the arrays have fixed sizes, are not sharded, and suit it. The platform is
-    settled only when the program is lowered, so a saved model holds both.
+    The two take the same positional arguments, and so does `suits`. The tuned one runs on a CPU,
+    if the arrays have fixed sizes, are not sharded, and suit it. The platform is settled only when
+    the program is lowered, so a saved model holds both.
 
     Args:
         plain_derivative: Under differentiation, use the plain function instead.

@@ -16,7 +16,7 @@ def _suits(query: Array, key: Array, value: Array, bias: Any, keep: Any, *option
     return length >= 16 and batch * heads * length * key.shape[1] >= 2**19
 
 
-@lowering(_suits, plain_derivative=True)
+@lowering(_suits, plain_derivative=True, plain_batch=True)
 def by_heads(
     query: Array, key: Array, value: Array, bias: Any, keep: Any, is_causal: bool, scale: Any
 ) -> Array:
