@@ -41,7 +41,8 @@ def per_call(name: str, calls: dict[str, Callable[[], Any]], limit: float) -> Co
             result = call()
         return result
 
-    timed = time_calls({who: functools.partial(repeated, call) for who, call in calls.items()})
+    loops = {who: functools.partial(repeated, call) for who, call in calls.items()}
+    timed = time_calls(loops, rounds=31)  # waking XLA's thread makes single rounds noisy
     samples = {who: [seconds / REPEATS for seconds in times] for who, times in timed.items()}
     return Comparison(name, samples, {list(calls)[1]: limit})
 

@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from maxjax._dispatch import host, mode, placement
-from maxjax._dispatch.storage import Handle
+from maxjax._dispatch.storage import DTYPES, Handle, location
+from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceLike
 from maxjax._types.dim import Dim
 from maxjax._types.habits import explains_bad_calls
-from maxjax._types.shape import Shape, ShapeLike
-from maxjax._types.tensor_type import TensorType
+from maxjax._types.shape import Shape, ShapeLike, shape_from
+from maxjax._types.tensor_type import TensorType, type_from
 from maxjax.errors import UsageError
 from maxjax.ops import (
     arithmetic,
@@ -46,12 +47,13 @@ class Operators(Handle):
     @property
     def shape(self) -> Shape:
         """The size of each axis."""
-        return Shape(self._sizes)
+        return shape_from(self._sizes)
 
     @property
     def type(self) -> TensorType:
         """The dtype, shape and device."""
-        return TensorType(self.dtype, self._sizes, self._device)
+        value = self._described
+        return type_from(DTYPES[value.dtype], value.shape, location(value) or resolve_device())
 
     @property
     def T(self) -> Self:

@@ -37,7 +37,7 @@ class Dispatcher:
                 parts = [op, statics, current]
                 if values := shortcuts.describe(operands, parts):
                     shortcut = shortcuts.find(key := tuple(parts))
-                    if shortcut is not None and shortcuts.convert_scalars(shortcut, values):
+                    if shortcut and (not shortcut.scalars or shortcut.convert_scalars(values)):
                         return self._repeat(shortcut, op, values)
             return self._route(op, signature, statics, operands, current, trace, key)
         except MaxjaxError as error:

@@ -25,6 +25,14 @@ class Shortcut(NamedTuple):
     gives_tensors: bool
     scalars: tuple[tuple[int, np.dtype, Any, Any], ...]  # position, dtype, and the range it takes
 
+    def convert_scalars(self, values: list[Any]) -> bool:
+        """Gives Python scalars their dtype, unless one may not fit it."""
+        for position, dtype, low, high in self.scalars:
+            if not low <= values[position] <= high:
+                return False
+            values[position] = np.array(values[position], dtype)
+        return True
+
 
 _known: dict[tuple[Any, ...], Shortcut] = {}
 find = _known.get
@@ -49,15 +57,6 @@ def describe(operands: Sequence[Any], key: list[Any]) -> list[Any] | None:
                 return None
         values.append(x)
     return values
-
-
-def convert_scalars(shortcut: Shortcut, values: list[Any]) -> bool:
-    """Gives Python scalars their dtype, unless one may not fit it."""
-    for position, dtype, low, high in shortcut.scalars:
-        if not low <= values[position] <= high:
-            return False
-        values[position] = np.array(values[position], dtype)
-    return True
 
 
 def remember(

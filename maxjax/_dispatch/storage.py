@@ -104,7 +104,7 @@ DTYPES: dict[np.dtype, DType] = {dtype.dtype: dtype for dtype in DType}
 
 def location(value: Any) -> DeviceRef | None:
     """Returns the device of an array, a symbol or a type, if it has one."""
-    device = device_of(value.bits if isinstance(value, Packed) else value)
+    device = device_of(value.bits if type(value) is Packed else value)
     if device or isinstance(value, jax.Array):
         return device
     named = getattr(value, "device", None)

@@ -77,6 +77,9 @@ class DeviceRef:
         """Returns the device, which must exist."""
         return _device_named(self.device_type, self.id)
 
+    def __hash__(self) -> int:
+        return self.id
+
     def is_cpu(self) -> bool:
         """Whether this names a CPU."""
         return self.device_type is DeviceKind.CPU
@@ -115,9 +118,9 @@ def jax_device(device: DeviceLike) -> Any:
 
 def device_of(array: Any) -> DeviceRef | None:
     """Returns where an array is: its first device if sharded, None for a tracer or NumPy's."""
-    if isinstance(array, jax.core.Tracer) or not hasattr(array, "sharding"):
-        return None
-    return _first_device(array.sharding)
+    sharding = getattr(array, "sharding", None)
+    is_placed = sharding is not None and not isinstance(array, jax.core.Tracer)
+    return _first_device(sharding) if is_placed else None
 
 
 @functools.lru_cache(maxsize=256)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from maxjax._types.dim import Dim, DimLike, StaticDim, SymbolicDim, names_in
 from maxjax.errors import UsageError
@@ -47,3 +48,15 @@ class Shape(list[Dim]):
 
     def __str__(self) -> str:
         return f"[{', '.join(map(str, self))}]"
+
+
+@functools.lru_cache(maxsize=1024)
+def _dims(sizes: tuple[Any, ...]) -> Shape:
+    return Shape(sizes)
+
+
+def shape_from(sizes: tuple[Any, ...]) -> Shape:
+    """Returns a value's shape. Programs ask for it on most lines, so its dims are made once."""
+    shape = Shape.__new__(Shape)
+    shape += _dims(sizes)
+    return shape

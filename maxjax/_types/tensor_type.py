@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,9 +12,11 @@ from maxjax._types import mlir
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.dim import SymbolicDim
 from maxjax._types.layouts import FilterLayout
-from maxjax._types.shape import Shape, ShapeLike
+from maxjax._types.shape import Shape, ShapeLike, shape_from
 from maxjax.dtype import DType
 from maxjax.errors import CompileError, UsageError
+
+_PLAIN = operator.attrgetter("_plain")
 
 
 @dataclass(init=False, repr=False)
@@ -55,7 +58,7 @@ class Type:
         return type(self)(dtype, self.shape, self.device)
 
     def __hash__(self) -> int:
-        return hash((self.dtype, *self.shape, self.device))
+        return hash((self.dtype, len(self.shape), *map(_PLAIN, self.shape), self.device.id))
 
     def __repr__(self) -> str:
         name = type(self).__name__
@@ -106,6 +109,13 @@ class BufferType(Type):
     def from_mlir(cls, type: Any) -> BufferType:
         """Returns the type that an MLIR `memref` type stands for."""
         return cls(*mlir.read(type, mutable=True)[:3])
+
+
+def type_from(dtype: DType, sizes: tuple[Any, ...], device: DeviceRef) -> TensorType:
+    """Returns a value's type, without the checks that a caller's arguments need."""
+    type = TensorType.__new__(TensorType)
+    type.dtype, type.shape, type.device, type._layout = dtype, shape_from(sizes), device, None
+    return type
 
 
 def check_type(value: object, argument: str) -> Type:

@@ -14,7 +14,7 @@ from maxjax._dispatch.signature import map_sizes, signature_of
 from maxjax._dispatch.storage import Handle, Storage, is_sharded, location
 from maxjax._dispatch.stores import check_destination
 from maxjax._types.defaults import setting
-from maxjax._types.device import DeviceLike, DeviceRef, accelerator_count, jax_device
+from maxjax._types.device import Device, DeviceLike, DeviceRef, accelerator_count, jax_device
 from maxjax._types.dim import evaluate, names_in
 from maxjax._types.tensor_type import TensorType
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
@@ -146,7 +146,9 @@ class _Call(NamedTuple):
 def _prepare(
     registration: Registration, device: Any, values: Sequence[Any], out_types: Any, parameters: Any
 ) -> _Call:
-    if device is not None:  # a sharded jax.Array gives its sharding as its device
+    if isinstance(device, Device):
+        device = device._ref
+    elif device is not None:  # a sharded jax.Array gives its sharding as its device
         is_spread = isinstance(device, jax.sharding.Sharding)
         device = None if is_spread else DeviceRef.from_device(device)
     frozen, x64 = freeze_parameters(parameters), jax.enable_x64.value

@@ -29,6 +29,7 @@ CACHED_FORMS = 1024
 Parameters = tuple[tuple[str, Any, str], ...]
 
 
+_OUT_TYPES = (TensorType, jax.ShapeDtypeStruct)
 _PLAIN = (bool, int, str, DType)
 _NAN = float("nan")  # a tuple compares its items by identity first
 
@@ -93,7 +94,7 @@ class Outputs(NamedTuple):
 def check_out_types(out_types: Any) -> tuple[Any, ...]:
     out_types = as_sequence("out_types", out_types)
     for position, out_type in enumerate(out_types):
-        if not isinstance(out_type, TensorType | jax.ShapeDtypeStruct):
+        if not isinstance(out_type, _OUT_TYPES):
             raise UsageError(
                 f"out_types[{position}] must be a TensorType or a jax.ShapeDtypeStruct, got "
                 f"{type(out_type).__name__}.\nA tensor's type is `tensor.type`."
