@@ -31,7 +31,7 @@ def awkward(shape, dtype):
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.uint8, np.int64])
 def test_top_k(both, dtype):
-    x = awkward((2, 3, 1013), dtype)
+    x = awkward((2, 33, 1013), dtype)
     tuned, plain = both(lambda x: (F.top_k(x, 7)[1], F.bottom_k(x, 5)[1]), x, x64=True)
     np.testing.assert_equal(tuned, plain)
 
@@ -57,14 +57,14 @@ def test_argsort_with_wider_digits(length):
 
 
 def test_subnormal_numbers_rank_as_in_the_plain_definitions(both):
-    x = np.resize(np.array([0, 1e-40, -1e-40, 2e-40], np.float32), (32, 512))
+    x = np.resize(np.array([0, 1e-40, -1e-40, 2e-40], np.float32), (128, 512))
     tuned, plain = both(lambda x: (F.top_k(x, 4)[1], F.argsort(x), F.argmax(x)), x)
     np.testing.assert_equal(tuned, plain)
 
 
 def test_vmap(both):
     call = jax.vmap(lambda x: (F.top_k(x, 3)[1], F.argsort(x), F.argmax(x)), in_axes=1)
-    tuned, plain = both(call, awkward((33, 2, 512), np.float32))
+    tuned, plain = both(call, awkward((129, 2, 512), np.float32))
     np.testing.assert_equal(tuned, plain)
 
 
@@ -73,7 +73,7 @@ def test_gradients_reach_the_chosen_elements(both):
         indices = jnp.concatenate([F.argsort(x)[:, :3], F.argmax(x)], 1)
         return F.top_k(x, 3)[0].sum() + jnp.take_along_axis(x, indices, 1).sum()
 
-    x = np.random.default_rng(0).normal(size=(32, 512)).astype(np.float32)
+    x = np.random.default_rng(0).normal(size=(128, 512)).astype(np.float32)
     tuned, plain = both(lambda x: (jax.grad(total)(x), jax.jvp(total, [x], [x])[1]), x)
     np.testing.assert_array_equal(tuned[0], plain[0])
     np.testing.assert_allclose(tuned[1], plain[1], rtol=1e-5)
