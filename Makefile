@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PROMPT ?= The best thing about a compiler is
 
+# Compiling every installed file takes minutes, so Python caches just those that it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-models lint notebooks docs bench clean
 
 demo: $(VENV)/.examples
@@ -39,5 +42,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.docs $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
