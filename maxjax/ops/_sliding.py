@@ -40,7 +40,8 @@ class Window(NamedTuple):
 
     def positions(self, count: Any) -> Array:
         """Returns the `[count, size]` indices that the windows cover in the padded axis."""
-        return jnp.arange(count)[:, None] * self.stride + jnp.arange(self.size) * self.dilation
+        starts, offsets = jnp.arange(count) * self.stride, jnp.arange(self.size) * self.dilation
+        return starts[:, None] + offsets[None]
 
 
 def per_axis(argument: str, value: Any, rank: int, minimum: int = 1) -> tuple[Any, ...]:
