@@ -30,14 +30,12 @@ class Recorder(abc.ABC):
     Attributes:
         bindings: What gives each named dim its size: another size, the symbol of a count that
             depends on data, or None for a dim of an input.
-        trace: The user's JAX transform that recording began under.
     """
 
     measures_unnamed_sizes = False
 
-    def __init__(self, trace: Any = None, wide: bool = True) -> None:
+    def __init__(self, wide: bool = True) -> None:
         self.bindings: dict[str, Any] = {}
-        self.trace = trace
         self.wide = wide
 
     @property

@@ -28,7 +28,7 @@ class Scope(Recorder):
 
     def __init__(self) -> None:
         trace, current = mode.current_trace(), mode.active()
-        super().__init__(trace, wide=trace is None and (current is None or current.wide))
+        super().__init__(wide=trace is None and (current is None or current.wide))
         self.parent = mode.current_recorder()
         self.bindings = dict(self.parent.bindings) if self.parent else {}
         self.nodes: list[Node] = []
@@ -40,7 +40,7 @@ class Scope(Recorder):
         return self.parent.root if self.parent else self
 
     def run(self, function: Callable[[], Any]) -> Any:
-        with setting(mode.current, mode.Mode(self.trace, self, self.wide, in_graph=True)):
+        with setting(mode.current, mode.Mode(mode.current_trace(), self, self.wide, in_graph=True)):
             return function()
 
     def parameter(self, value: Any, device: DeviceRef | None = None) -> Symbol:
