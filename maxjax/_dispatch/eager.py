@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from maxjax._dispatch import host
+from maxjax._dispatch import host, mode
 from maxjax._dispatch.body import explaining, firm, run_body
 from maxjax._dispatch.signature import dims_in, signature_of
 from maxjax._types.device import DeviceRef, jax_device
@@ -19,6 +19,9 @@ from maxjax.ops._packed import unpack
 
 # An executable takes up to a dozen of a process's 65,530 memory maps.
 CACHE_SIZE = 2048
+
+# XLA keeps to vectors of 256 bits even where the CPU has 512. Other platforms ignore the option.
+COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 _WIDE_INTEGERS = (np.dtype(np.int64), np.dtype(np.uint64))
 
@@ -43,6 +46,7 @@ def _executable(
     device: DeviceRef | None,
     wide: bool,
     donate: bool,
+    is_outermost: bool,
 ) -> _Executable:
     """Makes a `jax.jit` for each signature, so that JAX frees what this cache drops."""
     for dim in dims_in(statics):
@@ -57,6 +61,8 @@ def _executable(
     options: dict[str, Any] = {"keep_unused": True}  # an unread operand still places the result
     if device is not None:
         options["out_shardings"] = jax.sharding.make_single_device_sharding(jax_device(device))
+    if is_outermost:  # JAX refuses options on a jit within another
+        options["compiler_options"] = COMPILER_OPTIONS
     if donate:
         options["donate_argnums"] = tuple(range(op.updates))
     integers = tuple(i for i, (_, dtype) in enumerate(types) if dtype in _WIDE_INTEGERS)
@@ -72,7 +78,7 @@ def executable_for(
     donate: bool,
 ) -> _Executable:
     types = tuple([(x.shape, x.dtype) for x in operands])
-    return _executable(op, statics, types, device, wide, donate)
+    return _executable(op, statics, types, device, wide, donate, mode.current_trace() is None)
 
 
 def run(

@@ -52,7 +52,7 @@ def describe(operands: Sequence[Any], key: list[Any]) -> list[Any] | None:
             if isinstance(x, Handle):
                 x = x._storage.value
             try:
-                key += (kind, x.shape, x.dtype, x.sharding)
+                key += (kind, x.aval, x.sharding)
             except AttributeError:
                 return None
         values.append(x)

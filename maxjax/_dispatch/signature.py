@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 import typing
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -77,6 +77,17 @@ _CONVERSIONS: dict[Role, tuple[Callable[[Any], Any], str]] = {
 }
 
 
+# The type of argument that each conversion would leave as it is.
+_READY = {
+    Role.SIZE: int,
+    Role.INTEGER: int,
+    Role.INTEGERS: int,
+    Role.FLAG: bool,
+    Role.REAL: float,
+    Role.OTHER: str,
+}
+
+
 class Parameter(NamedTuple):
     name: str
     role: Role
@@ -103,62 +114,84 @@ def _read_parameter(parameter: inspect.Parameter, annotation: Any) -> Parameter:
     return Parameter(parameter.name, role, optional, role in (Role.OPERAND, Role.OPERANDS))
 
 
+class _Form(NamedTuple):
+    """How to split the calls that have so many positional arguments and the same keywords.
+
+    Attributes:
+        statics: Those of the arguments that are left out.
+        defaults: The operands that are left out, which count as arguments after the keywords.
+        moves: For each argument, its place in the call and in the signature, and its ready type.
+    """
+
+    statics: list[Any]
+    defaults: list[Any]
+    moves: list[tuple[int, int, type | None, Parameter]]
+
+
 class Signature:
     """An op's parameters. In `statics`, an operand's place holds how many arrays it has."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = function
-        declared = inspect.signature(function).parameters.values()
+        self._declared = inspect.signature(function)
+        declared = self._declared.parameters.values()
         hints = typing.get_type_hints(function, include_extras=True)
         self.parameters = [_read_parameter(p, hints[p.name]) for p in declared]
-        self._defaults = tuple(p.default for p in declared)
-        self._required = max(
-            (i + 1 for i, p in enumerate(declared) if p.default is p.empty), default=0
-        )
         self._positional = sum(p.kind is not p.KEYWORD_ONLY for p in declared)
-        self._keywords = {p.name: i for i, p in enumerate(declared) if p.kind != p.POSITIONAL_ONLY}
+        self._forms: dict[Any, _Form] = {}
         roles = [parameter.role for parameter in self.parameters]
         self._device = roles.index(Role.DEVICE) if Role.DEVICE in roles else None
         # Most ops have nothing but operands, and their calls need no splitting.
         is_plain = all(p.role in _SINGLE and not p.optional for p in self.parameters)
         self._plain_statics = (1,) * len(roles) if is_plain else None
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
-        """`inspect`'s own binding takes as long as a dispatch, so it only words the errors."""
-        values = [*args, *self._defaults[len(args) :]]
-        is_valid = len(args) <= self._positional
-        for name, value in kwargs.items():
-            position = self._keywords.get(name, -1)
-            is_valid &= position >= len(args)
-            values[position] = value
-        missing = inspect.Parameter.empty
-        if not is_valid or any(v is missing for v in values[len(args) : self._required]):
-            check_call(self._function, args, kwargs)
-        return values
+    def _bind(self, count: int, keywords: Collection[str]) -> _Form:
+        """Works out where each argument goes. That takes longer than a dispatch, so it is kept."""
+        sources = self._declared.bind(
+            *range(count), **{name: count + i for i, name in enumerate(keywords)}
+        ).arguments
+        form = _Form([None] * len(self.parameters), [], [])
+        for position, parameter in enumerate(self.parameters):
+            name, role = parameter.name, parameter.role
+            default = self._declared.parameters[name].default
+            if name in sources:
+                form.moves.append((sources[name], position, _READY.get(role), parameter))
+            elif default is not None and role in _SINGLE + _SEVERAL:
+                source = count + len(keywords) + len(form.defaults)
+                form.moves.append((source, position, None, parameter))
+                form.defaults.append(default)
+            elif default is not None:
+                form.statics[position] = _static(name, role, default)
+        return form
 
     def split(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[tuple[Any, ...], list[Any]]:
         """Returns the statics and the operands."""
-        is_whole = not kwargs and len(args) == self._positional == len(self._defaults)
-        if is_whole and self._plain_statics is not None:
+        if self._plain_statics and not kwargs and len(args) == len(self._plain_statics):
             return self._plain_statics, list(args)
-        statics: list[Any] = []
+        spelling = (len(args), *kwargs)
+        if (form := self._forms.get(spelling)) is None:
+            check_call(self._function, args, kwargs)
+            form = self._forms[spelling] = self._bind(len(args), kwargs)
+        values = (*args, *kwargs.values(), *form.defaults)
+        statics = form.statics.copy()
         operands: list[Any] = []
-        for (name, role, optional, _), value in zip(  # noqa: B905
-            self.parameters, args if is_whole else self._bind(args, kwargs)
-        ):
-            if value is None and optional:
-                statics.append(None)
-            elif role in _SINGLE:
-                statics.append(1)
+        for source, position, ready, parameter in form.moves:
+            value = values[source]
+            if type(value) is ready:
+                statics[position] = value
+            elif value is None and parameter.optional:
+                continue
+            elif parameter.role in _SINGLE:
+                statics[position] = 1
                 operands.append(value)
-            elif role in _SEVERAL:
-                items = _listed(name, value)
-                statics.append(len(items))
+            elif parameter.role in _SEVERAL:
+                items = _listed(parameter.name, value)
+                statics[position] = len(items)
                 operands += items
             else:
-                statics.append(_static(name, role, value))
+                statics[position] = _static(parameter.name, parameter.role, value)
         return tuple(statics), operands
 
     def call(

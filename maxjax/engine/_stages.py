@@ -22,9 +22,6 @@ from maxjax.ops._faults import Report, collecting
 # How many sizes a program stays compiled for. The least recently used is dropped.
 CACHED_SIZES = 64
 
-# XLA keeps to vectors of 256 bits even where the CPU has 512.
-_CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
-
 
 class Stage(Protocol):
     @property
@@ -79,7 +76,7 @@ class Program:
             in_shardings=self._sharding,
             out_shardings=self._sharding,
             donate_argnums=self.donated,
-            compiler_options=_CPU_OPTIONS if self.device.is_cpu() else None,
+            compiler_options=eager.COMPILER_OPTIONS,
         )
 
     def run(self, values: list[Any], sizes: dict[str, int]) -> Report | None:

@@ -27,6 +27,10 @@ class Packed:
         return self.bits.shape
 
     @property
+    def aval(self) -> Any:
+        return self.bits.aval, self.dtype
+
+    @property
     def sharding(self) -> Any:
         return self.bits.sharding
 
