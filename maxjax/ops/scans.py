@@ -11,7 +11,7 @@ from maxjax.ops._dtypes import widened, widest
 from maxjax.ops._reducing import countable
 from maxjax.ops._roles import Operand
 from maxjax.ops._shapes import check_axis
-from maxjax.ops._tuned.cumsum import by_steps
+from maxjax.ops._tuned.cumsum import by_blocks
 
 
 @op
@@ -62,7 +62,7 @@ def _scan(
     return lax.pad(running, jnp.asarray(identity, x.dtype), shift)
 
 
-@by_steps
+@by_blocks
 def _running(x: Array, accumulate: Callable[..., Array], axis: int, reverse: bool) -> Array:
     wide = x.astype(widest(np.float64)) if x.dtype == jnp.float32 else widened(x)
     return accumulate(wide, axis, reverse=reverse).astype(x.dtype)

@@ -1,6 +1,5 @@
-"""`cumsum` as a loop that adds each element once: XLA's tree adds it about ten times."""
+"""`cumsum` as a loop from block to block, and vector sums within each: XLA's tree is scalar."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -9,38 +8,69 @@ import numpy as np
 from jax import Array, lax
 
 from maxjax.ops._dtypes import is_float, is_integer, widened, widest
-from maxjax.ops._tuned._lowering import batching_itself, lowering
+from maxjax.ops._tuned._lowering import apart, batching_itself, lowering
 
 # XLA makes one kernel of a loop whose body touches under 1 kB, as it does for this many totals.
 _LANES = 4
 # From here on, a step is worth the launch of its own kernels.
 _WIDE = 256
+# The elements of a block fill one vector.
+_BLOCK = 8
 
 
 def _suits(x: Array, accumulate: Callable[..., Array], axis: int, reverse: bool) -> bool:
-    length = x.shape[axis]
-    return (
-        accumulate is lax.cumsum
-        and (is_float(x.dtype) or is_integer(x.dtype))
-        and x.size >= 2**14
-        and 32 <= length <= x.size // _LANES
-    )
+    is_number = is_float(x.dtype) or is_integer(x.dtype)
+    return accumulate is lax.cumsum and is_number and x.size >= 2**14 and x.shape[axis] >= 32
 
 
 @lowering(_suits, plain_derivative=True)
-def by_steps(x: Array, accumulate: Callable[..., Array], axis: int, reverse: bool) -> Array:
+def by_blocks(x: Array, accumulate: Callable[..., Array], axis: int, reverse: bool) -> Array:
     lines = x.reshape(-1, x.shape[axis], math.prod(x.shape[axis + 1 :]))
-    totals = batching_itself(functools.partial(_add_up, reverse=reverse))(widened(lines))
-    return totals.astype(x.dtype).reshape(x.shape)
+
+    def add_up(x: Array) -> Array:
+        return _add_up_blocks(x.reshape(-1, *x.shape[-2:]), reverse).reshape(x.shape)
+
+    return batching_itself(add_up)(lines).reshape(x.shape)
+
+
+def _add_up_blocks(x: Array, reverse: bool) -> Array:
+    count, length, inner = x.shape
+    padded = jnp.pad(x, [(0, 0), (0, -length % _BLOCK), (0, 0)])
+    tail = [inner] if inner > 1 else []
+    blocks = padded.reshape(-1, _BLOCK, *tail)
+    sums = apart(lambda blocks: _add_pairwise(_slices(blocks)), blocks)
+    running = _add_up(sums.reshape(count, -1, inner), reverse)
+    shift = (-1, 1, 0) if reverse else (1, -1, 0)
+    offsets = lax.pad(running, jnp.zeros((), sums.dtype), [(0, 0, 0), shift, (0, 0, 0)])
+
+    def finish(blocks: Array, offsets: Array) -> Array:
+        # Selected, not multiplied by a triangle, which would spread a NaN backwards.
+        place = lax.broadcasted_iota(jnp.int32, blocks.shape, 1)
+        terms = [
+            jnp.where(place <= i if reverse else place >= i, term, 0)
+            for i, term in enumerate(_slices(blocks))
+        ]
+        return (offsets + _add_pairwise(terms)).astype(x.dtype)
+
+    return apart(finish, blocks, offsets.reshape(sums.shape)).reshape(padded.shape)[:, :length]
+
+
+def _slices(blocks: Array) -> list[Array]:
+    wide = blocks.astype(widest(np.float64)) if blocks.dtype == jnp.float32 else widened(blocks)
+    return [wide[:, i : i + 1] for i in range(_BLOCK)]
+
+
+def _add_pairwise(terms: list[Array]) -> Array:
+    half = len(terms) // 2
+    return _add_pairwise(terms[:half]) + _add_pairwise(terms[half:]) if half else terms[0]
 
 
 def _add_up(x: Array, reverse: bool) -> Array:
-    """Runs along the second axis from the end, for one tile of the other axes at a time."""
-    *_, length, inner = x.shape
-    lines = x.reshape(-1, length, inner)
+    """Runs along the middle one of three axes, for one tile of the others at a time."""
+    count, length, inner = x.shape
     width = inner if inner >= _WIDE else min(inner, _LANES)
-    height = min(len(lines), max(_LANES // width, 1))
-    down, across = -(-len(lines) // height), -(-inner // width)
+    height = min(count, max(_LANES // width, 1))
+    down, across = -(-count // height), -(-inner // width)
     zero = jnp.zeros((height, 1, width), widest(np.float64) if is_float(x.dtype) else x.dtype)
 
     # A tile that overhangs is shifted back inside, and writes some totals a second time.
@@ -50,7 +80,7 @@ def _add_up(x: Array, reverse: bool) -> Array:
         def add_step(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             total, excess, totals = state
             at = row * height, length - 1 - step if reverse else step, column * width
-            term = lax.dynamic_slice(lines, at, zero.shape, allow_negative_indices=False)
+            term = lax.dynamic_slice(x, at, zero.shape, allow_negative_indices=False)
             total, excess = _add(total, excess, term.astype(zero.dtype))
             update = total.astype(x.dtype)
             totals = lax.dynamic_update_slice(totals, update, at, allow_negative_indices=False)
@@ -58,7 +88,7 @@ def _add_up(x: Array, reverse: bool) -> Array:
 
         return lax.fori_loop(0, length, add_step, (zero, zero, totals))[2]
 
-    return lax.fori_loop(0, down * across, add_tile, jnp.zeros_like(lines)).reshape(x.shape)
+    return lax.fori_loop(0, down * across, add_tile, jnp.zeros_like(x))
 
 
 def _add(total: Array, excess: Array, term: Array) -> tuple[Array, Array]:
