@@ -41,6 +41,7 @@ def convolve(
     )
 
 
+@transposed_conv.by_channels
 @transposed_conv.by_phases
 def convolve_transposed(x: Array, filter: Array, windows: Sequence[Window]) -> Array:
     """Spreads each pixel of `x` over a window, from F channels to C.

@@ -33,6 +33,8 @@ TRANSPOSED = [
     ((4, 4), {"stride": 2, "padding": 1}),
     ((3, 3), {"stride": 2, "padding": 1, "output_paddings": 1}),
     ((2, 2), {"stride": 2, "output_paddings": (1, 0)}),
+    ((6, 4), {"stride": (3, 2), "padding": (5, 1, 2, 3), "output_paddings": (2, 1)}),
+    ((3, 4), {"stride": (1, 4), "padding": (2, 0, 3, 0), "output_paddings": (0, 3)}),
     ((5, 2), {"stride": (3, 1), "padding": (4, 0, 0, 1)}),
     ((3, 4), {"stride": (2, 4), "padding": (2, 2, 3, 3), "output_paddings": (0, 3)}),
 ]
@@ -58,6 +60,7 @@ CONVOLUTIONS = [
     (functools.partial(F.conv2d, stride=2), (1, 1, 3, 2)),
     (functools.partial(F.conv2d, stride=2, padding=1, groups=3), (3, 3, 1, 6)),
     (functools.partial(F.conv2d_transpose, stride=2, padding=1), (3, 4, 2, 3)),
+    (functools.partial(F.conv2d_transpose, stride=2, padding=1), (2, 4, 2, 3)),
 ]
 
 

@@ -28,19 +28,42 @@ def _suits(x: Array, filter: Array, windows: Sequence[Window]) -> bool:
     )
 
 
+def _suits_channels(x: Array, filter: Array, windows: Sequence[Window]) -> bool:
+    # Zeros that evened out the phases' taps would turn an infinity in `x` into NaN.
+    return _suits(x, filter, windows) and all(w.size % w.stride == 0 for w in windows)
+
+
+@lowering(_suits_channels)
+def by_channels(x: Array, filter: Array, windows: Sequence[Window]) -> Array:
+    """Computes phases that all have as many taps as the channels of one convolution."""
+    rows, columns = windows
+    height, width = _result_image(x, windows)
+    taps = rows.size // rows.stride, columns.size // columns.stride
+    split = filter.reshape(taps[0], rows.stride, taps[1], columns.stride, *filter.shape[2:])
+    kernel = split[::-1, :, ::-1].transpose(0, 2, 5, 1, 3, 4).reshape(*taps, x.shape[3], -1)
+    padding = [
+        (count - 1 - w.before // w.stride, -(-(w.before + length) // w.stride) - given)
+        for w, count, given, length in zip(
+            windows, taps, x.shape[1:3], (height, width), strict=True
+        )
+    ]
+    phases = _convolve(x, kernel, padding)
+    woven = phases.reshape(*phases.shape[:3], rows.stride, -1).swapaxes(2, 3)
+    image = woven.reshape(len(x), phases.shape[1] * rows.stride, -1, filter.shape[2])
+    top, left = (w.before % w.stride for w in windows)
+    return image[:, top : top + height, left : left + width]
+
+
 @lowering(_suits)
 def by_phases(x: Array, filter: Array, windows: Sequence[Window]) -> Array:
     batch, *image, _ = x.shape
-    height, width = (w.extent(n) - w.before - w.after for w, n in zip(windows, image, strict=True))
+    height, width = _result_image(x, windows)
     rows, columns = map(_phases, windows, image, (height, width))
     phases = [
-        lax.conv_general_dilated(
-            widened(x),
-            widened(filter[row_taps, column_taps][::-1, ::-1]).swapaxes(2, 3),
-            window_strides=(1, 1),
-            padding=(row_padding, column_padding),
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            precision=precision(),
+        _convolve(
+            x,
+            filter[row_taps, column_taps][::-1, ::-1].swapaxes(2, 3),
+            (row_padding, column_padding),
         )
         for (row_taps, row_padding), (column_taps, column_padding) in itertools.product(
             rows, columns
@@ -51,6 +74,21 @@ def by_phases(x: Array, filter: Array, windows: Sequence[Window]) -> Array:
     ]
     woven = jnp.stack(lines, 2)
     return woven.reshape(batch, woven.shape[1] * len(rows), -1, filter.shape[2])[:, :height, :width]
+
+
+def _result_image(x: Array, windows: Sequence[Window]) -> list[int]:
+    return [w.extent(n) - w.before - w.after for w, n in zip(windows, x.shape[1:3], strict=True)]
+
+
+def _convolve(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> Array:
+    return lax.conv_general_dilated(
+        widened(x),
+        widened(kernel),
+        window_strides=(1, 1),
+        padding=padding,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        precision=precision(),
+    )
 
 
 def _phases(window: Window, length: int, result_length: int) -> list[tuple[slice, tuple[int, int]]]:
