@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxjax.errors import ArgumentError, ShapeError
-from maxjax.ops._define import op
+from maxjax.ops._define import Op, op
 from maxjax.ops._dtypes import precision, promote, widened
 from maxjax.ops._elementwise import aligned
 from maxjax.ops._reducing import countable
@@ -20,7 +20,7 @@ from maxjax.ops._shapes import (
     rebind_advice,
     show,
 )
-from maxjax.ops._tuned.row_product import by_sums
+from maxjax.ops._tuned import row_product
 
 
 @op
@@ -58,11 +58,26 @@ def tensordot(lhs: Operand, rhs: Operand, axes: int | Sequence[Ints] = 2) -> Arr
     return _contract_axes(lhs, rhs, lhs_axes, rhs_axes)
 
 
-@by_sums
+@row_product.by_columns
+@row_product.by_sums
 def _contract_axes(
     lhs: Array, rhs: Array, lhs_axes: Sequence[int], rhs_axes: Sequence[int]
 ) -> Array:
     return _contract(jnp.tensordot, lhs, rhs, axes=(lhs_axes, rhs_axes))
+
+
+def _stored_product(x: Operand, matrix: Operand, axis: int) -> Array:
+    return _contract_axes(x, matrix, (x.ndim - 1,), (1,)) if axis else _times_stored(x, matrix)
+
+
+# `matmul` by a matrix that is known to be no view (axis 0), or by the transpose of one (axis 1).
+stored_product = Op(_stored_product, "matmul")
+
+
+@row_product.by_bands
+@row_product.by_pair
+def _times_stored(x: Array, matrix: Array) -> Array:
+    return _contract(jnp.matmul, x, matrix)
 
 
 def _paired_axes(axes: Any, lhs_rank: int, rhs_rank: int) -> tuple[Sequence[int], Sequence[int]]:

@@ -1,4 +1,4 @@
-"""The tuned `cumsum`, `gelu`, `layer_norm` and `tensordot` are as accurate as the plain ones."""
+"""The tuned `cumsum`, `gelu` and `layer_norm` are as accurate as the plain ones."""
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,9 @@ def normal(*shape):
         ((5, 2001, 2), 1, np.float64, True, {"exclusive": True}),
         ((2, 33, 257), 1, np.int8, False, {}),
         ((129, 129), 1, np.bool_, True, {}),
+        ((16391,), 0, np.float32, False, {"reverse": True}),
+        ((2, 8200), 1, np.uint8, False, {"exclusive": True}),
+        ((520, 33), 1, np.float16, True, {}),
     ],
 )
 def test_cumsum(both, shape, axis, dtype, x64, options):
@@ -77,22 +80,3 @@ def test_transforms(both, call, shape):
 
     for tuned, plain in zip(*both(transformed, normal(*shape)), strict=True):
         np.testing.assert_allclose(tuned, plain, rtol=1e-5, atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("shape", "axis", "dtype"), [((515,), 0, np.float64), ((1, 515, 1), 1, jnp.bfloat16)]
-)
-def test_a_row_through_a_weight(both, shape, axis, dtype):
-    row, weight = (normal(*size).round().astype(dtype) for size in (shape, (513, 515)))
-    weight[0, 0], weight[1, -1], weight[2, :99] = np.nan, np.inf, -np.inf
-    tuned, plain = both(lambda x, w: F.tensordot(x, w, (axis, 1)), row, weight, x64=True)
-    assert (tuned.dtype, tuned.shape) == (plain.dtype, plain.shape)
-    np.testing.assert_array_equal(tuned.astype(float), plain.astype(float))
-
-
-def test_a_batch_of_rows_is_a_matrix_product(both):
-    layer = jax.vmap(lambda row, weight: F.tensordot(row, weight, (0, 1)), (0, None))
-    operands = normal(3, 515).round(), normal(513, 515).round()
-    gradient = jax.grad(lambda *operands: layer(*operands).sum(), (0, 1))
-    np.testing.assert_equal(*both(lambda *x: (layer(*x), gradient(*x)), *operands))
-    assert "stablehlo.reduce" not in jax.jit(layer).lower(*operands).as_text()

@@ -1,31 +1,86 @@
-"""One row through a linear layer, as in decoding, at the speed at which memory gives the weight.
+"""A few rows through a weight, as in decoding, at the speed at which memory gives the weight.
 
-XLA's product of this layout falls well short of that, and may widen a 16-bit weight into a copy.
-Only `tensordot` comes here: `matmul` is often given a transposed view, which a product reads
-where it lies and a sum would copy.
+Each form suits one layout, and would copy a weight that is a transposed view of the other.
+`matmul` is often given such a view, so it comes here only from a graph, which knows.
 """
 
 from collections.abc import Sequence
 
-from jax import Array
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
-from maxjax.ops._dtypes import is_float, widened
+from maxjax.ops._dtypes import is_float, precision, widened
 from maxjax.ops._tuned._lowering import lowering
 
+_MOST_ROWS = 64
+_BANDS = 8
 
-def _suits(row: Array, weight: Array, row_axes: Sequence[int], weight_axes: Sequence[int]) -> bool:
+
+def _count_rows(x: Array, weight: Array, axes: Sequence[int], axis: int) -> int:
+    """Returns how many rows go through `axis` of a large matrix, or 0 for any other product."""
+    is_large = weight.ndim == 2 and weight.size >= 2**16 and min(weight.shape) >= 2 * _MOST_ROWS
+    fits = is_large and is_float(x.dtype) and x.dtype == weight.dtype and tuple(axes) == (axis,)
+    return x.size // weight.shape[axis] if fits else 0
+
+
+def _others(x: Array, axes: Sequence[int]) -> list[int]:
+    return [size for axis, size in enumerate(x.shape) if axis not in axes]
+
+
+def _dot(lhs: Array, rhs: Array) -> Array:
+    return jnp.matmul(lhs, rhs, precision=precision(), preferred_element_type=widened(lhs).dtype)
+
+
+def _suits_columns(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> bool:
+    fewest = 1 if x.dtype.itemsize >= 4 else 2
+    return fewest <= _count_rows(x, weight, axes, 1) <= _MOST_ROWS
+
+
+@lowering(_suits_columns, plain_derivative=True, plain_batch=True)
+def by_columns(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> Array:
+    """Transposes `x` and the result, where XLA would transpose the `[out, in]` weight."""
+    columns = jnp.moveaxis(x, x_axes[0], 0).reshape(weight.shape[1], -1)
+    # The barriers keep XLA from folding the transposes back into the product.
+    product = lax.optimization_barrier(_dot(weight, lax.optimization_barrier(columns)))
+    return product.T.astype(x.dtype).reshape(*_others(x, x_axes), -1)
+
+
+def _suits_sums(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> bool:
+    # JAX 0.10 widens the weight as it reads it, unless the row is long.
+    is_copied = jax.__version_info__ >= (0, 11) or x.size >= 4096
+    return x.dtype == jnp.bfloat16 and _count_rows(x, weight, axes, 1) == 1 and is_copied
+
+
+@lowering(_suits_sums, plain_derivative=True, plain_batch=True)
+def by_sums(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> Array:
+    """Multiplies and sums, where XLA would widen a bfloat16 `[out, in]` weight into a copy."""
+    sums = (widened(weight) * widened(x).reshape(1, -1)).sum(1)
+    return sums.astype(x.dtype).reshape(*_others(x, x_axes), -1)
+
+
+def _suits_bands(x: Array, weight: Array) -> bool:
+    inputs, outputs = weight.shape
+    is_tall = inputs % _BANDS == 0 and inputs >= 512 and outputs <= 8192 and weight.size >= 2**19
+    return x.dtype == jnp.float32 and _count_rows(x, weight, (0,), 0) == 1 and is_tall
+
+
+@lowering(_suits_bands)
+def by_bands(x: Array, weight: Array) -> Array:
+    """Gives threads whole rows of an `[in, out]` weight, where XLA gives them pieces of each."""
+    parts = _dot(x.reshape(_BANDS, 1, -1), weight.reshape(_BANDS, -1, weight.shape[1]))
+    return parts.sum(0).reshape(*x.shape[:-1], -1)
+
+
+def _suits_pair(x: Array, weight: Array) -> bool:
+    is_copied = jax.__version_info__ < (0, 12)
+    return x.dtype == jnp.bfloat16 and _count_rows(x, weight, (0,), 0) == 1 and is_copied
+
+
+@lowering(_suits_pair)
+def by_pair(x: Array, weight: Array) -> Array:
+    """Adds a second row: for one, XLA would widen a bfloat16 `[in, out]` weight into a copy."""
+    pair = lax.optimization_barrier(jnp.tile(x.reshape(1, -1), (2, 1)))
     return (
-        is_float(weight.dtype)
-        and row.dtype == weight.dtype
-        and (weight.ndim, tuple(weight_axes)) == (2, (1,))
-        and row.size == weight.shape[1] >= 256
-        and weight.size >= 2**18
+        lax.optimization_barrier(_dot(pair, weight))[0].astype(x.dtype).reshape(*x.shape[:-1], -1)
     )
-
-
-@lowering(_suits, plain_derivative=True, plain_batch=True)
-def by_sums(
-    row: Array, weight: Array, row_axes: Sequence[int], weight_axes: Sequence[int]
-) -> Array:
-    sums = (widened(weight) * widened(row).reshape(1, -1)).sum(1)
-    return sums.astype(weight.dtype).reshape(*[1] * (row.ndim - 1), -1)
