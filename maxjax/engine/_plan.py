@@ -14,10 +14,11 @@ from maxjax._dispatch.signature import map_sizes
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import names_in
 from maxjax._types.tensor_type import TensorType, Type
+from maxjax.engine._folding import fold_constants, fold_moves
+from maxjax.engine._layouts import settle_layouts
 from maxjax.engine._stages import Count, Exchange, Program, Stage
 from maxjax.engine._weights import place
 from maxjax.graph import Graph
-from maxjax.ops._moving import transfer
 
 
 @dataclass
@@ -97,16 +98,6 @@ def _buffer_states(graph: Graph, nodes: Sequence[Node]) -> dict[Symbol, int]:
     return states
 
 
-def _fold_moves(nodes: Sequence[Node], known: dict[Symbol, Any]) -> Iterator[Node]:
-    """Moves weights and constants to their devices once, here, and drops those nodes."""
-    for node in nodes:
-        source = node.inputs[0] if node.op is transfer else None
-        if isinstance(source, Symbol) and source in known:
-            known[node.outputs[0]] = place(known[source], node.outputs[0].device)
-        else:
-            yield node
-
-
 def make_plan(graph: Graph, weights: Mapping[Symbol, Any], check_indices: bool) -> Plan:
     recorder, outputs = graph._recorder, graph._finished_outputs()
     bindings = recorder.bindings
@@ -119,7 +110,11 @@ def make_plan(graph: Graph, weights: Mapping[Symbol, Any], check_indices: bool) 
     used = {x for node in nodes for x in node.inputs if isinstance(x, Symbol)}
     sources = {**recorder.constants, **weights}
     known = {symbol: place(sources[symbol], symbol.device) for symbol in sources if symbol in used}
-    nodes = list(_fold_moves(nodes, known))
+    measured = [size for size in bindings.values() if isinstance(size, Symbol)]
+    nodes = fold_moves(nodes, known)
+    nodes = fold_constants(nodes, known, {*outputs, *graph._final_states, *measured})
+    nodes = fold_moves(nodes, known)
+    nodes = list(settle_layouts(nodes, [*known, *graph._inputs]))
     states = _buffer_states(graph, nodes)
 
     cuts = list(_cut(nodes, bindings))

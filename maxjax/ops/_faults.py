@@ -34,14 +34,19 @@ class Report:
     status: Array
     checks: tuple[Check, ...] = field(metadata={"static": True})
 
-    def raise_if_failed(self) -> None:
+    def failure(self) -> MaxjaxError | None:
         if isinstance(self.status, jax.core.Tracer):
-            return
+            return None
         number, value = np.asarray(self.status).tolist()
-        if number:
-            check = self.checks[number - 1]
-            error = check.error(check.message.replace("{}", str(value)))
-            error._op = check.op
+        if not number:
+            return None
+        check = self.checks[number - 1]
+        error = check.error(check.message.replace("{}", str(value)))
+        error._op = check.op
+        return error
+
+    def raise_if_failed(self) -> None:
+        if (error := self.failure()) is not None:
             raise error
 
 

@@ -1,0 +1,120 @@
+"""What a load does to the weights once, so that no run has to."""
+
+import numpy as np
+import pytest
+
+from maxjax import DType, InferenceSession, Tensor
+from maxjax import functional as F
+from maxjax.driver import CPU
+from maxjax.graph import ops
+from maxjax.ops.products import stored_product
+from tests.support import compile_graph, tensor_type
+
+A, B = np.random.default_rng(0).integers(-3, 4, (2, 256, 256)).astype(np.float32)
+X = np.random.default_rng(1).integers(-3, 4, (2, 256)).astype(np.float32)
+
+
+def load(forward):
+    a, b = Tensor(A), Tensor(B)
+    return compile_graph(lambda x: forward(x, a, b), tensor_type(np.float32, ["rows", 256]))
+
+
+def steps(model):
+    blocks = [stage.block for stage in model._plan.stages if hasattr(stage, "block")]
+    return [step for block in blocks for step in block.steps]
+
+
+def ops_run(model):
+    return {step.op.name for step in steps(model)}
+
+
+def bytes_held(model):
+    return sum(x.nbytes for x in model._plan.constants if x is not None)
+
+
+def test_work_on_weights_is_done_at_load(tmp_path):
+    model = load(lambda x, a, b: x @ F.concat([a * 2, b + 1]).T)
+    assert ops_run(model).isdisjoint({"concat", "mul", "add"})
+    assert bytes_held(model) == A.nbytes + B.nbytes
+    model.save(tmp_path / "model")
+    for each in (model, InferenceSession().load(tmp_path / "model")):
+        np.testing.assert_array_equal(each(X)[0], X @ np.concatenate([A * 2, B + 1]).T)
+
+
+def test_a_result_larger_than_its_weights_is_not_kept():
+    model = load(lambda x, a, b: x.cast(DType.float64) @ a.cast(DType.int8).cast(DType.float64))
+    assert bytes_held(model) == A.size
+    np.testing.assert_array_equal(model(X)[0], X @ A)
+
+
+def test_results_together_take_no_more_than_their_weights():
+    model = load(lambda x, a, b: sum(x @ (a * k) for k in range(2, 6)))
+    assert bytes_held(model) <= 2 * A.nbytes
+    np.testing.assert_array_equal(model(X)[0], X @ A * 14)
+
+
+def test_a_view_shares_its_weight():
+    weight = Tensor(A)
+    model = compile_graph(lambda x: x + weight.T.reshape([-1]), tensor_type(np.float32, []))
+    assert any(x is not None and x.shape == A.shape for x in model._plan.constants)
+    np.testing.assert_array_equal(model(1.0)[0], A.T.ravel() + 1)
+
+
+def test_a_constant_output_is_new_in_every_run():
+    model = load(lambda x, a, b: a + b)
+    F.buffer_store(model(X)[0], Tensor(B))
+    np.testing.assert_array_equal(model(X)[0], A + B)
+
+
+def test_what_needs_a_named_dim_is_left_to_the_run():
+    model = load(lambda x, a, b: x + (a - b)[: x.shape[0]] * (a * x.shape[0])[0])
+    assert "sub" not in ops_run(model)
+    for rows in (1, 2):
+        want = X[:rows] + (A - B)[:rows] * (A * rows)[0]
+        np.testing.assert_array_equal(model(X[:rows])[0], want)
+
+
+def test_a_size_may_depend_on_a_weight():
+    model = load(lambda x, a, b: F.nonzero(a > 2, out_dim="count"))
+    np.testing.assert_array_equal(model(X)[0], np.argwhere(A > 2))
+
+
+def test_a_failed_check_is_raised_by_the_run():
+    model = load(lambda x, a, b: x + F.gather(a, Tensor([256], dtype=DType.int64), axis=0))
+    with pytest.raises(IndexError, match="indices holds 256"):
+        model(X)
+
+
+def test_draws_and_prints_are_not_folded(capsys):
+    def forward(x, a, b):
+        ops.print((a + b).sum(axis=None), "total")
+        return x @ (a + F.uniform([256, 256]))
+
+    model = load(forward)
+    assert not capsys.readouterr().out
+    assert not np.array_equal(model(X)[0], model(X)[0])
+    assert capsys.readouterr().out.count("total") == 2
+
+
+def test_a_folded_weight_is_moved_at_load():
+    model = load(lambda x, a, b: x.to(CPU(1)) @ (a + b).to(CPU(1)))
+    assert sum(not hasattr(stage, "block") for stage in model._plan.stages) == 1
+    np.testing.assert_array_equal(model(X)[0], X @ (A + B))
+
+
+@pytest.mark.parametrize(
+    ("view", "want", "axis"),
+    [
+        (lambda a: a, A, 0),
+        (lambda a: a.T, A.T, 1),
+        (lambda a: a.T.T, A, 0),
+        (lambda a: F.permute(a, [-1, 0]), A.T, 1),
+        (lambda a: F.permute(a, [-2, 1]), A, None),
+        (lambda a: F.transpose(a, 1, -1), A, None),
+    ],
+)
+def test_a_product_learns_how_its_weight_lies(view, want, axis):
+    model = load(lambda x, a, b: x @ view(a))
+    axes = [step.statics[-1] for step in steps(model) if step.op is stored_product]
+    assert axes == ([] if axis is None else [axis])
+    np.testing.assert_array_equal(model(X)[0], X @ want)
