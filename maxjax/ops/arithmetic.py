@@ -152,8 +152,11 @@ def pow(lhs: Operand, rhs: Operand) -> Array:
         >>> F.pow(jnp.array([-2, 3]), 3).tolist()
         [-8, 27]
     """
-    if isinstance(rhs, int | float | np.integer | np.floating) and rhs in _MULTIPLIED_OUT:
-        return _whole_power(lhs, int(rhs), isinstance(rhs, float | np.floating))
+    if isinstance(rhs, int | float | np.integer | np.floating):
+        if rhs in _MULTIPLIED_OUT:
+            return _whole_power(lhs, int(rhs), isinstance(rhs, float | np.floating))
+        if rhs == 0.5:
+            return _half_power(lhs)
     return _pow(lhs, rhs)
 
 
@@ -165,6 +168,12 @@ def _whole_power(lhs: Operand, exponent: int, exponent_is_float: bool) -> Array:
         return lax.integer_pow(base, exponent)
 
     return in_common_dtype(power, lhs=as_float(lhs) if exponent_is_float else lhs)
+
+
+@op_with(name="pow")
+def _half_power(lhs: Operand) -> Array:
+    """XLA takes a square root, if it can see the exponent."""
+    return in_common_dtype(lambda base: base**0.5, lhs=as_float(lhs))
 
 
 @op

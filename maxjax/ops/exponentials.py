@@ -12,6 +12,7 @@ from maxjax.ops._define import op
 from maxjax.ops._dtypes import is_complex
 from maxjax.ops._elementwise import float_valued
 from maxjax.ops._roles import Operand
+from maxjax.ops._tuned.exp2 import by_bits
 
 
 @op
@@ -44,8 +45,12 @@ def exp2(x: Operand) -> Array:
         >>> F.exp2(jnp.array([-1, 0, 13])).tolist()
         [0.5, 1.0, 8192.0]
     """
-    # jnp.exp2 is exp(x * log(2)), which misses whole powers.
-    return float_valued(lambda x: jnp.power(2.0, x), x=x)
+    return float_valued(_exp2, x=x)
+
+
+@by_bits
+def _exp2(x: Array) -> Array:
+    return jnp.power(2.0, x)  # jnp.exp2 is exp(x * log(2)), which misses whole powers
 
 
 @op

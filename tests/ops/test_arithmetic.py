@@ -119,6 +119,13 @@ def test_pow_has_finite_slopes_at_a_zero_base():
     assert [jax.grad(F.pow)(jnp.zeros(()), n) for n in (0, 1, 2.5)] == [0, 1, 0]
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_power_of_one_half_is_not_quite_a_square_root(dtype):
+    x = np.array([2, 9, -1, -0.0, np.inf, -np.inf, np.nan], dtype)
+    want = np.array([2**0.5, 3, np.nan, 0, np.inf, np.inf, np.nan], dtype)
+    assert_matches(lambda x: [F.pow(x, 0.5), 1 / F.pow(x[3:4], 0.5)], [x], [want, want[4:5]])
+
+
 def test_pow_has_a_slope_at_a_negative_base():
     assert jax.jvp(lambda x: F.pow(x, 10), (jnp.float32(-2),), (jnp.float32(1),))[1] == -5120
 

@@ -1,4 +1,4 @@
-"""The tuned `cumsum`, `gelu` and `layer_norm` are as accurate as the plain ones."""
+"""The tuned `cumsum`, `exp2`, `gelu` and `layer_norm` are as accurate as the plain ones."""
 
 import jax
 import jax.numpy as jnp
@@ -80,3 +80,15 @@ def test_transforms(both, call, shape):
 
     for tuned, plain in zip(*both(transformed, normal(*shape)), strict=True):
         np.testing.assert_allclose(tuned, plain, rtol=1e-5, atol=1e-5)
+
+
+def test_exp2(both):
+    x = np.float32([*range(-126, 128), *np.linspace(-126, 127.9999, 100_001)])
+    tuned, _ = both(F.exp2, x)
+    np.testing.assert_array_equal(tuned[:254], np.ldexp(1.0, np.arange(-126, 128)))
+    np.testing.assert_allclose(tuned, np.exp2(x.astype(np.float64)), rtol=2**-23)
+
+
+def test_exp2_of_special_values(both):
+    x = np.resize(np.float32([-0.0, np.inf, -np.inf, np.nan, 128, 3e38, -3e38, -151, 1e-30]), 1027)
+    np.testing.assert_array_equal(*both(F.exp2, x))
