@@ -18,6 +18,7 @@ from jax import Array
 from maxjax._types.defaults import setting
 from maxjax.errors import MaxjaxError, OutOfRangeError
 from maxjax.ops._dtypes import index_dtype
+from maxjax.ops._shapes import is_static
 
 
 class Check(NamedTuple):
@@ -124,5 +125,13 @@ def checked_indices(indices: Array, size: Any, axis: int, argument: str = "indic
     """
     signed = indices.astype(index_dtype())
     ok = (signed >= (0 if indices.dtype.kind == "u" else -size)) & (signed < size)
-    require(ok, f"{argument} holds {{}}, out of range for axis {axis} of size {size}.", signed)
+    message = f"{argument} holds {{}}, out of range for axis {axis} of size {size}."
+    if signed.ndim and is_static(size) and size > 0:
+        # 0 is in range, so one reduction tells whether an index is bad, and which. Negated and
+        # unsigned, the first one past the end is the highest.
+        bad = jnp.where(ok, 0, -signed).astype(f"u{signed.dtype.itemsize}")
+        culprit = -bad.max(initial=0).astype(signed.dtype)
+        require(culprit == 0, message, culprit)
+    else:
+        require(ok, message, signed)
     return jnp.where(ok, jnp.where(signed < 0, signed + size, signed), size)

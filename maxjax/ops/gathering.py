@@ -22,6 +22,7 @@ from maxjax.ops._shapes import (
     show,
 )
 from maxjax.ops._sizes import check_not_negative
+from maxjax.ops._tuned.gather import by_batches
 
 
 @op
@@ -41,7 +42,12 @@ def gather(input: Operand, indices: Indices, axis: int) -> Array:
     indices = positions(indices, input.shape, axis)
     if indices.size == 0:  # jnp.take gets the shape wrong if the axis is empty too
         return jnp.zeros(input.shape[:axis] + indices.shape + input.shape[axis + 1 :], input.dtype)
-    return jnp.take(input, indices, axis, mode="fill")
+    return _take(input, indices, axis)
+
+
+@by_batches
+def _take(x: Array, indices: Array, axis: int) -> Array:
+    return jnp.take(x, indices, axis, mode="fill")
 
 
 @op

@@ -94,3 +94,9 @@ def test_a_wrong_count_raises_eagerly_and_marks_spare_rows_under_jit():
 )
 def test_refusals(call, error, match):
     assert_refuses(call, [X], error, match)
+
+
+@pytest.mark.parametrize("index", [-(2**31), -4, 3, 2**31 - 1])
+def test_the_error_names_the_bad_index(index):
+    with pytest.raises(OutOfRangeError, match=f"holds {index},"):
+        F.gather(jnp.zeros(3), jnp.array([0, -3, index, 2]), axis=0)
