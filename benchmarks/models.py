@@ -29,7 +29,8 @@ from benchmarks.harness import (
     torch_device,
     true_float32,
 )
-from maxjax import Tensor
+from maxjax import Graph, InferenceSession, Tensor
+from maxjax import functional as F
 
 ONNX_MINILM = "Xenova/all-MiniLM-L6-v2"
 BANDWIDTH = "reading the weights once"
@@ -42,6 +43,7 @@ def run() -> Iterator[Comparison]:
         yield from generation()
         yield sentence_embeddings()
         yield classification()
+        yield joined_weights()
 
 
 def generation() -> Iterator[Comparison]:
@@ -122,3 +124,24 @@ def classification() -> Comparison:
     }
     check_agreement("ResNet-50", {who: call() for who, call in calls.items()})
     return Comparison("ResNet-50, batch 8", time_calls(calls), {"PyTorch": 1})
+
+
+def joined_weights() -> Comparison:
+    """Layers that join their query, key and value weights in `forward`, as MAX's do."""
+    rng = np.random.default_rng(0)
+    x = jnp.array(rng.standard_normal((1, 768), np.float32))
+    layers = [
+        list(jnp.array(rng.standard_normal((3, 768, 768), np.float32) / 48)) for _ in range(12)
+    ]
+
+    def forward(concat: Any, x: Any, layers: Any) -> Any:
+        for weights in layers:
+            mixed = x @ concat(weights).T
+            x = mixed[:, :768] + mixed[:, 768:1536] + mixed[:, 1536:]
+        return x
+
+    graph = Graph("joined", lambda x: forward(F.concat, x, layers), [Tensor(x).type])
+    model, plain = InferenceSession().load(graph), jax.jit(functools.partial(forward, jnp.concat))
+    calls = {"maxjax": lambda: model(x)[0], "plain JAX": lambda: plain(x, layers)}
+    check_agreement("joined weights", {who: call() for who, call in calls.items()})
+    return Comparison("a row through 12 layers that join their weights", time_calls(calls))

@@ -195,6 +195,23 @@ WORKLOADS = [
     ),
 ]
 
+# These are left out of the means. A small `add` shows what any call costs.
+OTHER_WORKLOADS = [
+    Workload("add", ((2048,), (2048, 2048)), F.add, torch.add, jnp.add, lambda s: [_normal(*s)]),
+    Workload("exp2", _SQUARES, F.exp2, torch.exp2, jnp.exp2),
+    *(
+        Workload(
+            f"linear layer, batch {rows}",
+            ((768, 768), (4096, 4096)),
+            lambda weight, x: F.tensordot(x, weight, (1, 1)),
+            lambda weight, x: T.linear(x, weight),
+            lambda weight, x: x @ weight.T,
+            lambda shape, rows=rows: [_normal(rows, shape[1])],
+        )
+        for rows in (1, 8)
+    ),
+]
+
 
 def calls(workload: Workload, shape: Shape) -> dict[str, Callable[[], Any]]:
     """Returns each contender's call, on operands of its own that are already on the device."""
@@ -227,3 +244,5 @@ def run() -> Iterator[Comparison]:
     yield harness.geometric_mean("geometric mean, small sizes", rows[::2], {})
     yield harness.geometric_mean("geometric mean, large sizes", rows[1::2], {"PyTorch": 0.9})
     yield harness.geometric_mean("geometric mean", rows, {"PyTorch": 0.9})
+    for workload in OTHER_WORKLOADS:
+        yield from (compare(workload, shape) for shape in workload.sizes)

@@ -124,6 +124,7 @@ def _chain(nodes: int) -> Graph:
 
 def _recording() -> Iterator[Comparison]:
     def seconds(nodes: int) -> float:
+        gc.collect()  # or the last round's graph is freed on this one's clock
         start = time.perf_counter()
         _chain(nodes)
         return time.perf_counter() - start
@@ -136,7 +137,7 @@ def _recording() -> Iterator[Comparison]:
         return peak
 
     InferenceSession().load(_chain(50_000))  # which must not recurse
-    for name, measure, rounds, unit in [("time", seconds, 3, "s"), ("memory", peak_bytes, 1, "B")]:
+    for name, measure, rounds, unit in [("time", seconds, 7, "s"), ("memory", peak_bytes, 1, "B")]:
         measures = {f"{n:,} nodes": functools.partial(measure, n) for n in (50_000, 5_000)}
         samples = alternate(measures, rounds)
         yield Comparison(f"record 50,000 nodes, {name}", samples, {"5,000 nodes": 12}, unit)
