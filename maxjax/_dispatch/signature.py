@@ -143,6 +143,7 @@ class Signature:
         self._device = roles.index(Role.DEVICE) if Role.DEVICE in roles else None
         # Most ops have nothing but operands, and their calls need no splitting.
         is_plain = all(p.role in _SINGLE and not p.optional for p in self.parameters)
+        is_plain &= self._positional == len(roles)
         self._plain_statics = (1,) * len(roles) if is_plain else None
 
     def _bind(self, count: int, keywords: Collection[str]) -> _Form:
