@@ -152,11 +152,10 @@ def pow(lhs: Operand, rhs: Operand) -> Array:
         >>> F.pow(jnp.array([-2, 3]), 3).tolist()
         [-8, 27]
     """
-    if isinstance(rhs, int | float | np.integer | np.floating):
-        if rhs in _MULTIPLIED_OUT:
-            return _whole_power(lhs, int(rhs), isinstance(rhs, float | np.floating))
-        if rhs == 0.5:
-            return _half_power(lhs)
+    if isinstance(rhs, int | float | np.integer | np.floating) and rhs in _MULTIPLIED_OUT:
+        return _whole_power(lhs, int(rhs), isinstance(rhs, float | np.floating))
+    if type(rhs) is float and rhs == 0.5:
+        return _half_power(lhs)
     return _pow(lhs, rhs)
 
 
