@@ -44,6 +44,11 @@ def test_cumsum_does_not_drift(both, x64):
     np.testing.assert_allclose(tuned, np.cumsum(x, 1, np.float64), rtol=2**-23)
 
 
+def test_cumsum_can_be_transposed():
+    x = normal(2**14).round()
+    np.testing.assert_array_equal(jax.linear_transpose(F.cumsum, x)(x)[0], x[::-1].cumsum()[::-1])
+
+
 def test_gelu_is_accurate_in_both_tails(both):
     x = np.linspace(-12, 12, 100_001, dtype=np.float32)
     want = x * special.ndtr(x.astype(np.float64))

@@ -19,18 +19,35 @@ _BLOCK = 8
 
 
 def _suits(x: Array, accumulate: Callable[..., Array], axis: int, reverse: bool) -> bool:
-    is_number = is_float(x.dtype) or is_integer(x.dtype)
+    is_number = is_integer(x.dtype) or (is_float(x.dtype) and x.dtype.itemsize > 1)
     return accumulate is lax.cumsum and is_number and x.size >= 2**14 and x.shape[axis] >= 32
 
 
-@lowering(_suits, plain_derivative=True)
+@lowering(_suits)
 def by_blocks(x: Array, accumulate: Callable[..., Array], axis: int, reverse: bool) -> Array:
     lines = x.reshape(-1, x.shape[axis], math.prod(x.shape[axis + 1 :]))
+    if is_integer(x.dtype):
+        return _totals(lines, reverse).reshape(x.shape)
+    # JAX can neither differentiate nor transpose the loop, but knows both for an inverse.
+    return lax.custom_linear_solve(
+        lambda totals: totals - _shifted(totals, reverse),
+        lines,
+        solve=lambda _, terms: _totals(terms, reverse),
+        transpose_solve=lambda _, terms: _totals(terms, not reverse),
+    ).reshape(x.shape)
 
+
+def _totals(lines: Array, reverse: bool) -> Array:
     def add_up(x: Array) -> Array:
         return _add_up_blocks(x.reshape(-1, *x.shape[-2:]), reverse).reshape(x.shape)
 
-    return batching_itself(add_up)(lines).reshape(x.shape)
+    return batching_itself(add_up)(lines)
+
+
+def _shifted(lines: Array, reverse: bool) -> Array:
+    """Moves each element one step on, and starts each line with 0."""
+    shift = (-1, 1, 0) if reverse else (1, -1, 0)
+    return lax.pad(lines, jnp.zeros((), lines.dtype), [(0, 0, 0), shift, (0, 0, 0)])
 
 
 def _add_up_blocks(x: Array, reverse: bool) -> Array:
@@ -39,9 +56,7 @@ def _add_up_blocks(x: Array, reverse: bool) -> Array:
     tail = [inner] if inner > 1 else []
     blocks = padded.reshape(-1, _BLOCK, *tail)
     sums = apart(lambda blocks: _add_pairwise(_slices(blocks)), blocks)
-    running = _add_up(sums.reshape(count, -1, inner), reverse)
-    shift = (-1, 1, 0) if reverse else (1, -1, 0)
-    offsets = lax.pad(running, jnp.zeros((), sums.dtype), [(0, 0, 0), shift, (0, 0, 0)])
+    offsets = _shifted(_add_up(sums.reshape(count, -1, inner), reverse), reverse)
 
     def finish(blocks: Array, offsets: Array) -> Array:
         # Selected, not multiplied by a triangle, which would spread a NaN backwards.
