@@ -59,6 +59,7 @@ def tensordot(lhs: Operand, rhs: Operand, axes: int | Sequence[Ints] = 2) -> Arr
 
 
 @row_product.by_columns
+@row_product.by_view
 @row_product.by_sums
 def _contract_axes(
     lhs: Array, rhs: Array, lhs_axes: Sequence[int], rhs_axes: Sequence[int]

@@ -35,7 +35,7 @@ def check(results, x, weight, axes):
         ((1, 515), 1, np.float32),
         ((2, 515, 3), 1, np.float32),
         ((64, 515), 1, np.float16),
-        ((1, 3, 515), 2, jnp.bfloat16),
+        ((1, 1, 515), 2, jnp.bfloat16),
         ((1, 4099, 1), 1, jnp.bfloat16),
     ],
 )
@@ -60,11 +60,21 @@ def test_a_batch_of_rows_is_a_matrix_product(both):
     operands = whole_numbers(3, 515), whole_numbers(513, 515)
     gradient = jax.grad(lambda *operands: layer(*operands).sum(), (0, 1))
     np.testing.assert_equal(*both(lambda *x: (layer(*x), gradient(*x)), *operands))
-    assert "optimization_barrier" not in jax.jit(layer).lower(*operands).as_text()
+    long_rows = [jax.ShapeDtypeStruct((count, 4096), jnp.bfloat16) for count in (3, 129)]
+    assert "stablehlo.reduce" not in jax.jit(layer).lower(*long_rows).as_text()
 
 
+def test_a_linear_layer_can_be_transposed():
+    x, weight = whole_numbers(4, 515), whole_numbers(513, 515)
+    back = jax.linear_transpose(lambda x: F.tensordot(x, weight, (1, 1)), x)
+    np.testing.assert_array_equal(back(x[:, :513])[0], x[:, :513] @ weight)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize("rows", [1, 4])
-def test_a_linear_layer_does_not_copy_its_weight(rows):
-    operands = jax.device_put((jnp.ones((rows, 512)), jnp.ones((512, 512))), jax.devices("cpu")[0])
+def test_a_linear_layer_does_not_copy_its_weight(rows, dtype):
+    operands = [
+        jnp.ones((count, 512), dtype, device=jax.devices("cpu")[0]) for count in (rows, 512)
+    ]
     layer = jax.jit(lambda x, weight: F.tensordot(jnp.tanh(x), weight, (1, 1)))
     assert layer.lower(*operands).compile().memory_analysis().temp_size_in_bytes < 2**17

@@ -33,11 +33,13 @@ def _dot(lhs: Array, rhs: Array) -> Array:
 
 
 def _suits_columns(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> bool:
+    # XLA has a kernel for rows of bfloat16, but would widen the weight for columns.
     fewest = 1 if x.dtype.itemsize >= 4 else 2
-    return fewest <= _count_rows(x, weight, axes, 1) <= _MOST_ROWS
+    is_few = fewest <= _count_rows(x, weight, axes, 1) <= _MOST_ROWS
+    return is_few and x.dtype in (jnp.float16, jnp.float32, jnp.float64)
 
 
-@lowering(_suits_columns, plain_derivative=True, plain_batch=True)
+@lowering(_suits_columns, plain_derivative=True)
 def by_columns(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> Array:
     """Transposes `x` and the result, where XLA would transpose the `[out, in]` weight."""
     columns = jnp.moveaxis(x, x_axes[0], 0).reshape(weight.shape[1], -1)
@@ -46,10 +48,19 @@ def by_columns(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[in
     return product.T.astype(x.dtype).reshape(*_others(x, x_axes), -1)
 
 
+def _suits_view(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> bool:
+    is_fused = jax.__version_info__ < (0, 11) and x.size < 4096
+    return x.dtype.itemsize == 2 and _count_rows(x, weight, axes, 1) == 1 and is_fused
+
+
+@lowering(_suits_view, plain_derivative=True, plain_batch=True)
+def by_view(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> Array:
+    """Spelled with a transpose, JAX 0.10 widens a 16-bit `[out, in]` weight as it reads it."""
+    return _dot(x.reshape(1, -1), weight.T).astype(x.dtype).reshape(*_others(x, x_axes), -1)
+
+
 def _suits_sums(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> bool:
-    # JAX 0.10 widens the weight as it reads it, unless the row is long.
-    is_copied = jax.__version_info__ >= (0, 11) or x.size >= 4096
-    return x.dtype == jnp.bfloat16 and _count_rows(x, weight, axes, 1) == 1 and is_copied
+    return x.dtype == jnp.bfloat16 and _count_rows(x, weight, axes, 1) == 1
 
 
 @lowering(_suits_sums, plain_derivative=True, plain_batch=True)
