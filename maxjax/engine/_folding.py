@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from maxjax._dispatch import mode
 from maxjax._dispatch.blocks import Block, live_nodes
 from maxjax._dispatch.nodes import Node, Symbol
 from maxjax.engine._stages import Program
@@ -30,8 +31,9 @@ def fold_moves(nodes: Sequence[Node], known: dict[Symbol, Any]) -> list[Node]:
     """Moves known values to their devices."""
     left = []
     for node in nodes:
-        if node.op is transfer and not known.keys().isdisjoint(_symbols(node)):
-            known[node.outputs[0]] = place(known[node.inputs[0]], node.outputs[0].device)
+        source = node.inputs[0] if node.op is transfer else None
+        if isinstance(source, Symbol) and source in known:
+            known[node.outputs[0]] = place(known[source], node.outputs[0].device)
         else:
             left.append(node)
     return left
@@ -45,6 +47,8 @@ def fold_constants(
     Args:
         results: The symbols that every run must make anew.
     """
+    if mode.current_trace() is not None or not jax.sharding.get_abstract_mesh().empty:
+        return list(nodes)  # no program can run here
     sources = _large_sources(nodes, known)
     room = {x: _bytes(x) for x in known}
 
@@ -53,8 +57,8 @@ def fold_constants(
         wanted = needed.intersection(node.outputs)
         if not (wanted or node.op.has_effect):
             continue
-        is_fixed = wanted and wanted.isdisjoint(results) and wanted <= sources.keys()
-        is_work = is_fixed and node.op.name not in _VIEWS
+        is_constant = wanted and wanted.isdisjoint(results) and wanted <= sources.keys()
+        is_work = is_constant and node.op.name not in _VIEWS
         if is_work and _take_room(room, sources[node.outputs[0]], sum(map(_bytes, wanted))):
             folded |= wanted
         else:
@@ -63,7 +67,7 @@ def fold_constants(
     for device in {symbol.device for symbol in folded}:
         made = [x for node in nodes for x in node.outputs if x in folded and x.device == device]
         if not _compute(made, nodes, known):
-            return list(nodes)  # so that the failed check is raised by a run, like any other
+            return list(nodes)
     return left[::-1]
 
 
@@ -87,27 +91,29 @@ def _large_sources(
     for node in nodes:
         op, inputs = node.op, list(_symbols(node))
         is_pure = not (op.has_effect or op.updates or op.spans_devices or node.names)
-        is_fixed = all(is_static(size) for x in node.outputs for size in x.shape)
-        if is_pure and is_fixed and all(x in sources for x in inputs):
+        is_sized = all(is_static(size) for x in node.outputs for size in x.shape)
+        if is_pure and is_sized and all(x in sources for x in inputs):
             behind = dict.fromkeys(weight for x in inputs for weight in sources[x])
             sources.update(dict.fromkeys(node.outputs, tuple(behind)))
     return sources
 
 
 def _compute(wanted: list[Symbol], nodes: Sequence[Node], known: dict[Symbol, Any]) -> bool:
-    """Adds symbols of one device to `known`, unless a check fails."""
+    """Adds symbols of one device to `known`, unless that would do what is due in a run."""
     pure = [node for node in nodes if not node.op.has_effect]
     steps = live_nodes(pure, wanted, lambda node: ())
     given = list(dict.fromkeys(x for node in steps for x in _symbols(node) if x in known))
     block = Block.of(given, steps, wanted, {})
-    slots = range(len(given)), range(len(wanted))
+    slots = range(len(given)), range(len(given), len(given) + len(wanted))
     program = Program("fold", block, wanted[0].device, *slots, donated=(), check_indices=True)
     values = [known[x] for x in given] + [None] * len(wanted)
     with jax.enable_x64(True):
+        if jax.make_jaxpr(program.function({}))(*values[: len(given)]).effects:
+            return False  # a custom kernel prints, or calls back
         report = program.run(values, {})
     if report is not None and report.failure() is not None:
         return False
-    known.update(zip(wanted, values, strict=False))
+    known.update(zip(wanted, values[len(given) :], strict=True))
     return True
 
 

@@ -1,9 +1,11 @@
 """What a load does to the weights once, so that no run has to."""
 
+import jax
+import jax.experimental
 import numpy as np
 import pytest
 
-from maxjax import DType, InferenceSession, Tensor
+from maxjax import DType, Graph, InferenceSession, Tensor, custom
 from maxjax import functional as F
 from maxjax.driver import CPU
 from maxjax.graph import ops
@@ -94,6 +96,30 @@ def test_draws_and_prints_are_not_folded(capsys):
     assert not capsys.readouterr().out
     assert not np.array_equal(model(X)[0], model(X)[0])
     assert capsys.readouterr().out.count("total") == 2
+
+
+def test_a_kernel_with_an_effect_runs_every_time():
+    calls = []
+
+    @custom.register_launcher("counted", platform="cpu")
+    def counted(x, **options):
+        return jax.experimental.io_callback(lambda x: calls.append(x) or x, jax.typeof(x), x)
+
+    def forward(x, a, b):
+        a = a.to(CPU())
+        return F.custom("counted", CPU(), [a], [a.type])[0] + 1
+
+    model = load(forward)
+    for count in (1, 2):
+        np.testing.assert_array_equal(model(X)[0], A + 1)
+        assert len(calls) == count
+
+
+def test_loading_under_a_mesh():
+    graph = Graph("test", lambda x: x @ (Tensor(A) * 2), [tensor_type(np.float32, [2, 256])])
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])):
+        model = InferenceSession().load(graph)
+    np.testing.assert_array_equal(model(X)[0], X @ A * 2)
 
 
 def test_a_folded_weight_is_moved_at_load():
