@@ -14,6 +14,7 @@ from maxjax.ops._sliding import Window, pad_axis, take_windows
 from maxjax.ops._tuned import depthwise, pointwise, transposed_conv
 
 
+@depthwise.by_gathers
 @depthwise.by_taps
 @pointwise.by_product
 def convolve(

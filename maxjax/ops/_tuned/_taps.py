@@ -30,3 +30,20 @@ def taps(x: Array, windows: Sequence[Window], fill: Any) -> list[Array]:
         lax.slice(padded, start, [a + n for a, n in zip(start, lengths, strict=True)], strides)
         for start in itertools.product(*(range(0, w.span, w.dilation) for w in windows))
     ]
+
+
+def gathered_taps(x: Array, windows: Sequence[Window], fill: Any) -> list[Array]:
+    """As `taps`, with no padded copy of `x`: each pixel is fetched by its number."""
+    batch, *image, channels = x.shape
+    shape = batch, *(w.count(size) for w, size in zip(windows, image, strict=True))
+    sample, *places = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(len(shape)))
+    pixels, found = x.reshape(-1, channels), []
+    for start in itertools.product(*(range(0, w.span, w.dilation) for w in windows)):
+        number, is_inside = sample, jnp.bool_(True)
+        for w, size, place, offset in zip(windows, image, places, start, strict=True):
+            position = place * w.stride + (offset - w.before)
+            number = number * size + position
+            is_inside &= (position >= 0) & (position < size)
+        tap = pixels.at[number].get(mode="clip", wrap_negative_indices=False)
+        found.append(jnp.where(is_inside[..., None], tap, jnp.asarray(fill, x.dtype)))
+    return found

@@ -1,7 +1,8 @@
 """Depthwise convolution as a weighted sum of shifted images: XLA runs one for each channel."""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,8 +10,8 @@ from jax import Array
 
 from maxjax.ops._dtypes import is_float, widened
 from maxjax.ops._sliding import Window
-from maxjax.ops._tuned._lowering import lowering
-from maxjax.ops._tuned._taps import are_few, taps
+from maxjax.ops._tuned._lowering import apart, lowering
+from maxjax.ops._tuned._taps import are_few, gathered_taps, taps
 
 
 def _suits(
@@ -21,11 +22,37 @@ def _suits(
 
 @lowering(_suits)
 def by_taps(x: Array, filter: Array, windows: Sequence[Window], groups: int) -> Array:
+    return _weighted_sum(taps, x, filter, windows, groups)
+
+
+def _suits_gathers(
+    x: Array, filter: Array, windows: Sequence[Window], groups: int, spacing: Any = None
+) -> bool:
+    # Numbering a pixel for each tap has to cost less than padding it once.
+    is_cheap = x.dtype == jnp.float32 and groups >= 32 and math.prod(w.size for w in windows) <= 9
+    is_copied = 2**17 <= x.size < 2**31 and any(w.before or w.after for w in windows)
+    keeps_channels = filter.shape[-1] == groups
+    return _suits(x, filter, windows, groups, spacing) and keeps_channels and is_cheap and is_copied
+
+
+@lowering(_suits_gathers, plain_derivative=True)
+def by_gathers(x: Array, filter: Array, windows: Sequence[Window], groups: int) -> Array:
+    # Or XLA would compute `x` itself again for each tap.
+    return apart(lambda *arrays: _weighted_sum(gathered_taps, *arrays, windows, groups), x, filter)
+
+
+def _weighted_sum(
+    taps_of: Callable[..., list[Array]],
+    x: Array,
+    filter: Array,
+    windows: Sequence[Window],
+    groups: int,
+) -> Array:
     outputs = filter.shape[-1]
     x = jnp.repeat(widened(x), outputs // groups, -1) if outputs > groups else widened(x)
     weights = jnp.unstack(widened(filter).reshape(-1, outputs))
     products = (
         tap * jnp.broadcast_to(weight, tap.shape)
-        for tap, weight in zip(taps(x, windows, 0), weights, strict=True)
+        for tap, weight in zip(taps_of(x, windows, 0), weights, strict=True)
     )
     return functools.reduce(jnp.add, products)
