@@ -37,8 +37,8 @@ def _suits_gathers(
 
 @lowering(_suits_gathers, plain_derivative=True)
 def by_gathers(x: Array, filter: Array, windows: Sequence[Window], groups: int) -> Array:
-    # Or XLA would compute `x` itself again for each tap.
-    return apart(lambda *arrays: _weighted_sum(gathered_taps, *arrays, windows, groups), x, filter)
+    convolve = functools.partial(_weighted_sum, gathered_taps, windows=windows, groups=groups)
+    return apart(convolve, x, filter)  # or XLA would compute `x` itself again for each tap
 
 
 def _weighted_sum(
