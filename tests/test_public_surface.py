@@ -131,9 +131,9 @@ def test_base_dependencies_are_what_the_library_imports():
     imported = {a or b for path in SOURCES for a, b in statement.findall(path.read_text())}
     imported -= {"maxjax", *sys.stdlib_module_names}
     optional = {"matplotlib", "torch"}  # for --plot, and for those who pass torch's arrays
-    through_jax = {"flatbuffers", "jaxlib"}
+    through_jax = {"absl-py", "flatbuffers", "jaxlib"}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    declared = {re.match(r"\w+", requirement)[0] for requirement in project["dependencies"]}
+    declared = {re.match(r"[\w-]+", requirement)[0] for requirement in project["dependencies"]}
     assert declared - through_jax == imported - optional
 
 

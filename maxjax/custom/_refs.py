@@ -1,4 +1,4 @@
-"""Runs a kernel on refs, by making its `pallas_call`."""
+"""Runs a kernel on refs, by tiling its arrays and launching it."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
+from maxjax.custom._backends import has_triton, launch, through_pallas_call
 from maxjax.custom._registry import Registration
 from maxjax.custom._tiling import Tile, crop, plan_tiles
 from maxjax.errors import ArgumentError, DTypeError, UsageError
@@ -41,15 +42,15 @@ def run_kernel(
     interpret: bool,
 ) -> list[Any]:
     """Returns the new values of the operands in `writes`, then the outputs."""
-    call = (outputs, parameters, writes, interpret)
+    call = (outputs, parameters, writes)
     traced = None
     if interpret and (registration.block or any(isinstance(x, Packed) for x in operands)):
         # A kernel that does more with a ref than index it may need the real thing.
         with contextlib.suppress(TypeError, ValueError, AttributeError, NotImplementedError):
-            traced = _trace(registration, operands, *call, with_views=True)
+            traced = _trace(registration, operands, *call, interpret=True, with_views=True)
     if traced is None:
         operands = list(map(unpack, operands))
-        traced = _trace(registration, operands, *call)
+        traced = _trace(registration, operands, *call, interpret=True)
 
     written = _written_refs(traced)
     for position in range(len(operands)):
@@ -64,6 +65,8 @@ def run_kernel(
                 f"the kernel never writes to the ref for out_types[{position}].\n"
                 "It takes a ref for each of values, then one for each of out_types."
             )
+    if not interpret:
+        traced = _trace(registration, operands, *call, interpret=False, with_views=not has_triton())
     results = jaxpr_as_fun(traced)(*jax.tree.leaves(operands))
     for index, position in enumerate(writes):
         if isinstance(operands[position], Packed):
@@ -78,7 +81,7 @@ def operands_written(
     parameters: Mapping[str, Any],
 ) -> tuple[int, ...]:
     """Returns the positions of the operands that a kernel writes to, by tracing it."""
-    written = _written_refs(_trace(registration, operands, outputs, parameters, (), True))
+    written = _written_refs(_trace(registration, operands, outputs, parameters, (), interpret=True))
     return tuple(position for position in range(len(operands)) if position in written)
 
 
@@ -95,31 +98,27 @@ def _trace(
     outputs: Sequence[Any],
     parameters: Mapping[str, Any],
     writes: Sequence[int],
+    *,
     interpret: bool,
     with_views: bool = False,
 ) -> Any:
     """Returns the call's jaxpr. An operand in `writes` is also an output, in the same memory.
 
-    With a `BlockSpec`, the interpreter copies whole arrays at each step of the grid. `with_views`
-    gives the kernel views into whole refs instead.
+    `with_views` gives the kernel views into whole refs in place of a `BlockSpec`, which Mosaic GPU
+    does not take, and with which the interpreter copies whole arrays at each step of the grid.
     """
     from jax.experimental import pallas as pl
-    from jax.experimental.pallas import triton
 
     arrays = jax.tree.leaves(list(operands))
     seen = [*arrays, *outputs]
     results = [*writes, *range(len(arrays), len(seen))]
     grid, tiles = plan_tiles(registration.block, [x.shape for x in seen], results)
-    is_blocked = grid and not with_views
-    specs = [pl.BlockSpec(t.shape, t.position) if is_blocked else pl.no_block_spec for t in tiles]
     if any(is_complex(x.dtype) for x in seen):
         raise DTypeError("Pallas takes no complex numbers.\nPass the two parts, or a reference.")
 
-    def body(*refs: Any) -> Any:
-        by_position = dict(zip([*range(len(arrays)), *results], refs, strict=True))
-        views = [by_position[position] for position in range(len(seen))]
+    def kernel(step: Sequence[Array], *refs: Any) -> None:
+        views = list(refs)
         if grid and with_views:
-            step = [pl.program_id(axis) for axis in range(len(grid))]
             views = [
                 ref.at[tile.window(step)] if tile.shape != tile.padded else ref
                 for ref, tile in zip(views, tiles, strict=True)
@@ -133,16 +132,14 @@ def _trace(
             raise UsageError("the kernel returns a value.\nWrite it instead: out_ref[...] = value.")
 
     def call(*arrays: Array) -> list[Array]:
-        padded = pl.pallas_call(
-            body,
-            out_shape=[jax.ShapeDtypeStruct(tiles[i].padded, seen[i].dtype) for i in results],
-            grid=grid,
-            in_specs=specs[: len(arrays)],
-            out_specs=[specs[i] for i in results],
-            input_output_aliases={position: index for index, position in enumerate(writes)},
-            compiler_params=None if interpret else triton.CompilerParams(),
-            interpret=interpret,
-        )(*(tile.pad(x) for tile, x in zip(tiles, arrays, strict=False)))
+        padded = [tile.pad(x) for tile, x in zip(tiles, arrays, strict=False)]
+        types = [jax.ShapeDtypeStruct(t.padded, x.dtype) for t, x in zip(tiles, seen, strict=True)]
+        problem = kernel, padded, types[len(arrays) :], grid, writes
+        if with_views:
+            padded = launch(*problem, interpret=interpret)
+        else:
+            specs = [pl.BlockSpec(tile.shape, tile.position) for tile in tiles if grid]
+            padded = through_pallas_call(*problem, specs, interpret=interpret)
         return [crop(x, seen[i].shape) for x, i in zip(padded, results, strict=True)]
 
     try:

@@ -82,7 +82,7 @@ class Launch:
             _warned.add(self.registration)
             warnings.warn(
                 f"{self.registration.name}: running in the Pallas interpreter, which is slow: "
-                f"{obstacle}\nGive it a block whose sizes are powers of two, or a reference.",
+                f"{obstacle}\nGive it a block of 128 or a higher power of two, or a reference.",
                 stacklevel=2,
             )
         if on_gpu and kernel and anywhere:  # a user's jit or an export may be for a CPU after all

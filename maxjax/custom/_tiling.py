@@ -32,7 +32,7 @@ class Tile(NamedTuple):
         return tuple(slice(None) if a is None else pl.ds(step[a] * size, size) for a, size in pairs)
 
     def pad(self, x: Array) -> Array:
-        # Triton would read and write past the end of a ragged last block.
+        # A GPU would read and write past the end of a ragged last block.
         widths = [(0, full - size, 0) for full, size in zip(self.padded, x.shape, strict=True)]
         return x if x.shape == self.padded else lax.pad(x, jnp.zeros((), x.dtype), widths)
 

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental.pallas import triton
 
 from maxjax import Tensor, custom
 from maxjax import functional as F
@@ -67,7 +66,7 @@ def test_a_write_reuses_the_memory_and_gives_outputs(dtype):
 def test_a_bfloat16_buffer_is_a_real_ref_where_that_is_needed():
     @custom.register("clear")
     def clear(x_ref):
-        triton.store(x_ref, jnp.zeros_like(x_ref[...]), mask=jnp.arange(2) == 0)
+        x_ref.at[:1][...] = jnp.zeros(1, x_ref.dtype)
 
     x = Tensor(np.ones(2, jnp.bfloat16))
     F.inplace_custom("clear", x.device, [x])

@@ -48,6 +48,7 @@ def row_operands(name, shape, dtype):
     [
         ((2, 3, 100), np.float32),
         ((5, 1000), jnp.bfloat16),
+        ((2, 384), np.float32),
         ((1,), np.float32),
         ((0, 3), np.float32),
     ],
@@ -78,6 +79,7 @@ def write(cache, new, start):
     [
         (np.float32, (3, 5), np.array([4, 0])),
         (jnp.bfloat16, (1100,), np.int32(1)),
+        (np.float32, (2, 128), np.array([2, 3])),
         (np.float32, (), np.array([5, -1])),
     ],
 )

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
 from maxjax import DeviceRef, Tensor, custom
 from maxjax import functional as F
@@ -17,7 +16,7 @@ from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError
 from maxjax.ops._portable import exporting
 from tests.support import assert_same
 
-X = np.arange(8, dtype=np.float32)
+X = np.arange(128, dtype=np.float32)
 CPU, GPU = DeviceRef.CPU(), DeviceRef.GPU()
 
 
@@ -30,8 +29,7 @@ def square_kernel(x_ref, out_ref):
 
 
 def square_launcher(x, *, out_types, interpret):
-    options = {"compiler_params": triton.CompilerParams(), "interpret": interpret}
-    return pl.pallas_call(square_kernel, out_shape=out_types, **options)(x)
+    return pl.pallas_call(square_kernel, out_shape=out_types, interpret=interpret)(x)
 
 
 def test_a_cpu_runs_its_launcher_else_the_reference_else_the_interpreter():
@@ -58,7 +56,7 @@ def test_a_launcher_that_cannot_run_here_says_so():
 @pytest.mark.parametrize(
     ("launcher", "error", "match"),
     [
-        (lambda x: x[:2], ShapeError, r"op: out_types\[0\] is float32\[8\], .* float32\[2\]"),
+        (lambda x: x[:2], ShapeError, r"op: out_types\[0\] is float32\[128\], .* float32\[2\]"),
         (lambda x: x > 0, DTypeError, "op: .* gives bool"),
         (lambda x: (x, x), ValueError, "op: the kernel gives 2 results"),
         (lambda x, y: x, TypeError, "op: .*missing a required argument: 'y'"),
@@ -70,16 +68,17 @@ def test_results_must_match_out_types(launcher, error, match):
         apply("op", X)
 
 
-def gpu_program(name, x):
-    return lower_for_cuda(lambda x: apply(name, x, GPU), [x])
+def gpu_gets_a_kernel(name, x):
+    return "custom_call" in lower_for_cuda(lambda x: apply(name, x, GPU), [x])
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_gpu_gets_the_kernel_where_it_fits_and_else_the_reference():
-    assert "triton" in gpu_program("scale", X[:7].repeat(3))
+    custom.register("op", block=128)(square_kernel)
+    assert gpu_gets_a_kernel("op", X.repeat(3)[:300])
     custom.register("op", reference=jnp.square)(square_kernel)
-    assert "triton" in gpu_program("op", X)
-    assert "triton" not in gpu_program("op", X[:7])
+    assert gpu_gets_a_kernel("op", X)
+    assert not gpu_gets_a_kernel("op", X[:7])
     assert_same(jax.jit(lambda x: apply("op", x, GPU))(X), X * X)
 
 
@@ -94,9 +93,9 @@ def test_a_gpu_op_exports_for_both_platforms():
 def test_a_gpu_warns_once_of_the_interpreter():
     custom.register("op")(square_kernel)
     with pytest.warns(UserWarning, match="op: running in the Pallas interpreter"):
-        assert "triton" not in gpu_program("op", X[:7])
+        assert not gpu_gets_a_kernel("op", X[:7])
     with warnings.catch_warnings(action="error"):
-        gpu_program("op", X[:5])
+        gpu_gets_a_kernel("op", X[:5])
 
 
 def test_a_gradient_is_used_with_its_parameters():
@@ -108,8 +107,8 @@ def test_a_gradient_is_used_with_its_parameters():
         out_ref[...] = x_ref[...] * counts_ref[...] * factor
 
     def total(x):
-        values = [x, jnp.arange(8)]
-        return F.custom("op", None, values, [jax.ShapeDtypeStruct([8], "f4")], {"factor": 3})[
+        values = [x, jnp.arange(128)]
+        return F.custom("op", None, values, [jax.ShapeDtypeStruct([128], "f4")], {"factor": 3})[
             0
         ].sum()
 
@@ -120,8 +119,8 @@ def test_a_gradient_is_used_with_its_parameters():
 def test_a_reference_gives_derivatives_of_any_order(device):
     custom.register("op", reference=jnp.square)(square_kernel)
     gradient = jax.grad(lambda x: apply("op", x, device).sum())
-    got = jax.jit(lambda x: jax.jvp(gradient, [x], [jnp.ones(8)]))(X)
-    assert_same(got, np.stack([2 * X, np.full(8, 2, "f4")]))
+    got = jax.jit(lambda x: jax.jvp(gradient, [x], [jnp.ones(128)]))(X)
+    assert_same(got, np.stack([2 * X, np.full(128, 2, "f4")]))
 
 
 def test_a_missing_or_misshapen_gradient_is_an_error():
@@ -136,6 +135,11 @@ def test_check_passes_a_right_kernel():
     custom.register("op", reference=jnp.square, gradient=lambda x, dy: 2 * x * dy)(square_kernel)
     custom.check("op", [Tensor(X)])
     total = Tensor(X)
+
+    @custom.register("accumulate", block=128)
+    def accumulate(x_ref, total_ref):
+        total_ref[...] += x_ref[...]
+
     custom.check("accumulate", [X, total], [], reference=jnp.add)
     assert_same(total, X)
 

@@ -1,20 +1,18 @@
 """Writes new keys or values into a cache in place: `cache[b, start[b] + i] = new[b, i]`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from maxjax.custom._backends import THREADS, launch
 from maxjax.custom._registry import register_launcher
-from maxjax.custom._tiling import next_power_of_two
 from maxjax.errors import DTypeError, ShapeError
 from maxjax.ops._dtypes import check_integer, index_dtype
 from maxjax.ops._faults import require
 from maxjax.ops._shapes import check_min_rank, show
-
-_WIDEST_TILE = 1024
 
 
 def _check_write(cache: Array, new: Array, start: Array) -> None:
@@ -56,33 +54,28 @@ def kv_cache_write_reference(cache: Array, new: Array, start: Array) -> Array:
 )
 def kv_cache_write(cache: Array, new: Array, start: Array, *, interpret: bool) -> Array:
     from jax.experimental import pallas as pl
-    from jax.experimental.pallas import triton
 
     if new.size == 0 or cache.size == 0:
         return cache
     batch, length, width = *new.shape[:2], math.prod(new.shape[2:])
-    tile = min(next_power_of_two(width), _WIDEST_TILE)
+    tiles = width // THREADS
     start, fits = _starts(cache, new, start)
 
-    def kernel(_: Any, new_ref: Any, start_ref: Any, cache_ref: Any) -> None:
-        # Only the first axis of a CUDA grid may be longer than 65,535.
-        sequence, step = pl.program_id(0) // length, pl.program_id(0) % length
-        first, offset = start_ref[sequence], pl.program_id(1) * tile
-        inside, columns = offset + jnp.arange(tile) < width, pl.ds(offset, tile)
+    def kernel(step: Sequence[Array], cache_ref: Any, new_ref: Any, start_ref: Any) -> None:
+        # One axis, since only one of a CUDA grid's may be longer than 65,535.
+        sequence, position = step[0] // length, step[0] % length
+        first = start_ref[sequence]
+
+        def copy(columns: Any) -> None:
+            cache_ref[sequence, first + position, columns] = new_ref[sequence, position, columns]
 
         @pl.when(first >= 0)
-        def copy() -> None:
-            row = triton.load(new_ref.at[sequence, step, columns], mask=inside)
-            triton.store(cache_ref.at[sequence, first + step, columns], row, mask=inside)
+        def copy_row() -> None:
+            if tiles:
+                pl.loop(0, tiles)(lambda tile: copy(pl.ds(tile * THREADS, THREADS)))
+            pl.loop(tiles * THREADS, width)(copy)
 
-    rows = cache.reshape(batch, -1, width)
-    return pl.pallas_call(
-        kernel,
-        out_shape=jax.ShapeDtypeStruct(rows.shape, rows.dtype),
-        grid=(batch * length, pl.cdiv(width, tile)),
-        input_output_aliases={0: 0},
-        compiler_params=triton.CompilerParams(),
-        interpret=interpret,
-    )(rows, new.reshape(batch, length, width), jnp.where(fits, start, -1).astype("int32")).reshape(
-        cache.shape
-    )
+    rows = [x.reshape(batch, -1, width) for x in (cache, new)]
+    operands = [*rows, jnp.where(fits, start, -1).astype("int32")]
+    (written,) = launch(kernel, operands, [], (batch * length,), writes=[0], interpret=interpret)
+    return written.reshape(cache.shape)
