@@ -108,8 +108,8 @@ def _compute(wanted: list[Symbol], nodes: Sequence[Node], known: dict[Symbol, An
     program = Program("fold", block, wanted[0].device, *slots, donated=(), check_indices=True)
     values = [known[x] for x in given] + [None] * len(wanted)
     with jax.enable_x64(True):
-        if jax.make_jaxpr(program.function({}))(*values[: len(given)]).effects:
-            return False  # a custom kernel prints, or calls back
+        if program.has_effects(values):
+            return False
         report = program.run(values, {})
     if report is not None and report.failure() is not None:
         return False

@@ -68,7 +68,7 @@ class Program:
         program.__name__ = self.name
         return program
 
-    def _compile(self, *sizes: int) -> Callable[..., tuple[list[Any], Report | None]]:
+    def _compile(self, *sizes: int) -> jax.stages.Wrapped:
         named = dict(zip(self.names, sizes, strict=True))
         self.on_compile(self._compiled.cache_info().misses, named)
         return jax.jit(
@@ -78,6 +78,10 @@ class Program:
             donate_argnums=self.donated,
             compiler_options=eager.COMPILER_OPTIONS,
         )
+
+    def has_effects(self, values: list[Any]) -> bool:
+        """Whether a program of static sizes prints or calls back, as a custom kernel may."""
+        return bool(self._compiled().trace(*self._arguments(values)).jaxpr.effects)
 
     def run(self, values: list[Any], sizes: dict[str, int]) -> Report | None:
         compiled = self._compiled(*[sizes[name] for name in self.names])

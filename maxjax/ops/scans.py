@@ -2,14 +2,12 @@
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from maxjax.ops._define import op
-from maxjax.ops._dtypes import widened, widest
 from maxjax.ops._reducing import countable
 from maxjax.ops._roles import Operand
+from maxjax.ops._scanning import shifted, to_accumulate
 from maxjax.ops._shapes import check_axis
 from maxjax.ops._tuned.cumsum import by_blocks
 
@@ -54,15 +52,10 @@ def _scan(
     axis = check_axis(axis, x.ndim)
     x = countable(x)
     running = _running(x, accumulate, axis, reverse)
-    if not exclusive:
-        return running
-    # Shift by one: taking x back out would fail at infinities, and at zeros in a product.
-    shift = [(0, 0, 0)] * x.ndim
-    shift[axis] = (-1, 1, 0) if reverse else (1, -1, 0)
-    return lax.pad(running, jnp.asarray(identity, x.dtype), shift)
+    # Taking x back out would fail at infinities, and at zeros in a product.
+    return shifted(running, axis, reverse, identity) if exclusive else running
 
 
 @by_blocks
 def _running(x: Array, accumulate: Callable[..., Array], axis: int, reverse: bool) -> Array:
-    wide = x.astype(widest(np.float64)) if x.dtype == jnp.float32 else widened(x)
-    return accumulate(wide, axis, reverse=reverse).astype(x.dtype)
+    return accumulate(to_accumulate(x), axis, reverse=reverse).astype(x.dtype)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -28,7 +28,7 @@ def taps(x: Array, windows: Sequence[Window], fill: Any) -> list[Array]:
     strides = [window.stride for window in windows]
     return [
         lax.slice(padded, start, [a + n for a, n in zip(start, lengths, strict=True)], strides)
-        for start in itertools.product(*(range(0, w.span, w.dilation) for w in windows))
+        for start in _offsets(windows)
     ]
 
 
@@ -38,7 +38,7 @@ def gathered_taps(x: Array, windows: Sequence[Window], fill: Any) -> list[Array]
     shape = batch, *(w.count(size) for w, size in zip(windows, image, strict=True))
     sample, *places = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(len(shape)))
     pixels, found = x.reshape(-1, channels), []
-    for start in itertools.product(*(range(0, w.span, w.dilation) for w in windows)):
+    for start in _offsets(windows):
         number, is_inside = sample, jnp.bool_(True)
         for w, size, place, offset in zip(windows, image, places, start, strict=True):
             position = place * w.stride + (offset - w.before)
@@ -47,3 +47,7 @@ def gathered_taps(x: Array, windows: Sequence[Window], fill: Any) -> list[Array]
         tap = pixels.at[number].get(mode="clip", wrap_negative_indices=False)
         found.append(jnp.where(is_inside[..., None], tap, jnp.asarray(fill, x.dtype)))
     return found
+
+
+def _offsets(windows: Sequence[Window]) -> Iterator[tuple[int, ...]]:
+    return itertools.product(*(range(0, w.span, w.dilation) for w in windows))

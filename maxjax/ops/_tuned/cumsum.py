@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax.ops._dtypes import is_float, is_integer, widened, widest
+from maxjax.ops._dtypes import is_float, is_integer, widest
+from maxjax.ops._scanning import shifted, to_accumulate
 from maxjax.ops._tuned._lowering import apart, batching_itself, lowering
 
 # XLA makes one kernel of a loop whose body touches under 1 kB, as it does for this many totals.
@@ -30,7 +31,7 @@ def by_blocks(x: Array, accumulate: Callable[..., Array], axis: int, reverse: bo
         return _totals(lines, reverse).reshape(x.shape)
     # JAX can neither differentiate nor transpose the loop, but knows both for an inverse.
     return lax.custom_linear_solve(
-        lambda totals: totals - _shifted(totals, reverse),
+        lambda totals: totals - shifted(totals, 1, reverse),
         lines,
         solve=lambda _, terms: _totals(terms, reverse),
         transpose_solve=lambda _, terms: _totals(terms, not reverse),
@@ -44,19 +45,13 @@ def _totals(lines: Array, reverse: bool) -> Array:
     return batching_itself(add_up)(lines)
 
 
-def _shifted(lines: Array, reverse: bool) -> Array:
-    """Moves each element one step on, and starts each line with 0."""
-    shift = (-1, 1, 0) if reverse else (1, -1, 0)
-    return lax.pad(lines, jnp.zeros((), lines.dtype), [(0, 0, 0), shift, (0, 0, 0)])
-
-
 def _add_up_blocks(x: Array, reverse: bool) -> Array:
     count, length, inner = x.shape
     padded = jnp.pad(x, [(0, 0), (0, -length % _BLOCK), (0, 0)])
     tail = [inner] if inner > 1 else []
     blocks = padded.reshape(-1, _BLOCK, *tail)
     sums = apart(lambda blocks: _add_pairwise(_slices(blocks)), blocks)
-    offsets = _shifted(_add_up(sums.reshape(count, -1, inner), reverse), reverse)
+    offsets = shifted(_add_up(sums.reshape(count, -1, inner), reverse), 1, reverse)
 
     def finish(blocks: Array, offsets: Array) -> Array:
         # Selected, not multiplied by a triangle, which would spread a NaN backwards.
@@ -71,7 +66,7 @@ def _add_up_blocks(x: Array, reverse: bool) -> Array:
 
 
 def _slices(blocks: Array) -> list[Array]:
-    wide = blocks.astype(widest(np.float64)) if blocks.dtype == jnp.float32 else widened(blocks)
+    wide = to_accumulate(blocks)
     return [wide[:, i : i + 1] for i in range(_BLOCK)]
 
 
