@@ -86,11 +86,15 @@ def _through_mosaic(
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    # Lowering checks neither, and a launch would be too late to use the reference.
+    # Lowering checks none of these, and a launch would be too late to use the reference.
     if accelerator_count() and float(jax_device(DeviceRef.GPU()).compute_capability) < _HOPPER:
         raise NotImplementedError("maxjax uses Mosaic GPU only on an H100 or a later GPU.")
     if math.prod(grid[:-1]) > _LONGEST_OUTER_GRID:
         raise NotImplementedError(f"a grid of {grid} is too large for CUDA.")
+    if any(size >= 2**31 for x in (*operands, *outputs) for size in x.shape):
+        raise NotImplementedError("an axis is too long for indices of 32 bits.")
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        raise NotImplementedError("a kernel cannot be sharded, other than by jax.shard_map.")
     names = tuple(f"step{axis}" for axis in range(len(grid)))
     run = pl.kernel(  # `plgpu.kernel` cannot write to an operand on JAX 0.10
         lambda *refs: kernel([lax.axis_index(name) for name in names], *refs),

@@ -116,7 +116,8 @@ def _check(launch: Launch, arrays: list[Any], tolerances: dict[str, Any], cuda: 
     except Exception as error:
         raise KernelCheckError(
             f"the kernel does not lower for CUDA: {error}\n"
-            "A GPU would use the reference. To compare values only, pass cuda=False."
+            "A GPU would use the reference: see the manual's GPU backends. "
+            "To compare values only, pass cuda=False."
         ) from error
     if accelerator_count():
         _compare("the kernel on the GPU", run(kernel, DeviceRef.GPU()), want, **tolerances)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
+from maxjax.custom._accesses import may_update_a_scalar, written_refs
 from maxjax.custom._backends import has_triton, launch, through_pallas_call
 from maxjax.custom._registry import Registration
 from maxjax.custom._tiling import Tile, crop, plan_tiles
@@ -52,7 +53,7 @@ def run_kernel(
         operands = list(map(unpack, operands))
         traced = _trace(registration, operands, *call, interpret=True)
 
-    written = _written_refs(traced)
+    written = written_refs(traced)
     for position in range(len(operands)):
         if position in written:
             raise UsageError(
@@ -66,7 +67,11 @@ def run_kernel(
                 "It takes a ref for each of values, then one for each of out_types."
             )
     if not interpret:
-        traced = _trace(registration, operands, *call, interpret=False, with_views=not has_triton())
+        uses_mosaic = not has_triton()
+        if uses_mosaic and may_update_a_scalar(traced):
+            # Every thread stores a scalar, with no barrier, so a late one could read the new value.
+            raise NotImplementedError("in Mosaic GPU, threads race to update a single element.")
+        traced = _trace(registration, operands, *call, interpret=False, with_views=uses_mosaic)
     results = jaxpr_as_fun(traced)(*jax.tree.leaves(operands))
     for index, position in enumerate(writes):
         if isinstance(operands[position], Packed):
@@ -81,15 +86,8 @@ def operands_written(
     parameters: Mapping[str, Any],
 ) -> tuple[int, ...]:
     """Returns the positions of the operands that a kernel writes to, by tracing it."""
-    written = _written_refs(_trace(registration, operands, outputs, parameters, (), interpret=True))
+    written = written_refs(_trace(registration, operands, outputs, parameters, (), interpret=True))
     return tuple(position for position in range(len(operands)) if position in written)
-
-
-def _written_refs(traced: Any) -> set[int]:
-    body = next(e for e in traced.eqns if e.primitive.name == "pallas_call").params["jaxpr"]
-    # JAX exports no names for the effects on refs.
-    refs = [getattr(e, "input", None) for e in body.effects if type(e).__name__ != "ReadEffect"]
-    return {position for position, ref in enumerate(body.invars) if ref in refs}
 
 
 def _trace(

@@ -71,7 +71,9 @@ class Launch:
         reference = self.reference()
         interpreter = self.kernel("cuda", interpret=True) or self.kernel("cpu", interpret=True)
         anywhere = reference or interpreter
-        kernel, obstacle = self._cuda_kernel(operands) if on_gpu else self._cpu_kernel(operands)
+        kernel, obstacle = (
+            self._cuda_kernel(operands, anywhere) if on_gpu else self._cpu_kernel(operands)
+        )
         chosen = kernel or anywhere
         if chosen is None:
             raise DeviceError(
@@ -82,11 +84,9 @@ class Launch:
             _warned.add(self.registration)
             warnings.warn(
                 f"{self.registration.name}: running in the Pallas interpreter, which is slow: "
-                f"{obstacle}\nGive it a block of 128 or a higher power of two, or a reference.",
+                f"{obstacle}\nRegister a reference, or see the manual's GPU backends.",
                 stacklevel=2,
             )
-        if on_gpu and kernel and anywhere:  # a user's jit or an export may be for a CPU after all
-            chosen = functools.partial(lax.platform_dependent, cuda=kernel, default=anywhere)
 
         if self.registration.gradient:
             return self.with_gradient(chosen)(*operands)
@@ -106,7 +106,9 @@ class Launch:
             return None, str(error)
         return kernel, ""
 
-    def _cuda_kernel(self, operands: Sequence[Any]) -> tuple[Function | None, str]:
+    def _cuda_kernel(
+        self, operands: Sequence[Any], anywhere: Function | None
+    ) -> tuple[Function | None, str]:
         kernel = self.kernel("cuda")
         if kernel is None:
             return None, "it has no kernel for cuda."
@@ -114,11 +116,15 @@ class Launch:
             return None, "its sizes are not static."
         if exporting.get():
             return None, "a saved model has to run on a CPU too."
+        chosen = kernel
+        if anywhere:  # a user's jit or an export may be for a CPU after all
+            chosen = functools.partial(lax.platform_dependent, cuda=kernel, default=anywhere)
         try:
             lower_for_cuda(kernel, operands)
+            jax.eval_shape(lambda: chosen(*operands))  # here, with the user's mesh
         except Exception as error:  # backends decline with all kinds; a bug fails the fallback too
             return None, str(error).partition("\n")[0]
-        return kernel, ""
+        return chosen, ""
 
     def _on_refs(self, interpret: bool, *operands: Any) -> list[Any]:
         with jax.enable_x64(self.x64):

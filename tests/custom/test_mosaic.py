@@ -10,6 +10,7 @@ import pytest
 import scipy.special
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.sharding import PartitionSpec as P
 
 from maxjax import DeviceRef, Tensor, custom
 from maxjax import functional as F
@@ -99,10 +100,54 @@ def test_a_write_in_place_lowers_and_still_runs_on_a_cpu(transform):
     assert_same(jax.jit(transform(call))(x, x), 2 * x)
 
 
-def test_a_grid_that_cuda_cannot_launch_is_declined():
-    x = jax.ShapeDtypeStruct((2**16, 128), jnp.float32)
-    with pytest.raises(NotImplementedError, match="too large for CUDA"):
+@pytest.mark.parametrize(
+    ("shape", "match"), [((2**16, 128), "too large for CUDA"), ((1, 2**31 + 128), "too long")]
+)
+def test_sizes_that_cuda_cannot_launch_are_declined(shape, match):
+    x = jax.ShapeDtypeStruct(shape, jnp.float32)
+    with pytest.raises(NotImplementedError, match=match):
         lower_for_cuda(kernel_of("add_to", [x], (1,)), [x, x])
+
+
+def count_up(x_ref, out_ref):
+    out_ref[0] = x_ref[0]
+
+    @pl.loop(0, 4)
+    def add(step):
+        out_ref[0] += x_ref[step]
+
+
+def take_old_value(x_ref, out_ref):
+    out_ref[1] = jax.ref.swap(out_ref, 0, x_ref[0])
+
+
+@pytest.mark.parametrize("kernel", [count_up, take_old_value])
+def test_a_kernel_whose_threads_would_race_is_declined(kernel):
+    custom.register("op")(kernel)
+    x = normal(4)
+    with pytest.raises(NotImplementedError, match="race"):
+        lower_for_cuda(kernel_of("op", [x]), [x])
+
+
+def test_a_scalar_that_is_only_stored_lowers():
+    @custom.register("total")
+    def total(x_ref, out_ref):
+        out_ref[...] = x_ref[...].sum()
+
+    assert "mosaic_gpu" in lower_for_cuda(kernel_of("total", [normal()]), [normal(128)])
+
+
+@pytest.mark.parametrize("spread_by", ["vmap", "shard_map"])
+def test_the_reference_runs_on_a_mesh_that_the_kernel_cannot(spread_by):
+    def softmax(x):
+        out_type = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        return F.custom("maxjax.softmax", DeviceRef.GPU(), [x], [out_type])[0]
+
+    x = normal(2, 128)
+    with jax.set_mesh(jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Explicit,))):
+        spread = {"vmap": jax.vmap(softmax), "shard_map": jax.shard_map(softmax, out_specs=P("d"))}
+        got = jax.jit(spread[spread_by])(jax.device_put(x, P("d")))
+    assert_same(got, scipy.special.softmax(x, -1))
 
 
 def test_an_older_gpu_is_declined(monkeypatch):
