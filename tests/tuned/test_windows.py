@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 from maxjax import functional as F
 
@@ -119,3 +120,11 @@ def test_pools_under_transforms(both):
         return gradient, jax.jvp(pooled, [x], [-x]), jax.vmap(pooled)(jnp.stack([x, -x]))
 
     np.testing.assert_equal(*both(transformed, whole_numbers(2, 23, 19, 5)))
+
+
+def test_a_padded_depthwise_convolution_reads_nothing_out_of_bounds():
+    convolve = functools.partial(F.conv2d, padding=(1, 1, 1, 1), groups=32)
+    checked = checkify.checkify(convolve, checkify.index_checks)
+    error, result = checked(jnp.ones((2, 48, 48, 32)), jnp.ones((3, 3, 1, 32)))
+    assert error.get() is None
+    assert result[0, :2, :2, 0].tolist() == [[4, 6], [6, 9]]

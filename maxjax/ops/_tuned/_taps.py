@@ -44,7 +44,8 @@ def gathered_taps(x: Array, windows: Sequence[Window], fill: Any) -> list[Array]
             position = place * w.stride + (offset - w.before)
             number = number * size + position
             is_inside &= (position >= 0) & (position < size)
-        tap = pixels.at[number].get(mode="clip", wrap_negative_indices=False)
+        number = jnp.clip(number, 0, len(pixels) - 1)  # checkify reports what a gather clips
+        tap = pixels.at[number].get(mode="promise_in_bounds", wrap_negative_indices=False)
         found.append(jnp.where(is_inside[..., None], tap, jnp.asarray(fill, x.dtype)))
     return found
 
