@@ -14,6 +14,7 @@ from maxjax.ops._dtypes import check_real, is_float, is_integer, precision, wide
 from maxjax.ops._portable import exporting
 from maxjax.ops._roles import Mask, Operand
 from maxjax.ops._shapes import is_static, show
+from maxjax.ops._tuned import vector_product
 from maxjax.ops._tuned.attention import by_heads
 
 
@@ -140,10 +141,14 @@ def _with_xla(
     # JAX's function takes its softmax in float32, and only values of the keys' size.
     is_usual = query.dtype != jnp.float64 and key.shape == value.shape and query.shape[3] != 0
     attend: Any = jax.nn.dot_product_attention if is_usual else _written_out
-    chosen = "highest" if precision() else jax.default_matmul_precision.value
-    with jax.default_matmul_precision(chosen):
-        wide = map(widened, (query, key, value))
-        return attend(*wide, bias, keep, is_causal=is_causal, scale=scale).astype(query.dtype)
+
+    def in_true_float32(*wide: Array) -> Array:
+        chosen = "highest" if precision() else jax.default_matmul_precision.value
+        with jax.default_matmul_precision(chosen):
+            return attend(*wide, bias, keep, is_causal=is_causal, scale=scale)
+
+    wide = map(widened, (query, key, value))
+    return vector_product.multiply(in_true_float32, query.shape[1:2], *wide).astype(query.dtype)
 
 
 def _written_out(

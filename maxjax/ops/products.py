@@ -1,6 +1,7 @@
 """Products of vectors, matrices and tensors. None conjugates a complex operand."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,7 +21,7 @@ from maxjax.ops._shapes import (
     rebind_advice,
     show,
 )
-from maxjax.ops._tuned import row_product
+from maxjax.ops._tuned import row_product, vector_product
 
 
 @op
@@ -37,7 +38,7 @@ def matmul(lhs: Operand, rhs: Operand) -> Array:
     check_min_rank(1, lhs=lhs, rhs=rhs)
     _check_contraction(lhs, lhs.ndim - 1, rhs, max(rhs.ndim - 2, 0))
     broadcast_shapes(**{"the batch axes of lhs": lhs.shape[:-2], "of rhs": rhs.shape[:-2]})
-    return _contract(jnp.matmul, lhs, rhs)
+    return _matmul(lhs, rhs)
 
 
 @op
@@ -64,7 +65,16 @@ def tensordot(lhs: Operand, rhs: Operand, axes: int | Sequence[Ints] = 2) -> Arr
 def _contract_axes(
     lhs: Array, rhs: Array, lhs_axes: Sequence[int], rhs_axes: Sequence[int]
 ) -> Array:
-    return _contract(jnp.tensordot, lhs, rhs, axes=(lhs_axes, rhs_axes))
+    def product(lhs: Array, rhs: Array) -> Array:
+        axes, dtype = (lhs_axes, rhs_axes), widened(lhs).dtype
+        return jnp.tensordot(lhs, rhs, axes, precision=precision(), preferred_element_type=dtype)
+
+    lhs, rhs = promote(lhs, rhs)
+    free_sizes = [
+        math.prod(size for axis, size in enumerate(x.shape) if axis not in axes)
+        for x, axes in ((lhs, lhs_axes), (rhs, rhs_axes))
+    ]
+    return vector_product.multiply(product, free_sizes, lhs, rhs).astype(lhs.dtype)
 
 
 def _stored_product(x: Operand, matrix: Operand, axis: int) -> Array:
@@ -78,7 +88,7 @@ stored_product = Op(_stored_product, "matmul")
 @row_product.by_bands
 @row_product.by_pair
 def _times_stored(x: Array, matrix: Array) -> Array:
-    return _contract(jnp.matmul, x, matrix)
+    return _matmul(x, matrix)
 
 
 def _paired_axes(axes: Any, lhs_rank: int, rhs_rank: int) -> tuple[Sequence[int], Sequence[int]]:
@@ -108,11 +118,9 @@ def _check_contraction(lhs: Array, lhs_axis: int, rhs: Array, rhs_axis: int) -> 
         )
 
 
-def _contract(product: Callable[..., Array], lhs: Array, rhs: Array, **options: Any) -> Array:
+def _matmul(lhs: Array, rhs: Array) -> Array:
     lhs, rhs = promote(lhs, rhs)
-    accumulator = widened(lhs).dtype
-    result = product(lhs, rhs, precision=precision(), preferred_element_type=accumulator, **options)
-    return result.astype(lhs.dtype)
+    return vector_product.matmul(lhs, rhs).astype(lhs.dtype)
 
 
 @op

@@ -20,7 +20,7 @@ def both(monkeypatch):
         with jax.enable_x64(x64):
             tuned, is_tuned = run(call, arrays)
             # The setting changes no result here, but JAX keeps apart the traces made under it.
-            with monkeypatch.context() as patch, jax.default_matmul_precision("float32"):
+            with monkeypatch.context() as patch, jax.default_matmul_precision("high"):
                 patch.setattr(_lowering, "_are_ordinary", lambda *_: False)
                 plain, is_still_tuned = run(call, arrays)
         assert is_tuned and not is_still_tuned

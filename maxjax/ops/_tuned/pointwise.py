@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
-from maxjax.ops._dtypes import is_float, precision, widened
+from maxjax.ops._dtypes import is_float, widened
 from maxjax.ops._sliding import Window
 from maxjax.ops._tuned._lowering import lowering
 from maxjax.ops._tuned._taps import taps
+from maxjax.ops._tuned.vector_product import matmul
 
 
 def _suits(
@@ -22,4 +22,4 @@ def _suits(
 def by_product(x: Array, filter: Array, windows: Sequence[Window], groups: int) -> Array:
     (pixels,) = taps(widened(x), windows, 0)
     matrix = widened(filter).reshape(filter.shape[-2:])
-    return jnp.matmul(pixels, matrix, precision=precision())
+    return matmul(pixels, matrix)

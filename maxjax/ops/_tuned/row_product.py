@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.ops._dtypes import is_float, precision, widened
+from maxjax.ops._dtypes import is_float, widened
 from maxjax.ops._tuned._lowering import lowering
+from maxjax.ops._tuned.vector_product import matmul
 
 _MOST_ROWS = 64
 _BANDS = 8
@@ -28,10 +29,6 @@ def _others(x: Array, axes: Sequence[int]) -> list[int]:
     return [size for axis, size in enumerate(x.shape) if axis not in axes]
 
 
-def _dot(lhs: Array, rhs: Array) -> Array:
-    return jnp.matmul(lhs, rhs, precision=precision(), preferred_element_type=widened(lhs).dtype)
-
-
 def _suits_columns(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> bool:
     # XLA has a kernel for rows of bfloat16, but would widen the weight for columns.
     fewest = 1 if x.dtype.itemsize >= 4 else 2
@@ -44,7 +41,7 @@ def by_columns(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[in
     """Transposes `x` and the result, where XLA would transpose the `[out, in]` weight."""
     columns = jnp.moveaxis(x, x_axes[0], 0).reshape(weight.shape[1], -1)
     # The barriers keep XLA from folding the transposes back into the product.
-    product = lax.optimization_barrier(_dot(weight, lax.optimization_barrier(columns)))
+    product = lax.optimization_barrier(matmul(weight, lax.optimization_barrier(columns)))
     return product.T.astype(x.dtype).reshape(*_others(x, x_axes), -1)
 
 
@@ -56,7 +53,7 @@ def _suits_view(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[i
 @lowering(_suits_view, plain_derivative=True, plain_batch=True)
 def by_view(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> Array:
     """Spelled with a transpose, JAX 0.10 widens a 16-bit `[out, in]` weight as it reads it."""
-    return _dot(x.reshape(1, -1), weight.T).astype(x.dtype).reshape(*_others(x, x_axes), -1)
+    return matmul(x.reshape(1, -1), weight.T).astype(x.dtype).reshape(*_others(x, x_axes), -1)
 
 
 def _suits_sums(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> bool:
@@ -79,7 +76,7 @@ def _suits_bands(x: Array, weight: Array) -> bool:
 @lowering(_suits_bands)
 def by_bands(x: Array, weight: Array) -> Array:
     """Gives threads whole rows of an `[in, out]` weight, where XLA gives them pieces of each."""
-    parts = _dot(x.reshape(_BANDS, 1, -1), weight.reshape(_BANDS, -1, weight.shape[1]))
+    parts = matmul(x.reshape(_BANDS, 1, -1), weight.reshape(_BANDS, -1, weight.shape[1]))
     return parts.sum(0).reshape(*x.shape[:-1], -1)
 
 
@@ -93,5 +90,5 @@ def by_pair(x: Array, weight: Array) -> Array:
     """Adds a second row: for one, XLA would widen a bfloat16 `[in, out]` weight into a copy."""
     pair = lax.optimization_barrier(jnp.tile(x.reshape(1, -1), (2, 1)))
     return (
-        lax.optimization_barrier(_dot(pair, weight))[0].astype(x.dtype).reshape(*x.shape[:-1], -1)
+        lax.optimization_barrier(matmul(pair, weight))[0].astype(x.dtype).reshape(*x.shape[:-1], -1)
     )

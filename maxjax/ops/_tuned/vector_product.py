@@ -1,0 +1,51 @@
+"""Products with a vector, without the request for full precision that a CPU meets anyway.
+
+Given that request, JAX 0.12.2 multiplies a matrix and a vector in a scalar loop.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from maxjax.ops._dtypes import is_float, precision, widened
+from maxjax.ops._portable import exporting
+from maxjax.ops._shapes import is_static
+
+
+def _suits(free_sizes: Sequence[Any], arrays: Sequence[Array]) -> bool:
+    return (
+        (jax.__version_info__ >= (0, 12, 2) or exporting.get())  # a later JAX may load it
+        and jax.default_matmul_precision.value in (None, "highest", "float32")
+        and is_float(arrays[0].dtype)
+        and any(not is_static(size) or size == 1 for size in free_sizes)
+        and any(not is_static(x.size) or x.size >= 2**13 for x in arrays)
+    )
+
+
+def multiply(product: Callable[..., Array], free_sizes: Sequence[Any], *arrays: Array) -> Array:
+    """Calls a function that multiplies matrices, whose counts of rows and columns are given.
+
+    Unlike a `lowering`, this also serves named dims and sharded arrays.
+    """
+    if not _suits(free_sizes, arrays):
+        return product(*arrays)
+
+    def unasked(*arrays: Array) -> Array:
+        with jax.default_matmul_precision("default"):
+            return product(*arrays)
+
+    return lax.platform_dependent(*arrays, cpu=unasked, default=product)
+
+
+def matmul(lhs: Array, rhs: Array) -> Array:
+    """`jnp.matmul` in true float32, which 16-bit floats give too."""
+
+    def product(lhs: Array, rhs: Array) -> Array:
+        dtype = widened(lhs).dtype
+        return jnp.matmul(lhs, rhs, precision=precision(), preferred_element_type=dtype)
+
+    rows, columns = lhs.shape[-2] if lhs.ndim > 1 else 1, rhs.shape[-1] if rhs.ndim > 1 else 1
+    return multiply(product, (rows, columns), lhs, rhs)
