@@ -28,9 +28,7 @@ def jax_decoder(folder: Path) -> Generate:
     @functools.partial(jax.jit, donate_argnums=3)
     def step(weights, tokens, start, caches):
         def linear(name, x):
-            return (
-                jnp.dot(x, weights[f"{name}.weight"], precision="highest") + weights[f"{name}.bias"]
-            )
+            return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
 
         def norm(name, x):
             centered = x - x.mean(-1, keepdims=True)
@@ -53,7 +51,7 @@ def jax_decoder(folder: Path) -> Generate:
             x += linear(f"{name}.attn.c_proj", mixed)
             hidden = jax.nn.gelu(linear(f"{name}.mlp.c_fc", norm(f"{name}.ln_2", x)))
             x += linear(f"{name}.mlp.c_proj", hidden)
-        logits = jnp.dot(weights["wte.weight"], norm("ln_f", x[-1]), precision="highest")
+        logits = weights["wte.weight"] @ norm("ln_f", x[-1])
         return logits.argmax(), updated
 
     def generate(prompt, count):

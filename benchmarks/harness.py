@@ -132,8 +132,10 @@ def true_float32() -> Iterator[None]:
     """Keeps the peers from rounding float32 products to TF32 on a GPU, which maxjax never does."""
     import torch
 
+    # A CPU needs no such request, and JAX 0.12.2 would slow the peers down for it.
+    precision = None if jax.default_backend() == "cpu" else "highest"
     with (
-        jax.default_matmul_precision("highest"),
+        jax.default_matmul_precision(precision),
         torch.backends.cudnn.flags(enabled=True, allow_tf32=False),
         torch.inference_mode(),
     ):
