@@ -85,6 +85,7 @@ def _stored_product(x: Operand, matrix: Operand, axis: int) -> Array:
 stored_product = Op(_stored_product, "matmul")
 
 
+@row_product.by_swap
 @row_product.by_bands
 @row_product.by_pair
 def _times_stored(x: Array, matrix: Array) -> Array:

@@ -46,11 +46,17 @@ def test_rows_through_a_linear_layer(both, shape, axis, dtype):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [((520,), np.float32), ((1, 1, 520), np.float32), ((1, 515), jnp.bfloat16)],
+    ("shape", "dtype", "version"),
+    [
+        ((520,), np.float32, (0, 10, 2)),
+        ((1, 1, 520), np.float32, (0, 10, 2)),
+        ((1, 515), jnp.bfloat16, (0, 10, 2)),
+        ((515,), np.float32, (0, 12, 2)),
+        ((1, 1, 515), np.float32, (0, 12, 2)),
+    ],
 )
-def test_a_row_times_a_stored_matrix(both, monkeypatch, shape, dtype):
-    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))  # for which every form is on
+def test_a_row_times_a_stored_matrix(both, monkeypatch, shape, dtype, version):
+    monkeypatch.setattr(jax, "__version_info__", version)
     x, weight = whole_numbers(*shape, dtype=dtype), spoiled_weight(shape[-1], 1025, dtype=dtype)
     check(both(lambda x, w: stored_product.function(x, w, 0), x, weight), x, weight, (-1, 0))
 

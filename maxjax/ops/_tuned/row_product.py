@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.ops._dtypes import is_float, widened
+from maxjax.ops._dtypes import is_float, precision, widened
 from maxjax.ops._tuned._lowering import lowering
-from maxjax.ops._tuned.vector_product import matmul
+from maxjax.ops._tuned.vector_product import matmul, multiply
 
 _MOST_ROWS = 64
 _BANDS = 8
@@ -46,13 +46,13 @@ def by_columns(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[in
 
 
 def _suits_view(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> bool:
-    is_fused = jax.__version_info__ < (0, 11) and x.size < 4096
+    is_fused = not (0, 11) <= jax.__version_info__ < (0, 12, 2) and x.size < 4096
     return x.dtype.itemsize == 2 and _count_rows(x, weight, axes, 1) == 1 and is_fused
 
 
 @lowering(_suits_view, plain_derivative=True, plain_batch=True)
 def by_view(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> Array:
-    """Spelled with a transpose, JAX 0.10 widens a 16-bit `[out, in]` weight as it reads it."""
+    """Spelled with a transpose, XLA widens a 16-bit `[out, in]` weight as it reads it."""
     return matmul(x.reshape(1, -1), weight.T).astype(x.dtype).reshape(*_others(x, x_axes), -1)
 
 
@@ -67,10 +67,30 @@ def by_sums(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int])
     return sums.astype(x.dtype).reshape(*_others(x, x_axes), -1)
 
 
+def _is_float32_row(x: Array, weight: Array) -> bool:
+    return x.dtype == jnp.float32 and _count_rows(x, weight, (0,), 0) == 1
+
+
+def _suits_swap(x: Array, weight: Array) -> bool:
+    return (
+        _is_float32_row(x, weight) and weight.size >= 2**19 and jax.__version_info__ >= (0, 12, 2)
+    )
+
+
+@lowering(_suits_swap, plain_derivative=True)
+def by_swap(x: Array, weight: Array) -> Array:
+    """Puts an `[in, out]` weight on the left, where JAX 0.12.2 reads it up to twice as fast."""
+
+    def product(weight: Array, row: Array) -> Array:
+        return jnp.tensordot(weight, row, (0, 0), precision=precision())
+
+    return multiply(product, [1], weight, x.ravel()).reshape(*x.shape[:-1], -1)
+
+
 def _suits_bands(x: Array, weight: Array) -> bool:
     inputs, outputs = weight.shape
     is_tall = inputs % _BANDS == 0 and inputs >= 512 and outputs <= 8192 and weight.size >= 2**19
-    return x.dtype == jnp.float32 and _count_rows(x, weight, (0,), 0) == 1 and is_tall
+    return _is_float32_row(x, weight) and is_tall and jax.__version_info__ < (0, 12, 2)
 
 
 @lowering(_suits_bands)
