@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from maxjax._dispatch import mode
+from maxjax._dispatch.dispatcher import gives_arrays
 from maxjax._dispatch.lazy import LazyRecorder
 from maxjax._dispatch.storage import Handle
 from maxjax._types.defaults import setting
@@ -98,11 +99,9 @@ def call_on_tensors(
 ) -> Any:
     """Calls code that is written for Tensors, and returns what an op would for these arguments."""
     leaves = _leaves((args, kwargs))
-    has_arrays = any(isinstance(leaf, jax.Array) for leaf in leaves)
-    if has_arrays:
+    if any(isinstance(leaf, jax.Array) for leaf in leaves):
         args, kwargs = _map(jax.Array, Tensor, (args, kwargs))
-    is_bare_trace = mode.current_trace() is not None and not any(map(_is_handle, leaves))
-    if mode.active() is not None or not (has_arrays or is_bare_trace):
+    if not gives_arrays(leaves):
         return mode.giving_tensors(function, *args, **kwargs)
     with setting(mode.current, mode.Mode(mode.current_trace(), wide=False)):
         result = function(*args, **kwargs)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from maxjax._dispatch import branching, mode, placement
+from maxjax._dispatch.dispatcher import gives_arrays
 from maxjax._dispatch.nodes import Symbol
 from maxjax._dispatch.scope import Scope
 from maxjax._dispatch.storage import Handle, Storage
@@ -50,7 +51,7 @@ def cond(
     ]
     branches = {"then_fn": then_fn, "else_fn": else_fn}
     _check_callable(**branches)
-    if _gives_arrays([pred]):
+    if gives_arrays([pred]):
         on_arrays = [_on_arrays(name, branch, declared) for name, branch in branches.items()]
         return lax.cond(_check_verdict("pred", jnp.asarray(pred)).reshape(()), *on_arrays)
     pred = _as_tensor(pred)
@@ -90,7 +91,7 @@ def while_loop(
         raise UnsupportedError(
             "a buffer cannot be one of initial_values.\nThe body can store into it as it is."
         )
-    if _gives_arrays(values):
+    if gives_arrays(values):
         arrays = list(map(jnp.asarray, values))
         return lax.while_loop(
             lambda xs: _check_verdict("predicate's result", jnp.asarray(predicate(*xs))).reshape(
@@ -111,13 +112,6 @@ def while_loop(
     _check_verdict("predicate's result", verdicts[0])
     _check_results("body", results, carried, wide=True)
     return _call(branching.WHILE_LOOP, recorded, values, carried)
-
-
-def _gives_arrays(operands: Sequence[Any]) -> bool:
-    """The rule that every op follows for what it returns."""
-    is_bare_trace = mode.current_trace() and not any(isinstance(x, Handle) for x in operands)
-    has_arrays = any(isinstance(x, jax.Array) for x in operands)
-    return mode.active() is None and bool(has_arrays or is_bare_trace)
 
 
 def _on_arrays(name: str, function: Callable[..., Any], declared: Sequence[Any]) -> Any:

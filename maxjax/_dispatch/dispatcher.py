@@ -71,7 +71,7 @@ class Dispatcher:
                 handles += 1
             elif isinstance(x, jax.Array):
                 arrays += 1
-        gives_tensors = current is not None or not (arrays or (trace is not None and not handles))
+        gives_tensors = current is not None or not gives_arrays(operands)
         has_others = handles + arrays < len(operands)
         if has_others:
             parameters = signature.operand_parameters(statics)
@@ -152,6 +152,15 @@ class Dispatcher:
         if isinstance(count, jax.core.Tracer):
             raise size_is_needed(argument, "as an int under jax.jit and the like")
         return int(count.item())
+
+
+def gives_arrays(operands: Sequence[Any]) -> bool:
+    """Whether a call on these operands returns `jax.Array`s, and not Tensors."""
+    if mode.active() is not None:
+        return False
+    if any(isinstance(x, jax.Array) for x in operands):
+        return True
+    return mode.current_trace() is not None and not any(isinstance(x, Handle) for x in operands)
 
 
 def _described(x: Any) -> Any:
