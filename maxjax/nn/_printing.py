@@ -1,5 +1,6 @@
 """Writes out an object that follows Rich's `__rich_repr__` protocol."""
 
+import inspect
 import textwrap
 from collections.abc import Iterable
 from typing import Any
@@ -20,6 +21,8 @@ def _entries(value: Any) -> Iterable[Any]:
 
 def describe(value: Any, width: int = _WIDTH, taken: int = 0) -> str:
     """Returns a call on one line if it fits after `taken` columns, else an argument to a line."""
+    if inspect.isfunction(value):
+        return value.__name__
     if isinstance(value, type) or not hasattr(value, "__rich_repr__"):
         return repr(value)
     arguments = []

@@ -35,6 +35,8 @@ class Sequential(ModuleList[_T]):
         >>> model = nn.Sequential(nn.Linear(4, 8), F.relu, nn.Linear(8, 2))
         >>> print(model(Tensor.ones([5, 4])).shape)
         [5, 2]
+        >>> nn.Sequential(F.relu, F.tanh)
+        Sequential(relu, tanh)
     """
 
     def __init__(self, *modules: Callable[[Any], Any]) -> None:
