@@ -1,6 +1,5 @@
 """Products of vectors, matrices and tensors. None conjugates a complex operand."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from jax import Array
 
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._define import Op, op
-from maxjax.ops._dtypes import precision, promote, widened
+from maxjax.ops._dtypes import promote, widened
 from maxjax.ops._elementwise import aligned
 from maxjax.ops._reducing import countable
 from maxjax.ops._roles import Ints, Operand
@@ -65,16 +64,8 @@ def tensordot(lhs: Operand, rhs: Operand, axes: int | Sequence[Ints] = 2) -> Arr
 def _contract_axes(
     lhs: Array, rhs: Array, lhs_axes: Sequence[int], rhs_axes: Sequence[int]
 ) -> Array:
-    def product(lhs: Array, rhs: Array) -> Array:
-        axes, dtype = (lhs_axes, rhs_axes), widened(lhs).dtype
-        return jnp.tensordot(lhs, rhs, axes, precision=precision(), preferred_element_type=dtype)
-
     lhs, rhs = promote(lhs, rhs)
-    free_sizes = [
-        math.prod(size for axis, size in enumerate(x.shape) if axis not in axes)
-        for x, axes in ((lhs, lhs_axes), (rhs, rhs_axes))
-    ]
-    return vector_product.multiply(product, free_sizes, lhs, rhs).astype(lhs.dtype)
+    return vector_product.tensordot(lhs, rhs, lhs_axes, rhs_axes).astype(lhs.dtype)
 
 
 def _stored_product(x: Operand, matrix: Operand, axis: int) -> Array:

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.ops._dtypes import is_float, precision, widened
+from maxjax.ops._dtypes import is_float, widened
 from maxjax.ops._tuned._lowering import lowering
-from maxjax.ops._tuned.vector_product import matmul, multiply
+from maxjax.ops._tuned.vector_product import matmul, other_sizes, tensordot
 
 _MOST_ROWS = 64
 _BANDS = 8
@@ -23,10 +23,6 @@ def _count_rows(x: Array, weight: Array, axes: Sequence[int], axis: int) -> int:
     is_large = weight.ndim == 2 and weight.size >= 2**16 and min(weight.shape) >= 2 * _MOST_ROWS
     fits = is_large and is_float(x.dtype) and x.dtype == weight.dtype and tuple(axes) == (axis,)
     return x.size // weight.shape[axis] if fits else 0
-
-
-def _others(x: Array, axes: Sequence[int]) -> list[int]:
-    return [size for axis, size in enumerate(x.shape) if axis not in axes]
 
 
 def _suits_columns(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> bool:
@@ -42,7 +38,7 @@ def by_columns(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[in
     columns = jnp.moveaxis(x, x_axes[0], 0).reshape(weight.shape[1], -1)
     # The barriers keep XLA from folding the transposes back into the product.
     product = lax.optimization_barrier(matmul(weight, lax.optimization_barrier(columns)))
-    return product.T.astype(x.dtype).reshape(*_others(x, x_axes), -1)
+    return product.T.astype(x.dtype).reshape(*other_sizes(x, x_axes), -1)
 
 
 def _suits_view(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> bool:
@@ -53,7 +49,7 @@ def _suits_view(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[i
 @lowering(_suits_view, plain_derivative=True, plain_batch=True)
 def by_view(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> Array:
     """Spelled with a transpose, XLA widens a 16-bit `[out, in]` weight as it reads it."""
-    return matmul(x.reshape(1, -1), weight.T).astype(x.dtype).reshape(*_others(x, x_axes), -1)
+    return matmul(x.reshape(1, -1), weight.T).astype(x.dtype).reshape(*other_sizes(x, x_axes), -1)
 
 
 def _suits_sums(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> bool:
@@ -64,7 +60,7 @@ def _suits_sums(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[i
 def by_sums(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> Array:
     """Multiplies and sums, where XLA would widen a bfloat16 `[out, in]` weight into a copy."""
     sums = (widened(weight) * widened(x).reshape(1, -1)).sum(1)
-    return sums.astype(x.dtype).reshape(*_others(x, x_axes), -1)
+    return sums.astype(x.dtype).reshape(*other_sizes(x, x_axes), -1)
 
 
 def _is_float32_row(x: Array, weight: Array) -> bool:
@@ -80,11 +76,7 @@ def _suits_swap(x: Array, weight: Array) -> bool:
 @lowering(_suits_swap, plain_derivative=True)
 def by_swap(x: Array, weight: Array) -> Array:
     """Puts an `[in, out]` weight on the left, where JAX 0.12.2 reads it up to twice as fast."""
-
-    def product(weight: Array, row: Array) -> Array:
-        return jnp.tensordot(weight, row, (0, 0), precision=precision())
-
-    return multiply(product, [1], weight, x.ravel()).reshape(*x.shape[:-1], -1)
+    return tensordot(weight, x.ravel(), (0,), (0,)).reshape(*x.shape[:-1], -1)
 
 
 def _suits_bands(x: Array, weight: Array) -> bool:

@@ -3,6 +3,7 @@
 Given that request, JAX 0.12.2 multiplies a matrix and a vector in a scalar loop.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -49,3 +50,18 @@ def matmul(lhs: Array, rhs: Array) -> Array:
 
     rows, columns = lhs.shape[-2] if lhs.ndim > 1 else 1, rhs.shape[-1] if rhs.ndim > 1 else 1
     return multiply(product, (rows, columns), lhs, rhs)
+
+
+def tensordot(lhs: Array, rhs: Array, lhs_axes: Sequence[int], rhs_axes: Sequence[int]) -> Array:
+    """`jnp.tensordot`, likewise."""
+
+    def product(lhs: Array, rhs: Array) -> Array:
+        axes, dtype = (lhs_axes, rhs_axes), widened(lhs).dtype
+        return jnp.tensordot(lhs, rhs, axes, precision=precision(), preferred_element_type=dtype)
+
+    free_sizes = [math.prod(other_sizes(lhs, lhs_axes)), math.prod(other_sizes(rhs, rhs_axes))]
+    return multiply(product, free_sizes, lhs, rhs)
+
+
+def other_sizes(x: Array, axes: Sequence[int]) -> list[Any]:
+    return [size for axis, size in enumerate(x.shape) if axis not in axes]
