@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from maxjax.errors import OutOfRangeError, ShapeError
-from maxjax.ops._dtypes import index_dtype, is_float, widest
+from maxjax.ops._dtypes import index_dtype, widest
+from maxjax.ops._nans import restore_nan
 from maxjax.ops._roles import Axes
 from maxjax.ops._shapes import check_axes, is_static
 
@@ -52,11 +52,7 @@ class Reduction:
 
     def extreme(self, choose: Callable[..., Array], x: Array, initial: Any = None) -> Array:
         """Applies `jnp.max` or `jnp.min`, keeping the rank. NaN wins."""
-        extremes = choose(x, self.axes, keepdims=True, initial=initial)
-        if not is_float(x.dtype) or jax.__version_info__ >= (0, 12):
-            return extremes
-        # Before that, a large reduction on a CPU passes over NaN. A sum of magnitudes does not.
-        return jnp.where(jnp.isnan(self.sum(jnp.abs(lax.stop_gradient(x)))), jnp.nan, extremes)
+        return restore_nan(choose(x, self.axes, keepdims=True, initial=initial), x, self.sum)
 
     def finish(self, result: Array, dtype: Any) -> Array:
         return result.reshape(self.shape).astype(dtype)

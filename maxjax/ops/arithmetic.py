@@ -24,6 +24,7 @@ from maxjax.ops._dtypes import (
     widest,
 )
 from maxjax.ops._elementwise import aligned, float_valued, in_common_dtype
+from maxjax.ops._nans import guard_nan
 from maxjax.ops._roles import Operand, Operands
 from maxjax.ops._sizes import check_alike
 from maxjax.ops._slopes import with_slopes
@@ -265,7 +266,7 @@ def elementwise_max(lhs: Operand, rhs: Operand) -> Array:
         [3, 5]
     """
     check_real(lhs=lhs, rhs=rhs)
-    return jnp.maximum(*aligned(lhs=lhs, rhs=rhs))
+    return guard_nan(jnp.maximum(*aligned(lhs=lhs, rhs=rhs)))
 
 
 @op
@@ -277,7 +278,7 @@ def elementwise_min(lhs: Operand, rhs: Operand) -> Array:
         [1, 3]
     """
     check_real(lhs=lhs, rhs=rhs)
-    return jnp.minimum(*aligned(lhs=lhs, rhs=rhs))
+    return guard_nan(jnp.minimum(*aligned(lhs=lhs, rhs=rhs)))
 
 
 @op
@@ -290,7 +291,7 @@ def clamp(x: Operand, lower_bound: Operand, upper_bound: Operand) -> Array:
     """
     check_real(x=x, lower_bound=lower_bound, upper_bound=upper_bound)
     x, lower, upper = aligned(x=x, lower_bound=lower_bound, upper_bound=upper_bound)
-    return jnp.maximum(jnp.minimum(x, upper), lower)
+    return guard_nan(jnp.maximum(jnp.minimum(x, upper), lower))
 
 
 clip = clamp

@@ -12,9 +12,10 @@ from jax import Array, lax
 from maxjax.errors import ShapeError
 from maxjax.ops._define import Spec, op_with
 from maxjax.ops._dtypes import as_float, check_real, is_float, is_integer, widened
+from maxjax.ops._nans import may_lose_nan, restore_nan
 from maxjax.ops._reducing import divide, integer_mean
 from maxjax.ops._roles import Ints, Operand, Sizes
-from maxjax.ops._shapes import check_rank
+from maxjax.ops._shapes import check_rank, is_static
 from maxjax.ops._sliding import Window, evenly_padded_windows, overhang, pad_axis, take_windows
 from maxjax.ops._tuned.pooling import by_taps
 
@@ -147,6 +148,28 @@ def _pixels_seen(window: Window, length: Any) -> Array:
 
 @by_taps
 def _reduce(x: Array, identity: Any, combine: Callable[..., Array], windows: _Windows) -> Array:
+    pooled = _reduce_window(x, identity, combine, windows)
+    if not (combine is lax.max and may_lose_nan(x) and _may_be_disjoint(x, windows)):
+        return pooled
+
+    def restored(pooled: Array, x: Array) -> Array:
+        return restore_nan(pooled, x, lambda x: _reduce_window(x, 0, lax.add, windows))
+
+    return lax.platform_dependent(pooled, x, cpu=restored, default=lambda pooled, _: pooled)
+
+
+def _may_be_disjoint(x: Array, windows: _Windows) -> bool:
+    """XLA runs windows that share no pixel as a reduction."""
+    counts = (window.count(length) for window, length in zip(windows, x.shape[1:3], strict=True))
+    return all(
+        not is_static(count + window.size) or count == 1 or window.stride >= window.size
+        for window, count in zip(windows, counts, strict=True)
+    )
+
+
+def _reduce_window(
+    x: Array, identity: float, combine: Callable[..., Array], windows: _Windows
+) -> Array:
     sizes, strides, dilations, before, after = zip(Window(1), *windows, Window(1), strict=True)
     return lax.reduce_window(
         x,

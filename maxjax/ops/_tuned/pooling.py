@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax import Array
+from jax import Array, lax
 
+from maxjax.ops._nans import guard_nan
 from maxjax.ops._sliding import Window
 from maxjax.ops._tuned._lowering import lowering
 from maxjax.ops._tuned._taps import are_few, taps
@@ -19,4 +20,5 @@ def _suits(x: Array, identity: Any, combine: Any, windows: Sequence[Window]) -> 
 def by_taps(
     x: Array, identity: Any, combine: Callable[..., Array], windows: Sequence[Window]
 ) -> Array:
-    return functools.reduce(combine, taps(x, windows, identity))
+    pooled = functools.reduce(combine, taps(x, windows, identity))
+    return guard_nan(pooled) if combine is lax.max else pooled
