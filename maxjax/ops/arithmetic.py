@@ -98,12 +98,14 @@ def div(lhs: Operand, rhs: Operand) -> Array:
 def floor_div(lhs: Operand, rhs: Operand) -> Array:
     """Returns the quotient rounded down, as Python's `//` does. Its remainder is `mod`.
 
+    An integer divided by 0 is 0.
+
     Example:
         >>> F.floor_div(jnp.array([-7, 7]), 2).tolist()
         [-4, 3]
     """
     check_real(lhs=lhs, rhs=rhs)
-    return in_common_dtype(jnp.floor_divide, lhs=lhs, rhs=rhs)
+    return in_common_dtype(_floored_quotient, lhs=lhs, rhs=rhs)
 
 
 @op
@@ -120,7 +122,7 @@ def mod(lhs: Operand, rhs: Operand) -> Array:
 
 @op
 def trunc_div(lhs: Operand, rhs: Operand) -> Array:
-    """Returns the quotient rounded toward zero. Its remainder is `fmod`.
+    """Returns the quotient rounded toward zero. Its remainder is `fmod`. An integer divided by 0 is 0.
 
     Example:
         >>> F.trunc_div(jnp.array([-7, 7]), 2).tolist()
@@ -317,9 +319,14 @@ _divide = with_slopes(_quotient, lambda _, rhs: 1 / rhs, lambda lhs, rhs: -(lhs 
 _magnitude = with_slopes(jnp.abs, jnp.sign)
 
 
+def _floored_quotient(lhs: Array, rhs: Array) -> Array:
+    quotient = jnp.floor_divide(lhs, rhs)
+    return jnp.where(rhs == 0, 0, quotient) if is_integer(lhs.dtype) else quotient
+
+
 def _truncated_quotient(lhs: Array, rhs: Array) -> Array:
     if is_integer(lhs.dtype):
-        return lax.div(lhs, rhs)
+        return jnp.where(rhs == 0, 0, lax.div(lhs, rhs))
     # Dividing first may round up to a whole number, and then fmod is not the remainder.
     remainder = jnp.nan_to_num(lax.rem(lhs, rhs))
     return jnp.round((lhs - remainder) / rhs)
