@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -18,7 +17,8 @@ from maxjax.ops._roles import Axes, Operand
 def logsumexp(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns `log(sum(exp(x)))` without overflow, over axes as in `sum`.
 
-    It is -inf where there are no elements, or all are -inf.
+    It is -inf where there are no elements, or all are -inf. The gradient with respect to an
+    element of -inf is 0, in such a row too.
 
     Example:
         >>> F.logsumexp(jnp.array([1000.0, -jnp.inf])).tolist()
@@ -27,7 +27,11 @@ def logsumexp(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     check_real(x=x)
     reduction = Reduction(x, axis, keepdims)
     x = as_float(x)
-    return reduction.finish(jax.nn.logsumexp(widened(x), reduction.axes), x.dtype)
+    wide = widened(x)
+    peak = jnp.max(lax.stop_gradient(wide), reduction.axes, keepdims=True, initial=-math.inf)
+    peak = jnp.where(jnp.isfinite(peak), peak, 0)
+    total = reduction.sum(jnp.exp(wide - peak))
+    return reduction.finish(_flat_at_zero(jnp.log, total) + peak, x.dtype)
 
 
 @op
