@@ -1,9 +1,11 @@
 """What reductions, scans and segment ops share: their axes, and how they add up and divide."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,6 +15,7 @@ from maxjax.ops._dtypes import index_dtype, widest
 from maxjax.ops._nans import restore_nan
 from maxjax.ops._roles import Axes
 from maxjax.ops._shapes import check_axes, is_static
+from maxjax.ops._tuned.centring import by_suspicion
 
 
 class Reduction:
@@ -67,6 +70,29 @@ def divide(totals: Array, count: Any) -> Array:
     """Divides floats by a count, correctly rounded."""
     # XLA would multiply by the reciprocal, which makes the mean of 41 ones less than 1.
     return totals / lax.optimization_barrier(jnp.full(totals.shape, count, totals.dtype))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def centre(x: Array, mean: Array, axes: tuple[int, ...]) -> Array:
+    """Returns the mean of `x` over axes, made exact where the values are all equal.
+
+    Its rounding error would be all of their spread, which a normalization scales up to 1.
+    """
+    return _common_value_or_mean(x, mean, axes)
+
+
+@centre.defjvp
+def _centre_jvp(
+    axes: tuple[int, ...], primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    return centre(*primals, axes), tangents[1]
+
+
+@by_suspicion
+def _common_value_or_mean(x: Array, mean: Array, axes: tuple[int, ...]) -> Array:
+    highest = jnp.max(x, axes, keepdims=True, initial=-math.inf)
+    lowest = jnp.min(x, axes, keepdims=True, initial=math.inf)
+    return jnp.where(highest == lowest, highest, mean)
 
 
 def integer_mean(x: Array, add_up: Callable[[Array], Array], count: Any) -> Array:

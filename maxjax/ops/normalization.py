@@ -10,6 +10,7 @@ from jax import Array, lax
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._define import Spec, op, op_with
 from maxjax.ops._dtypes import as_float, check_real, common_dtype, is_float, promote, widened
+from maxjax.ops._reducing import centre
 from maxjax.ops._roles import Operand
 from maxjax.ops._shapes import check_axis, check_min_rank, is_static, show
 from maxjax.ops._tuned.layer_norm import by_statistics
@@ -46,6 +47,8 @@ def logsoftmax(value: Operand, axis: int = -1) -> Array:
 @op
 def layer_norm(input: Operand, gamma: Operand, beta: Operand, epsilon: float) -> Array:
     """Returns `(input - mean) / sqrt(variance + epsilon) * gamma + beta`, over the last axis.
+
+    A row of equal values gives exactly `beta`.
 
     Args:
         gamma: The scale, one for each position on the last axis.
@@ -154,10 +157,14 @@ def _divide_by_rms(x: Array, epsilon: float) -> Array:
     return x * lax.rsqrt(jnp.mean(jnp.square(x), -1, keepdims=True) + epsilon)
 
 
-@by_statistics
 def _standardize(x: Array, epsilon: float) -> Array:
+    return _standardize_about(x, centre(x, jnp.mean(x, -1, keepdims=True), (x.ndim - 1,)), epsilon)
+
+
+@by_statistics
+def _standardize_about(x: Array, mean: Array, epsilon: float) -> Array:
     # Centre first: mean(x²) - mean(x)² cancels to noise when the mean is large.
-    return _divide_by_rms(x - jnp.mean(x, -1, keepdims=True), epsilon)
+    return _divide_by_rms(x - mean, epsilon)
 
 
 def _scale_and_shift(x: Array, gamma: Array, beta: Array, axis: int) -> Array:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from maxjax.ops._define import op
 from maxjax.ops._dtypes import as_float, check_real, is_inexact, widened, widest
-from maxjax.ops._reducing import Reduction, countable, divide
+from maxjax.ops._reducing import Reduction, centre, countable, divide
 from maxjax.ops._roles import Axes, Operand
 
 
@@ -36,7 +36,7 @@ def logsumexp(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
 
 @op
 def var(x: Operand, axis: Axes = -1, *, keepdims: bool = True, ddof: float = 0) -> Array:
-    """Returns the variance over axes as in `sum`. That of no elements is NaN.
+    """Returns the variance over axes as in `sum`. That of equal values is 0, and of none NaN.
 
     Args:
         ddof: The squared deviations of n elements are divided by `n - ddof`.
@@ -66,7 +66,7 @@ def _variance(x: Array, reduction: Reduction, ddof: float) -> Array:
     check_real(x=x)
     # Large integers that are close together would be equal in float32.
     x = widened(x) if is_inexact(x.dtype) else x.astype(widest(np.float64))
-    squares = reduction.sum(jnp.square(x - reduction.mean(x)))
+    squares = reduction.sum(jnp.square(x - centre(x, reduction.mean(x), reduction.axes)))
     return divide(squares, jnp.maximum(jnp.asarray(reduction.count, x.dtype) - ddof, 0))
 
 

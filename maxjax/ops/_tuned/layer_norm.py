@@ -6,9 +6,8 @@ from jax import Array, lax
 from maxjax.ops._tuned._lowering import lowering
 
 
-@lowering(lambda x, epsilon: x.size >= 2**20, plain_derivative=True)
-def by_statistics(x: Array, epsilon: float) -> Array:
-    mean = jnp.mean(x, -1, keepdims=True)
+@lowering(lambda x, mean, epsilon: x.size >= 2**20, plain_derivative=True)
+def by_statistics(x: Array, mean: Array, epsilon: float) -> Array:
     scale = lax.rsqrt(jnp.mean(jnp.square(x - mean), -1, keepdims=True) + epsilon)
     # XLA now subtracts the mean again, so the first difference can borrow the result's memory.
     mean, scale = lax.optimization_barrier((mean, scale))
