@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,10 +33,6 @@ class ModelFileError(ArgumentError, CompileError):
     """A file is not a saved model that this release can run."""
 
 
-class NoSuchPathError(ArgumentError, FileNotFoundError):
-    """A model's file, or the folder for it, does not exist."""
-
-
 @dataclass(frozen=True)
 class SavedModel:
     """What a file holds.
@@ -64,6 +58,8 @@ class SavedModel:
 def write(saved: SavedModel, path: Path) -> None:
     import safetensors.numpy
 
+    from maxjax.engine._files import replacing
+
     description = {
         "name": saved.name,
         "jax": jax.__version__,
@@ -84,20 +80,8 @@ def write(saved: SavedModel, path: Path) -> None:
     tensors = {f"weight.{i}": _stored_form(weight) for i, weight in enumerate(saved.weights)}
     tensors["program"] = np.frombuffer(saved.program.serialize(), np.uint8)
 
-    path = path.resolve()
-    if path.is_dir():
-        raise ArgumentError(f"{path} is a folder.\nGive the name of a file in it.")
-    if not path.parent.is_dir():
-        raise NoSuchPathError(f"there is no folder {path.parent}.\nCreate it first.")
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
-        draft = Path(folder, "model")
-        draft.touch()
-        usual_mode = draft.stat().st_mode
+    with replacing(path) as draft:
         safetensors.numpy.save_file(tensors, draft, metadata)
-        draft.chmod(usual_mode)  # safetensors makes its files private
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(path)
 
 
 def _describe(value: Any) -> dict[str, Any]:
@@ -118,22 +102,23 @@ def read(path: Path, device: DeviceRef) -> SavedModel:
     """Returns a file's model, with its types and weights on `device`."""
     import safetensors
 
-    if not path.is_file():
-        raise NoSuchPathError(f"there is no file {path}.\nload takes a Graph, or a saved model.")
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            _check_format(metadata, path)
-            return _parse(json.loads(metadata["model"]), file, path, device)
-    except ModelFileError:
-        raise
-    except safetensors.SafetensorError as error:
-        raise ModelFileError(
-            f"{path} is truncated, or is not a saved model: {error}.\n"
-            "If Model.save wrote it, copy it again."
-        ) from None
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise ModelFileError(f"{path} is damaged: {error!r}.\nSave the model again.") from error
+    from maxjax.engine._files import reading
+
+    with reading(path):
+        try:
+            with safetensors.safe_open(path, "numpy") as file:
+                metadata = file.metadata() or {}
+                _check_format(metadata, path)
+                return _parse(json.loads(metadata["model"]), file, path, device)
+        except ModelFileError:
+            raise
+        except safetensors.SafetensorError as error:
+            raise ModelFileError(
+                f"{path} is truncated, or is not a saved model: {error}.\n"
+                "If Model.save wrote it, copy it again."
+            ) from None
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise ModelFileError(f"{path} is damaged: {error!r}.\nSave the model again.") from error
 
 
 def _check_format(metadata: dict[str, str], path: Path) -> None:

@@ -243,22 +243,6 @@ def test_refuses_what_it_cannot_save(path, call, message):
     assert list(path.parent.iterdir()) == []
 
 
-def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
-    def fill_the_disk(tensors, filename, metadata):
-        Path(filename).write_bytes(b"half")
-        raise OSError("no space left")
-
-    path.write_bytes(b"old")
-    model = InferenceSession().load(VERSION_1)
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="no space"):
-        patch.setattr(safetensors.numpy, "save_file", fill_the_disk)
-        model.save(path)
-    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
-    usual_mode = path.stat().st_mode
-    model.save(path)
-    assert path.stat().st_mode == usual_mode
-
-
 @pytest.mark.parametrize(
     ("write", "message"),
     [
@@ -270,7 +254,6 @@ def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
         (lambda p: rewrite(VERSION_1, p, {"version": "2"}), "version 2.*\nUpgrade maxjax"),
         (lambda p: rewrite(VERSION_1, p, {"model": "{}"}), "is damaged"),
         (lambda p: rewrite(VERSION_1, p, (), {"program": np.ones(9, "u1")}), "JAX 0.10.2 wrote"),
-        (lambda p: None, "there is no file"),
     ],
 )
 def test_refuses_a_bad_file(path, write, message):
@@ -279,12 +262,7 @@ def test_refuses_a_bad_file(path, write, message):
         InferenceSession().load(path)
 
 
-def test_refuses_bad_arguments(path):
-    model = InferenceSession().load(VERSION_1)
-    with pytest.raises(FileNotFoundError, match="there is no folder"):
-        model.save(path / "model")
-    with pytest.raises(errors.ArgumentError, match="is a folder"):
-        model.save(path.parent)
+def test_refuses_other_weights():
     with pytest.raises(errors.ArgumentError, match="holds its weights"):
         InferenceSession().load(VERSION_1, weights_registry={"w": counting(2)})
 
