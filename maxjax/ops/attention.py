@@ -1,6 +1,5 @@
 """Scaled dot-product attention."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,9 +8,9 @@ from jax import Array, lax
 
 from maxjax._types.device import accelerator_architecture_name, accelerator_count
 from maxjax.errors import DTypeError, ShapeError
+from maxjax.ops._cudnn import Attention
 from maxjax.ops._define import Spec, op_with
 from maxjax.ops._dtypes import check_real, is_float, is_integer, precision, widened
-from maxjax.ops._portable import exporting
 from maxjax.ops._roles import Mask, Operand
 from maxjax.ops._shapes import is_static, show
 from maxjax.ops._tuned import vector_product
@@ -101,17 +100,9 @@ def scaled_dot_product_attention(
     dim = query.shape[3]
     default = max(dim, 1) ** -0.5 if is_static(dim) else lax.rsqrt(jnp.asarray(dim, score_dtype))
     keep, bias = _split_mask(mask, score_dtype)
-    factor = default if scale is None else scale
-    operands = (query, key, value, bias, keep)
-
-    def with_xla(query: Array, key: Array, value: Array, bias: Any, keep: Any) -> Array:
-        return _with_xla(query, key, value, bias, keep, is_causal, factor)
-
-    with_cudnn = functools.partial(_with_cudnn, is_causal=is_causal, scale=factor)
-    if _cudnn_applies(with_cudnn, operands):
-        result = lax.platform_dependent(*operands, cuda=with_cudnn, default=with_xla)
-    else:
-        result = with_xla(*operands)
+    call = Attention(_with_xla, is_causal, default if scale is None else scale)
+    attend = call.with_cudnn_if_possible if _has_ampere_or_later() else call.with_xla
+    result = attend(*(x for x in (query, key, value, keep, bias) if x is not None))
     if keep is None:
         return result
     if is_causal:
@@ -161,30 +152,7 @@ def _written_out(
     return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
 
 
-def _with_cudnn(
-    query: Array, key: Array, value: Array, bias: Any, keep: Any, **options: Any
-) -> Array:
-    if keep is not None:  # it takes one bias in the operands' dtype, with both lengths in full
-        lowest = jnp.finfo(query.dtype).min / 4
-        bias = jnp.where(keep, 0 if bias is None else jnp.maximum(bias, lowest), 2 * lowest)
-        bias = jnp.broadcast_to(bias, (*bias.shape[:2], query.shape[1], key.shape[1]))
-        bias = bias.astype(query.dtype)
-    return jax.nn.dot_product_attention(query, key, value, bias, implementation="cudnn", **options)
-
-
-def _cudnn_applies(with_cudnn: Any, operands: tuple[Any, ...]) -> bool:
-    """Decided in Python, since merely tracing a call that cuDNN cannot take raises."""
-    query, key, value, _, keep = operands
-    if query.dtype.itemsize != 2 or key.shape != value.shape or not accelerator_count():
+def _has_ampere_or_later() -> bool:
+    if not accelerator_count():
         return False
-    if exporting.get() or not all(map(is_static, (*query.shape, *key.shape))):
-        return False
-    if keep is not None and (query.shape[1] % 2 or key.shape[1] % 2):  # its gradient would refuse
-        return False
-    if int(accelerator_architecture_name().removeprefix("sm_")) < 80:
-        return False
-    try:
-        jax.eval_shape(with_cudnn, *operands)
-    except (RuntimeError, ValueError):  # it is not installed, or declines the head size
-        return False
-    return True
+    return int(accelerator_architecture_name().removeprefix("sm_")) >= 80
