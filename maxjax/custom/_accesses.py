@@ -16,7 +16,7 @@ def written_refs(traced: Any) -> set[int]:
 def may_update_a_scalar(traced: Any) -> bool:
     """Whether a kernel stores single elements, and reads from a ref that it writes."""
     stores_scalar = False
-    for jaxpr in _nested(_body(traced)):
+    for jaxpr in nested(_body(traced)):
         inputs = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
         used = {x for x in inputs if isinstance(x, Var)}
         for equation in jaxpr.eqns:
@@ -37,8 +37,8 @@ def _refs_with(traced: Any, *effects: str) -> set[int]:
     return {position for position, ref in enumerate(body.invars) if ref in refs}
 
 
-def _nested(jaxpr: Any) -> Iterator[Any]:
+def nested(jaxpr: Any) -> Iterator[Any]:
     yield jaxpr
     for equation in jaxpr.eqns:
         for inner in jaxprs_in_params(equation.params):
-            yield from _nested(inner)
+            yield from nested(inner)

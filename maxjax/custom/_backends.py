@@ -4,7 +4,7 @@ Each takes `kernel(step, *operand_refs, *output_refs)`, where `step` is the posi
 and gives the new values of the operands in `writes`, then the outputs.
 """
 
-import importlib.util
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,18 +13,14 @@ import jax
 from jax import Array, lax
 
 from maxjax._types.device import DeviceRef, accelerator_count, jax_device
+from maxjax.custom._triton import TRITON
 
 Kernel = Callable[..., None]
 
 # Mosaic GPU shares a value evenly among this many threads, so its size is a multiple of it.
 THREADS = 128
-_TRITON = "jax.experimental.pallas.triton"  # removed in JAX 0.12.2
 _HOPPER = 9.0
 _LONGEST_OUTER_GRID = 2**16 - 1
-
-
-def has_triton() -> bool:
-    return importlib.util.find_spec(_TRITON) is not None
 
 
 def launch(
@@ -71,7 +67,7 @@ def through_pallas_call(
         in_specs=specs[: len(operands)],
         out_specs=[specs[i] for i in results],
         input_output_aliases={position: index for index, position in enumerate(writes)},
-        compiler_params=None if interpret else importlib.import_module(_TRITON).CompilerParams(),
+        compiler_params=None if interpret else importlib.import_module(TRITON).CompilerParams(),
         interpret=interpret,
     )(*operands)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from maxjax._types.device import DeviceRef, accelerator_count, jax_device
 from maxjax.custom._calls import OutType, with_scalars_typed
-from maxjax.custom._cuda import lower_for_cuda
+from maxjax.custom._cuda import try_for_cuda
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
 from maxjax.custom._forms import Outputs, as_sequence, check_out_types, freeze_parameters, thaw
 from maxjax.custom._refs import operands_written
@@ -23,7 +23,7 @@ from maxjax.tensor import Tensor
 
 
 class KernelCheckError(MaxjaxError, AssertionError):
-    """A kernel is wrong, or cannot be lowered."""
+    """A kernel is wrong, or cannot be compiled."""
 
 
 def check(
@@ -50,7 +50,7 @@ def check(
         cuda: Whether to lower for CUDA.
 
     Raises:
-        AssertionError: If a result differs, or the lowering fails.
+        AssertionError: If a result differs, or a GPU could not compile the kernel.
 
     Example:
         >>> from maxjax import custom
@@ -112,10 +112,10 @@ def _check(launch: Launch, arrays: list[Any], tolerances: dict[str, Any], cuda: 
     if not (cuda and kernel):
         return
     try:
-        lower_for_cuda(kernel, arrays)
+        try_for_cuda(kernel, arrays)
     except Exception as error:
         raise KernelCheckError(
-            f"the kernel does not lower for CUDA: {error}\n"
+            f"the kernel does not compile for CUDA: {error}\n"
             "A GPU would use the reference: see the manual's GPU backends. "
             "To compare values only, pass cuda=False."
         ) from error

@@ -1,9 +1,10 @@
 """The ways to carry out a custom call on arrays, and the choice among them."""
 
+import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from maxjax.custom._cuda import lower_for_cuda
+from maxjax.custom._cuda import try_for_cuda
 from maxjax.custom._refs import run_kernel
 from maxjax.custom._registry import Function, Registration, keywords_for
 from maxjax.errors import ArgumentError, DeviceError, DTypeError, ShapeError, UsageError
-from maxjax.ops._dtypes import is_inexact
+from maxjax.ops._dtypes import is_inexact, precision
 from maxjax.ops._packed import Packed, in_form_of, pack, unpack
 from maxjax.ops._portable import exporting
 from maxjax.ops._shapes import is_static, show
@@ -30,6 +31,13 @@ def is_wide(dtype: np.dtype) -> bool:
 
 def as_list(result: Any) -> list[Any]:
     return list(result) if isinstance(result, list | tuple) else [result]
+
+
+@contextlib.contextmanager
+def _true_float32() -> Iterator[None]:
+    """On a GPU, a float32 product is TF32 unless told otherwise, in Triton as in XLA."""
+    with jax.default_matmul_precision("highest") if precision() else contextlib.nullcontext():
+        yield
 
 
 @dataclass(frozen=True)
@@ -120,14 +128,14 @@ class Launch:
         if anywhere:  # a user's jit or an export may be for a CPU after all
             chosen = functools.partial(lax.platform_dependent, cuda=kernel, default=anywhere)
         try:
-            lower_for_cuda(kernel, operands)
+            try_for_cuda(kernel, operands)
             jax.eval_shape(lambda: chosen(*operands))  # here, with the user's mesh
         except Exception as error:  # backends decline with all kinds; a bug fails the fallback too
             return None, str(error).partition("\n")[0]
         return chosen, ""
 
     def _on_refs(self, interpret: bool, *operands: Any) -> list[Any]:
-        with jax.enable_x64(self.x64):
+        with jax.enable_x64(self.x64), _true_float32():
             results = run_kernel(
                 self.registration, operands, self.outputs, self.parameters, self.writes, interpret
             )
@@ -139,7 +147,7 @@ class Launch:
             as_bits = set()
         arrays = [pack(x).bits if x.dtype in as_bits else unpack(x) for x in operands]
         supplied = keywords_for(function, out_types=list(self.outputs), interpret=interpret)
-        with jax.enable_x64(self.x64):
+        with jax.enable_x64(self.x64), _true_float32():
             results = as_list(function(*arrays, **{**supplied, **self.parameters}))
             results = self._checked(results, arrays, function)
         for index, position in enumerate(self.writes):
@@ -183,7 +191,9 @@ class Launch:
 
     def _pull_back(self, operands: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
         assert self.registration.gradient
-        gradients = as_list(self.registration.gradient(*operands, *cotangents, **self.parameters))
+        with _true_float32():
+            given = self.registration.gradient(*operands, *cotangents, **self.parameters)
+        gradients = as_list(given)
         shapes = [None if g is None else jnp.shape(g) for g in gradients]
         pairs = zip(shapes, operands, strict=False)
         if len(shapes) != len(operands) or any(s not in (None, x.shape) for s, x in pairs):

@@ -148,7 +148,7 @@ def test_check_finds_each_kind_of_fault():
     custom.register("op", reference=jnp.square)(square_kernel)
     with pytest.raises(AssertionError, match="op: the kernel in the interpreter differs"):
         custom.check("op", [X], reference=lambda x: x * x + 1e-3)
-    with pytest.raises(AssertionError, match="op: the kernel does not lower for CUDA"):
+    with pytest.raises(AssertionError, match="op: the kernel does not compile for CUDA"):
         custom.check("op", [X[:7]])
     custom.check("op", [X[:7]], cuda=False)
     custom.register("op", reference=jnp.square, gradient=lambda x, dy: x * dy)(square_kernel)
