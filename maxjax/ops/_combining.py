@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax.ops._dtypes import check_real, is_inexact, widened
+from maxjax.ops._rereading import rereading
 
 Coordinates = tuple[Any, ...]
 
@@ -25,11 +26,13 @@ def add(input: Array, at: Coordinates, updates: Array) -> Array:
     return widened(input).at[at].add(widened(updates), mode="drop").astype(input.dtype)
 
 
+@rereading  # to count the ties
 def maximum(input: Array, at: Coordinates, updates: Array) -> Array:
     check_real(input=input)
     return input.at[at].max(updates, mode="drop")
 
 
+@rereading
 def minimum(input: Array, at: Coordinates, updates: Array) -> Array:
     check_real(input=input)
     return input.at[at].min(updates, mode="drop")

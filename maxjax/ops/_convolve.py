@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax.ops._dtypes import is_inexact, precision, widened
+from maxjax.ops._rereading import rereading
 from maxjax.ops._sliding import Window, pad_axis, take_windows
 from maxjax.ops._tuned import depthwise, pointwise, transposed_conv
 
@@ -42,6 +43,7 @@ def convolve(
     )
 
 
+@rereading
 @transposed_conv.by_channels
 @transposed_conv.by_phases
 def convolve_transposed(x: Array, filter: Array, windows: Sequence[Window]) -> Array:

@@ -26,6 +26,10 @@ def is_inexact(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
+def is_narrow(dtype: np.dtype) -> bool:
+    return is_float(dtype) and dtype.itemsize < 4
+
+
 def widest(dtype: Any) -> np.dtype:
     """Returns a 64-bit dtype, or its 32-bit twin where 64-bit types are off."""
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
@@ -59,7 +63,7 @@ def as_float(x: Array) -> Array:
 
 def widened(x: Array) -> Array:
     """Casts floats narrower than 32 bits to float32, to compute or accumulate in."""
-    return x.astype(jnp.float32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
+    return x.astype(jnp.float32) if is_narrow(x.dtype) else x
 
 
 def precision() -> lax.Precision | None:

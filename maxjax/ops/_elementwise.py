@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxjax.ops._dtypes import as_float, check_real, promote, widened
+from maxjax.ops._rereading import spread
 from maxjax.ops._shapes import broadcast_shapes
 
 
 def broadcast(**operands: Array) -> list[Array]:
     """Gives operands one shape."""
     shape = broadcast_shapes(**{name: x.shape for name, x in operands.items()})
-    return [jnp.broadcast_to(x, shape) for x in operands.values()]
+    return [spread(x, shape) for x in operands.values()]
 
 
 def aligned(**operands: Array) -> list[Array]:

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from maxjax.errors import ArgumentError
 from maxjax.ops import _combining as combine
+from maxjax.ops._rereading import rereading
 from maxjax.ops._shapes import at_most, show
 from maxjax.ops._sizes import check_at_least
 
@@ -90,6 +91,7 @@ def pad_axis(x: Array, axis: int, window: Window, value: Any = 0, spacing: int =
     return lax.pad(x, jnp.asarray(value, x.dtype), widths)
 
 
+@rereading
 def take_windows(padded: Array, axis: int, window: Window) -> Array:
     """Replaces an axis, already padded, by two: the windows and their elements."""
     count = (padded.shape[axis] - window.span) // window.stride + 1

@@ -122,7 +122,9 @@ def mod(lhs: Operand, rhs: Operand) -> Array:
 
 @op
 def trunc_div(lhs: Operand, rhs: Operand) -> Array:
-    """Returns the quotient rounded toward zero. Its remainder is `fmod`. An integer divided by 0 is 0.
+    """Returns the quotient rounded toward zero. Its remainder is `fmod`.
+
+    An integer divided by 0 is 0.
 
     Example:
         >>> F.trunc_div(jnp.array([-7, 7]), 2).tolist()

@@ -14,6 +14,7 @@ from maxjax.ops._define import Spec, composite, op, op_with, settle_size
 from maxjax.ops._dtypes import check_real, index_dtype, is_complex, is_integer, widest
 from maxjax.ops._faults import require
 from maxjax.ops._numbers import as_element, as_number
+from maxjax.ops._rereading import spread
 from maxjax.ops._roles import DeviceLike, DTypeLike, Exact, Size, Sizes
 from maxjax.ops._shapes import check_rank, is_static, is_tensor
 from maxjax.ops._sizes import check_broadcasts_to, check_not_negative, may_equal
@@ -109,7 +110,7 @@ def _filled(shape: tuple[Any, ...], value: Array, dtype: Any) -> Array:
     check_broadcasts_to(shape, value=value)
     if not is_complex(dtype):
         check_real(value=value)
-    return jnp.broadcast_to(value.astype(dtype), shape)
+    return spread(value.astype(dtype), shape)
 
 
 @op

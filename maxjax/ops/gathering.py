@@ -12,6 +12,7 @@ from maxjax.ops._coordinates import own_positions, positions, vector_positions
 from maxjax.ops._define import composite, op, op_with, settle_size
 from maxjax.ops._dtypes import index_dtype
 from maxjax.ops._faults import require
+from maxjax.ops._rereading import rereading, spread
 from maxjax.ops._roles import Indices, Operand, Size
 from maxjax.ops._shapes import (
     broadcast_shapes,
@@ -45,6 +46,7 @@ def gather(input: Operand, indices: Indices, axis: int) -> Array:
     return _take(input, indices, axis)
 
 
+@rereading
 @by_batches
 def _take(x: Array, indices: Array, axis: int) -> Array:
     return jnp.take(x, indices, axis, mode="fill")
@@ -78,8 +80,13 @@ def gather_nd(input: Operand, indices: Indices, batch_dims: int = 0) -> Array:
         *vector_positions(indices, input.shape, batch_dims),
     )
     if not coordinates:
-        return jnp.broadcast_to(input, indices.shape[:-1] + input.shape)
-    return input.at[coordinates].get(mode="fill")
+        return spread(input, indices.shape[:-1] + input.shape)
+    return _take_at(input, coordinates)
+
+
+@rereading
+def _take_at(x: Array, coordinates: tuple[Array, ...]) -> Array:
+    return x.at[coordinates].get(mode="fill")
 
 
 @op
@@ -96,7 +103,12 @@ def take_along_axis(x: Operand, indices: Indices, axis: int = -1) -> Array:
     check_rank(x.ndim, indices=indices)
     own, given = (a.shape[:axis] + a.shape[axis + 1 :] for a in (x, indices))
     broadcast_shapes(**{"the other axes of x": own, "of indices": given})
-    return jnp.take_along_axis(x, positions(indices, x.shape, axis), axis, mode="fill")
+    return _take_along(x, positions(indices, x.shape, axis), axis)
+
+
+@rereading
+def _take_along(x: Array, indices: Array, axis: int) -> Array:
+    return jnp.take_along_axis(x, indices, axis, mode="fill")
 
 
 @composite

@@ -11,6 +11,7 @@ from maxjax.ops._define import Op, op
 from maxjax.ops._dtypes import promote, widened
 from maxjax.ops._elementwise import aligned
 from maxjax.ops._reducing import countable
+from maxjax.ops._rereading import rereading
 from maxjax.ops._roles import Ints, Operand
 from maxjax.ops._shapes import (
     broadcast_shapes,
@@ -124,7 +125,7 @@ def outer(lhs: Operand, rhs: Operand) -> Array:
         [[1, 10, 100], [2, 20, 200]]
     """
     lhs, rhs = promote(lhs, rhs)
-    return jnp.outer(lhs, rhs)
+    return rereading(jnp.outer)(lhs, rhs)
 
 
 @op

@@ -13,6 +13,7 @@ from maxjax.ops._define import Spec, composite, op, op_with, settle_size
 from maxjax.ops._dtypes import check_integer, check_real, index_dtype, is_complex
 from maxjax.ops._faults import require
 from maxjax.ops._numbers import on_host
+from maxjax.ops._rereading import rereading, spread
 from maxjax.ops._roles import Exact, Operand, Size, Sizes
 from maxjax.ops._shapes import as_size, at_most, check_axis, is_tensor, shape_of, show
 from maxjax.ops._sizes import check_not_negative, may_equal, with_size
@@ -31,7 +32,7 @@ def tile(x: Operand, repeats: Sizes) -> Array:
             f"repeats must have a count for each of the {x.ndim} axes, got {show(repeats)}."
         )
     check_not_negative(repeats=repeats)
-    return jnp.tile(x, repeats)
+    return rereading(jnp.tile)(x, repeats)
 
 
 @composite
@@ -97,7 +98,7 @@ def _repeat_all(x: Operand, repeats: Size, axis: int | None, out_dim: Size) -> A
     result = _repeat_all_rule(x, repeats, axis, out_dim)
     shape, axis = _repeated_axis(x.shape, axis)
     column = jnp.expand_dims(x.reshape(shape), axis + 1)
-    copies = jnp.broadcast_to(column, with_size(column.shape, axis + 1, repeats))
+    copies = spread(column, with_size(column.shape, axis + 1, repeats))
     return lax.reshape(copies, result.shape)
 
 
@@ -148,7 +149,7 @@ def _repeat_each(x: Operand, repeats: Exact, axis: int | None, out_dim: Size) ->
     )
     # An element's source is the number of runs of copies that end at or before it.
     ends = jnp.zeros(out_dim, counts.dtype).at[jnp.cumsum(counts)].add(1, mode="drop")
-    return jnp.take(x.reshape(shape), jnp.cumsum(ends), axis, mode="fill")
+    return rereading(jnp.take)(x.reshape(shape), jnp.cumsum(ends), axis, mode="fill")
 
 
 def _pad_rule(input: Any, paddings: tuple[Any, ...], mode: str, value: Any) -> Spec:
@@ -190,8 +191,13 @@ def pad(input: Operand, paddings: Sizes, mode: str = "constant", value: Operand 
     """
     _pad_rule(input, paddings, mode, value)
     widths = list(zip(paddings[::2], paddings[1::2], strict=True))
+    return _padded(input, widths, mode, value.reshape(()).astype(input.dtype))
+
+
+@rereading
+def _padded(input: Array, widths: list[tuple[int, int]], mode: str, value: Array) -> Array:
     if mode == "constant":
-        return lax.pad(input, value.reshape(()).astype(input.dtype), [(*w, 0) for w in widths])
+        return lax.pad(input, value, [(*w, 0) for w in widths])
     for axis, (before, after) in enumerate(widths):
         if before != 0 or after != 0:
             input = _extend(input, axis, before, after, mode)

@@ -16,6 +16,7 @@ from maxjax.ops._coordinates import own_positions, positions, vector_positions
 from maxjax.ops._define import Spec, composite, op, op_with
 from maxjax.ops._dtypes import check_integer, common_dtype, index_dtype, is_integer, promote
 from maxjax.ops._faults import require
+from maxjax.ops._rereading import rereading
 from maxjax.ops._roles import Indices, Mask, Operand, Size
 from maxjax.ops._shapes import as_size, at_most, check_axis, check_rank, rebind_advice, show
 from maxjax.ops._sizes import check_broadcasts_to, with_size
@@ -241,5 +242,5 @@ def _masked_scatter(input: Operand, mask: Mask, updates: Operand) -> Array:
     if updates.size == 0:
         return input
     sources = jnp.cumsum(selected, dtype=index_dtype()).reshape(input.shape) - 1
-    values = jnp.take(updates.ravel(), jnp.where(is_single, 0, sources), mode="fill")
+    values = rereading(jnp.take)(updates.ravel(), jnp.where(is_single, 0, sources), mode="fill")
     return jnp.where(selected, values, input)

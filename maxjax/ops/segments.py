@@ -20,6 +20,7 @@ from maxjax.ops._dtypes import (
 )
 from maxjax.ops._faults import require
 from maxjax.ops._reducing import countable, divide, integer_mean
+from maxjax.ops._rereading import spread
 from maxjax.ops._roles import Exact, Indices, Operand, Size
 from maxjax.ops._segmenting import Segments
 from maxjax.ops._shapes import check_rank, show
@@ -185,7 +186,7 @@ def _extremes(
     check_rank(0, fill_value=fill_value)
     data, fill_value = promote(data, fill_value)
     extremes = segments.combine(choose, widened(data)).astype(data.dtype)
-    return jnp.where(segments.sizes() > 0, extremes, fill_value)
+    return jnp.where(segments.sizes() > 0, extremes, spread(fill_value, extremes.shape))
 
 
 @composite

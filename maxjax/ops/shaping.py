@@ -16,6 +16,7 @@ from maxjax.ops._define import Spec, composite, op, op_with, settle_size
 from maxjax.ops._dtypes import check_integer
 from maxjax.ops._faults import require
 from maxjax.ops._numbers import on_host
+from maxjax.ops._rereading import spread
 from maxjax.ops._roles import Exact, Operand, Sizes
 from maxjax.ops._shapes import as_size, check_axes, check_axis, is_tensor, shape_of, show
 from maxjax.ops._sizes import check_broadcasts_to, check_not_negative, may_equal
@@ -163,7 +164,7 @@ def broadcast_to(x: Operand, shape: Any, out_dims: Sizes | None = None) -> Array
 def _broadcast(x: Array, shape: tuple[Any, ...]) -> Array:
     check_not_negative(shape=shape)
     check_broadcasts_to(shape, x=x)
-    return jnp.broadcast_to(x, shape)
+    return spread(x, shape)
 
 
 @op

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax.ops._closures import on_arrays
 from maxjax.ops._shapes import is_static
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -31,10 +32,10 @@ def lowering(
         def decorate(plain: _F) -> _F:
             @functools.wraps(plain)
             def choose(*arguments: Any) -> Any:
-                arrays = [x for x in arguments if isinstance(x, Array)]
+                default, arrays = on_arrays(plain, *arguments)
                 if not (_are_ordinary(arrays, arguments) and suits(*arguments)):
                     return plain(*arguments)
-                fast, default = _on_arrays(tuned, arguments), _on_arrays(plain, arguments)
+                fast, _ = on_arrays(tuned, *arguments)
                 if plain_batch:
                     fast = jax.custom_batching.custom_vmap(fast)
                     fast.def_vmap(functools.partial(_map_batched, default))
@@ -48,18 +49,6 @@ def lowering(
         return decorate
 
     return make_decorator
-
-
-def _on_arrays(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """Fixes the arguments that are not arrays."""
-    statics = {i: x for i, x in enumerate(arguments) if not isinstance(x, Array)}
-    count = len(arguments)
-
-    def call(*arrays: Array) -> Any:
-        given = iter(arrays)
-        return function(*(statics[i] if i in statics else next(given) for i in range(count)))
-
-    return call
 
 
 def _map_batched(function: Any, size: int, is_batched: list[bool], *arrays: Array) -> Any:
