@@ -1,8 +1,10 @@
 """Ops that enlarge a tensor with copies of its elements, or with a constant."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,7 +12,7 @@ from jax import Array, lax
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._choices import check_choice
 from maxjax.ops._define import Spec, composite, op, op_with, settle_size
-from maxjax.ops._dtypes import check_integer, check_real, index_dtype, is_complex
+from maxjax.ops._dtypes import check_integer, check_real, index_dtype, is_complex, is_inexact
 from maxjax.ops._faults import require
 from maxjax.ops._numbers import on_host
 from maxjax.ops._rereading import rereading, spread
@@ -197,11 +199,26 @@ def pad(input: Operand, paddings: Sizes, mode: str = "constant", value: Operand 
 @rereading
 def _padded(input: Array, widths: list[tuple[int, int]], mode: str, value: Array) -> Array:
     if mode == "constant":
-        return lax.pad(input, value, [(*w, 0) for w in widths])
+        pad = _surround if is_inexact(input.dtype) else lax.pad
+        return pad(input, value, tuple((*w, 0) for w in widths))
     for axis, (before, after) in enumerate(widths):
         if before != 0 or after != 0:
             input = _extend(input, axis, before, after, mode)
     return input
+
+
+_surround = jax.custom_jvp(lax.pad, nondiff_argnums=(2,))
+
+
+@_surround.defjvp
+def _surround_jvp(
+    widths: Sequence[tuple[int, int, int]], primals: Sequence[Array], tangents: Sequence[Array]
+) -> tuple[Array, Array]:
+    """JAX has no gradient for the value alone, and else takes it as a difference of large sums."""
+    (input, value), (input_dot, value_dot) = primals, tangents
+    is_border = lax.pad(jnp.zeros_like(input, bool), True, widths)
+    inner_dot = lax.pad(input_dot, jnp.zeros_like(value), widths)
+    return _surround(input, value, widths), inner_dot + jnp.where(is_border, value_dot, 0)
 
 
 def _extend(x: Array, axis: int, before: Any, after: Any, mode: str) -> Array:

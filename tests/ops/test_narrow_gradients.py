@@ -75,3 +75,9 @@ def test_it_holds_under_vmap_and_for_second_derivatives():
     run = jax.jit(jax.vmap(jax.hessian(total), (None, 0)))
     found = run(jnp.ones(2, jnp.bfloat16), np.stack([IDS, IDS + 1]))
     assert found.tolist() == [[[2 * N, 0], [0, 0]], [[0, 0], [0, 2 * N]]]
+
+
+def test_a_padding_value_has_its_own_small_gradient_beside_a_large_one():
+    weights = np.array([1, 1e30, 2], np.float32)
+    slopes = jax.grad(lambda x, value: F.pad(x, [1, 1], value=value) @ weights, (0, 1))
+    assert [s.item() for s in jax.jit(slopes)(jnp.ones(1), 0.0)] == [weights[1], 3]
