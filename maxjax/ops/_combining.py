@@ -4,6 +4,7 @@ The input and the updates have one dtype. Coordinates out of range are dropped.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +13,16 @@ from jax import Array, lax
 
 from maxjax.ops._dtypes import check_real, is_inexact, widened
 from maxjax.ops._rereading import rereading
+from maxjax.ops._sharding import partitioned, splits
 
 Coordinates = tuple[Any, ...]
+How = Callable[[Array, Coordinates, Array], Array]
+
+
+def into(how: How, input: Array, at: Coordinates, updates: Array) -> Array:
+    """Scatters updates that may be a view of the input, and keeps the input's sharding."""
+    # Fused with a reshape that follows, JAX 0.10 updates in place what it is still reading.
+    return lax.optimization_barrier(partitioned(splits(input), how, input, at, updates))
 
 
 def replace(input: Array, at: Coordinates, updates: Array) -> Array:

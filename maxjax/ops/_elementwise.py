@@ -11,12 +11,13 @@ from jax import Array
 from maxjax.ops._dtypes import as_float, check_real, promote, widened
 from maxjax.ops._rereading import spread
 from maxjax.ops._shapes import broadcast_shapes
+from maxjax.ops._sharding import sharded_alike
 
 
 def broadcast(**operands: Array) -> list[Array]:
-    """Gives operands one shape."""
+    """Gives operands one shape, and one sharding."""
     shape = broadcast_shapes(**{name: x.shape for name, x in operands.items()})
-    return [spread(x, shape) for x in operands.values()]
+    return sharded_alike(*(spread(x, shape) for x in operands.values()))
 
 
 def aligned(**operands: Array) -> list[Array]:

@@ -17,6 +17,7 @@ from maxjax.ops._numbers import as_element, as_number
 from maxjax.ops._rereading import spread
 from maxjax.ops._roles import DeviceLike, DTypeLike, Exact, Size, Sizes
 from maxjax.ops._shapes import check_rank, is_static, is_tensor
+from maxjax.ops._sharding import sharded_alike
 from maxjax.ops._sizes import check_broadcasts_to, check_not_negative, may_equal
 
 
@@ -120,7 +121,7 @@ def _full(shape: Sizes, value: Exact, dtype: DTypeLike, device: DeviceLike | Non
 
 @op
 def _full_like(input: Exact, value: Exact) -> Array:
-    return _filled(input.shape, value, input.dtype)
+    return sharded_alike(input, _filled(input.shape, value, input.dtype))[1]
 
 
 @composite

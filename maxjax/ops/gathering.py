@@ -22,6 +22,7 @@ from maxjax.ops._shapes import (
     rebind_advice,
     show,
 )
+from maxjax.ops._sharding import partitioned, splits, without
 from maxjax.ops._sizes import check_not_negative
 from maxjax.ops._tuned.gather import by_batches
 
@@ -43,7 +44,10 @@ def gather(input: Operand, indices: Indices, axis: int) -> Array:
     indices = positions(indices, input.shape, axis)
     if indices.size == 0:  # jnp.take gets the shape wrong if the axis is empty too
         return jnp.zeros(input.shape[:axis] + indices.shape + input.shape[axis + 1 :], input.dtype)
-    return _take(input, indices, axis)
+    own = splits(input)
+    return partitioned(
+        [*own[:axis], *splits(indices), *own[axis + 1 :]], _take, input, indices, axis
+    )
 
 
 @rereading
@@ -81,7 +85,9 @@ def gather_nd(input: Operand, indices: Indices, batch_dims: int = 0) -> Array:
     )
     if not coordinates:
         return spread(input, indices.shape[:-1] + input.shape)
-    return _take_at(input, coordinates)
+    result = [*splits(indices)[:-1], *splits(input)[len(coordinates) :]]
+    result[:batch_dims] = [a or b for a, b in zip(result[:batch_dims], splits(input), strict=False)]
+    return partitioned(result, _take_at, input, coordinates)
 
 
 @rereading
@@ -103,7 +109,8 @@ def take_along_axis(x: Operand, indices: Indices, axis: int = -1) -> Array:
     check_rank(x.ndim, indices=indices)
     own, given = (a.shape[:axis] + a.shape[axis + 1 :] for a in (x, indices))
     broadcast_shapes(**{"the other axes of x": own, "of indices": given})
-    return _take_along(x, positions(indices, x.shape, axis), axis)
+    result = [a or b for a, b in zip(splits(indices), without(x, [axis]), strict=True)]
+    return partitioned(result, _take_along, x, positions(indices, x.shape, axis), axis)
 
 
 @rereading

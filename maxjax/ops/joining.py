@@ -14,6 +14,7 @@ from maxjax.ops._dtypes import promote
 from maxjax.ops._numbers import on_host
 from maxjax.ops._roles import Operand, Operands, Sizes
 from maxjax.ops._shapes import check_axis, is_static, show
+from maxjax.ops._sharding import sharded_alike
 from maxjax.ops._sizes import check_alike, check_at_least, check_not_negative, may_equal, with_size
 
 
@@ -26,7 +27,7 @@ def concat(original_vals: Operands, axis: int = 0) -> Array:
         [1, 2, 3]
     """
     check_alike("original_vals", original_vals, axis)
-    return jnp.concatenate(promote(*original_vals), axis)
+    return jnp.concatenate(sharded_alike(*promote(*original_vals)), axis)
 
 
 @op
@@ -38,7 +39,7 @@ def stack(values: Operands, axis: int = 0) -> Array:
         [[1, 3], [2, 4]]
     """
     check_alike("values", values)
-    return jnp.stack(promote(*values), check_axis(axis, values[0].ndim + 1))
+    return jnp.stack(sharded_alike(*promote(*values)), check_axis(axis, values[0].ndim + 1))
 
 
 @composite

@@ -9,11 +9,13 @@ from jax import Array, lax
 
 from maxjax._types.dim import Dim
 from maxjax.errors import ArgumentError, ShapeError
+from maxjax.ops._combining import Coordinates, into
 from maxjax.ops._define import Spec, op, op_with
 from maxjax.ops._dtypes import common_dtype, promote, widened
 from maxjax.ops._reducing import countable
 from maxjax.ops._roles import Operand
 from maxjax.ops._shapes import check_min_rank, is_static, show
+from maxjax.ops._sharding import partitioned, sharded_alike, splits
 
 
 @op
@@ -35,7 +37,7 @@ def band_part(
     row, column = (lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - i) for i in (2, 1))
     below, above = _band_width(num_lower, "num_lower"), _band_width(num_upper, "num_upper")
     in_band = (row - column <= below) & (column - row <= above)
-    return lax.select(~in_band if exclude else in_band, x, jnp.zeros_like(x))
+    return lax.select(*sharded_alike(~in_band if exclude else in_band, x, jnp.zeros_like(x)))
 
 
 def _band_width(count: int | None, argument: str) -> int:
@@ -61,7 +63,7 @@ def _diagonal_shape(x: Any) -> tuple[Any, ...]:
 
 def _diagonal_of(x: Array) -> Array:
     positions = jnp.arange(_diagonal_shape(x)[-1])
-    return x[..., positions, positions]
+    return partitioned([*splits(x)[:-2], None], lambda x, at: x[..., at, at], x, positions)
 
 
 @op_with(rule=lambda x: Spec(_diagonal_shape(x), x.dtype))
@@ -130,7 +132,11 @@ def set_diagonal(x: Operand, diagonal: Operand) -> Array:
     x, diagonal = promote(x, diagonal)
     _set_diagonal_rule(x, diagonal)
     positions = jnp.arange(diagonal.shape[-1])
-    return x.at[..., positions, positions].set(diagonal, unique_indices=True)
+    return into(_replace_distinct, x, (..., positions, positions), diagonal)
+
+
+def _replace_distinct(x: Array, at: Coordinates, updates: Array) -> Array:
+    return x.at[at].set(updates, unique_indices=True)
 
 
 @op

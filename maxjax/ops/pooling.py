@@ -16,6 +16,7 @@ from maxjax.ops._nans import may_lose_nan, restore_nan
 from maxjax.ops._reducing import divide, integer_mean
 from maxjax.ops._roles import Ints, Operand, Sizes
 from maxjax.ops._shapes import check_rank, is_static
+from maxjax.ops._sharding import partitioned, without
 from maxjax.ops._sliding import Window, evenly_padded_windows, overhang, pad_axis, take_windows
 from maxjax.ops._tuned.pooling import by_taps
 
@@ -81,7 +82,8 @@ def max_pool2d(
     check_real(input=input)
     windows = _windows(input, kernel_size, stride, dilation, padding, ceil_mode)
     if is_float(input.dtype):
-        return _float_maxima(widened(input), windows).astype(input.dtype)
+        maxima = partitioned(without(input, [1, 2]), _float_maxima, widened(input), windows)
+        return maxima.astype(input.dtype)
     lowest = False if input.dtype == jnp.bool_ else jnp.iinfo(input.dtype).min
     return _reduce(input, lowest, lax.max, windows)
 

@@ -1,5 +1,6 @@
 """Sums, extremes and counts over axes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from maxjax.ops._dtypes import as_float, check_real, index_dtype, is_integer, wi
 from maxjax.ops._reducing import Reduction, countable, integer_mean
 from maxjax.ops._roles import Axes, Operand, Sizes
 from maxjax.ops._shapes import as_size, is_static, show
+from maxjax.ops._sharding import partitioned, splits
 from maxjax.ops._sizes import check_not_negative
 from maxjax.ops._tuned.argmax import by_blocks
 from maxjax.ops.arithmetic import elementwise_max, elementwise_min
@@ -47,7 +49,9 @@ def prod(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """
     reduction = Reduction(x, axis, keepdims)
     x = countable(x)
-    return reduction.finish(jnp.prod(widened(x), reduction.axes, promote_integers=False), x.dtype)
+    multiply = functools.partial(jnp.prod, axis=reduction.axes, promote_integers=False)
+    kept = [split for axis, split in enumerate(splits(x)) if axis not in reduction.axes]
+    return reduction.finish(partitioned(kept, multiply, widened(x)), x.dtype)
 
 
 @op

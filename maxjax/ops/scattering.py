@@ -4,7 +4,6 @@ Negative indices count from the end. One out of range raises, except under a use
 `jax.jit`, where its update is dropped.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,8 +19,6 @@ from maxjax.ops._rereading import rereading
 from maxjax.ops._roles import Indices, Mask, Operand, Size
 from maxjax.ops._shapes import as_size, at_most, check_axis, check_rank, rebind_advice, show
 from maxjax.ops._sizes import check_broadcasts_to, with_size
-
-Combine = Callable[[Array, tuple[Any, ...], Array], Array]
 
 
 def _check_updates(updates: Any, shape: tuple[Any, ...], origin: str) -> None:
@@ -55,23 +52,25 @@ def _scatter_rule(input: Any, updates: Any, indices: Any, axis: int) -> Spec:
     return Spec(input.shape, common_dtype(input, updates))
 
 
-def _scatter(how: Combine, input: Array, updates: Array, indices: Array, axis: int) -> Array:
+def _scatter(how: combine.How, input: Array, updates: Array, indices: Array, axis: int) -> Array:
     _scatter_rule(input, updates, indices, axis)
     coordinates = [own_positions(indices.shape, other) for other in range(input.ndim)]
     coordinates[axis] = positions(indices, input.shape, axis % input.ndim)
     input, updates = promote(input, updates)
-    return how(input, tuple(coordinates), updates)
+    return combine.into(how, input, tuple(coordinates), updates)
 
 
-def _scatter_nd(how: Combine, input: Array, updates: Array, indices: Array) -> Array:
+def _scatter_nd(how: combine.How, input: Array, updates: Array, indices: Array) -> Array:
     _check_order(updates, indices)
     coordinates = vector_positions(indices, input.shape)
     shape = indices.shape[:-1] + input.shape[len(coordinates) :]
     _check_updates(updates, shape, "one slice of input for each vector of indices")
     input, updates = promote(input, updates)
     if not coordinates:  # an empty vector points to the whole input
-        return how(input[None], (jnp.zeros(indices.shape[:-1], index_dtype()),), updates)[0]
-    return how(input, tuple(coordinates), updates)
+        return combine.into(
+            how, input[None], (jnp.zeros(indices.shape[:-1], index_dtype()),), updates
+        )[0]
+    return combine.into(how, input, tuple(coordinates), updates)
 
 
 @op_with(rule=_scatter_rule)
@@ -209,7 +208,7 @@ def index_add(input: Operand, updates: Operand, indices: Indices, axis: int = 0)
             f"updates must be {input.dtype} like input, got {updates.dtype}.\nUse F.cast."
         )
     coordinates = (*[slice(None)] * axis, positions(indices, input.shape, axis))
-    return combine.add(input, coordinates, updates)
+    return combine.into(combine.add, input, coordinates, updates)
 
 
 @composite
