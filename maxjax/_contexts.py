@@ -10,10 +10,10 @@ import jax
 from maxjax._dispatch import mode
 from maxjax._dispatch.dispatcher import gives_arrays
 from maxjax._dispatch.lazy import LazyRecorder
-from maxjax._dispatch.storage import Handle
+from maxjax._dispatch.storage import DTYPES, Handle
 from maxjax._types.defaults import setting
 from maxjax.errors import UsageError
-from maxjax.ops._shapes import is_tensor
+from maxjax.ops._shapes import is_tensor, unwrapped
 from maxjax.tensor import Tensor
 
 
@@ -98,9 +98,13 @@ def call_on_tensors(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Calls code that is written for Tensors, and returns what an op would for these arguments."""
+    args, kwargs = unwrapped(args), {name: unwrapped(x) for name, x in kwargs.items()}
     leaves = _leaves((args, kwargs))
     if any(isinstance(leaf, jax.Array) for leaf in leaves):
-        args, kwargs = _map(jax.Array, Tensor, (args, kwargs))
+        # What no tensor can hold, such as a random key, stays as it is.
+        args, kwargs = _map(
+            jax.Array, lambda x: Tensor(x) if x.dtype in DTYPES else x, (args, kwargs)
+        )
     if not gives_arrays(leaves):
         return mode.giving_tensors(function, *args, **kwargs)
     with setting(mode.current, mode.Mode(mode.current_trace(), wide=False)):

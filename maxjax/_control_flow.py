@@ -186,6 +186,6 @@ def _call(
         operand,
         blocks,
         tuple((symbol.shape, symbol.dtype) for symbol in result_types),
-        None if outer or not devices else devices.pop(),
+        None if outer or not devices or op is branching.WHILE_LOOP else devices.pop(),
     )
     return results[:-1]

@@ -10,17 +10,20 @@ import jax
 import numpy as np
 
 from maxjax._dispatch import host
-from maxjax._dispatch.storage import Handle, Storage
+from maxjax._dispatch.storage import Handle, Hold, Storage, explain_loss
 from maxjax._types.device import Device
 from maxjax._types.habits import ARRAY_HABITS, missing_attribute
-from maxjax.errors import UsageError
+from maxjax.errors import LostValueError, UsageError
 from maxjax.ops._packed import unpack
-from maxjax.ops._shapes import show
+from maxjax.ops._shapes import show, unwrapped
 
-_DLPACK_CPU = 1
+_DLPACK_HOSTS = (1, 3, 11)  # plain memory, and that pinned for CUDA and ROCm
 
 # NumPy hands these to an object's method of the same name, whose defaults here are MAX's.
-_DELEGATED = {np.amax, np.amin, np.max, np.mean, np.min, np.prod, np.squeeze, np.sum, np.var}
+_DELEGATED = {
+    *(np.amax, np.amin, np.max, np.mean, np.min, np.prod, np.sum, np.var),
+    *(np.reshape, np.squeeze),
+}
 
 
 class Readable(Handle):
@@ -33,11 +36,12 @@ class Readable(Handle):
 
     def _peek(self) -> np.ndarray:
         """Returns the values for a use that ends at once, so a later store need not copy."""
-        return np.asarray(_known(unpack(self._storage.read())))
+        with self._storage.lock:
+            return _fetched(unpack(self._storage.read()))
 
     def to_numpy(self) -> np.ndarray:
         """Returns the present values as a read-only NumPy array, from any device."""
-        return np.asarray(_known(self._storage.share()))
+        return _fetched(self._storage.share())
 
     def tolist(self) -> Any:
         """Returns the values as nested lists of Python numbers."""
@@ -92,15 +96,27 @@ def _known(array: Any) -> Any:
     return array
 
 
+def _fetched(array: jax.Array) -> np.ndarray:
+    try:
+        return np.asarray(_known(array))
+    except RuntimeError as error:
+        explain_loss(error)
+        raise LostValueError(
+            f"the call that was to give this tensor its values failed: {error}\n"
+            "x[...] = values gives it a value again."
+        ) from error
+
+
 def import_array(array: Any) -> Storage:
     """Returns storage for any DLPack array, in the array's own memory where JAX can use that."""
     if isinstance(array, Handle):
         return array._storage
-    if isinstance(array, jax.Array):
+    if isinstance(array := unwrapped(array), jax.Array):
         return Storage(array)
     if not hasattr(array, "__dlpack__"):
         raise UsageError(f"from_dlpack needs an array, got {type(array).__name__}.")
     with jax.core.eval_context(), jax.enable_x64(True):
-        if array.__dlpack_device__()[0] != _DLPACK_CPU:
-            return Storage(jax.dlpack.from_dlpack(array))
-        return Storage(host.borrow(host.as_numpy(array)))
+        if array.__dlpack_device__()[0] in _DLPACK_HOSTS:
+            return Storage(host.borrow(host.as_numpy(array)), Hold.BORROWED)
+        array = host.plain_torch(array).contiguous() if host.is_torch(array) else array
+        return Storage(jax.dlpack.from_dlpack(array), Hold.BORROWED)

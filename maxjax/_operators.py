@@ -13,7 +13,7 @@ from maxjax._types.dim import Dim
 from maxjax._types.habits import explains_bad_calls
 from maxjax._types.shape import Shape, ShapeLike, shape_from
 from maxjax._types.tensor_type import TensorType, type_from
-from maxjax.errors import UsageError
+from maxjax.errors import UnsupportedError, UsageError
 from maxjax.ops import (
     arithmetic,
     comparisons,
@@ -33,7 +33,8 @@ def _floor_of_quotient(lhs: Any, rhs: Any) -> Any:
 
 
 def _is_operand(value: object) -> bool:
-    return isinstance(value, Handle | int | float | complex | Dim) or host.is_host_array(value)
+    is_known = isinstance(value, Handle | int | float | complex | Dim)
+    return is_known or host.is_host_array(value) or hasattr(value, "__jax_array__")
 
 
 class Operators(Handle):
@@ -61,8 +62,10 @@ class Operators(Handle):
         return self._apply(shaping.transpose, self, -1, -2)
 
     @explains_bad_calls
-    def reshape(self, shape: ShapeLike) -> Self:
-        """As `F.reshape`."""
+    def reshape(self, shape: ShapeLike, *, order: str = "C") -> Self:
+        """As `F.reshape`. `order` is there for `jnp.reshape`, and must be "C"."""
+        if order != "C":
+            raise UnsupportedError(f"order must be 'C', got {order!r}.\nPermute the axes first.")
         return self._apply(shaping.reshape, self, shape)
 
     @explains_bad_calls

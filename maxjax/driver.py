@@ -9,7 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from maxjax._dispatch import host, mode, stores
-from maxjax._dispatch.storage import Handle, Storage, copy_of
+from maxjax._dispatch.storage import Hold, Storage, copy_of
 from maxjax._interchange import Readable, import_array
 from maxjax._types.defaults import setting
 from maxjax._types.device import (
@@ -137,7 +137,7 @@ class Buffer(Readable):
     def copy(self, device: DeviceLike | None = None) -> Buffer:
         """Returns a copy, by default on the same device."""
         if device is None:
-            return Buffer._over(Storage(copy_of(self._storage.read()), owned=True))
+            return Buffer._over(Storage(copy_of(self._storage.read()), Hold.OWNED))
         return _now(call_op, transfer, self, DeviceRef.from_device(device))
 
     def view(self, dtype: Any, shape: Sequence[int] | None = None) -> Buffer:
@@ -154,13 +154,14 @@ class Buffer(Readable):
 
     def inplace_copy_from(self, src: Any) -> None:
         """Overwrites this buffer with as many elements of the same dtype, from any device."""
-        source = Buffer.from_dlpack(src, copy=not isinstance(src, Handle))
+        source = Buffer.from_dlpack(src)
         if source.dtype != self.dtype:
             raise DTypeError(f"src is {source.dtype.name} but the buffer is {self.dtype.name}.")
         if source.num_elements != self.num_elements:
             raise ShapeError(
                 f"src has {source.num_elements} elements but the buffer has {self.num_elements}."
             )
+        source = Buffer._over(Storage(source._storage.snapshot()))
         self[...] = _now(shaping.reshape, source.to(self._device), self.shape)
 
     def __getitem__(self, index: Any) -> Buffer:
@@ -185,4 +186,4 @@ def _now(op: Any, *args: Any, **kwargs: Any) -> Buffer:
 
 def _uploaded(array: np.ndarray, device: DeviceLike | None) -> Buffer:
     placed = host.upload(array, DeviceRef.from_device(device or CPU()))
-    return Buffer._over(Storage(placed, owned=True))
+    return Buffer._over(Storage(placed, Hold.OWNED))

@@ -1,10 +1,13 @@
 """The errors that maxjax raises. Each is also the built-in class that MAX raises."""
 
+import jax
+
 __all__ = [
     "ArgumentError",
     "CompileError",
     "DTypeError",
     "DeviceError",
+    "LostValueError",
     "MaxjaxError",
     "MissingWeightError",
     "NoGraphError",
@@ -65,3 +68,7 @@ class UnsupportedError(UsageError, NotImplementedError):
 
 class CompileError(MaxjaxError, RuntimeError):
     """A graph cannot be compiled or saved, or a size is asked for before it is known."""
+
+
+class LostValueError(MaxjaxError, jax.errors.JaxRuntimeError):
+    """A tensor has no values: the call that was to give them failed, or a store took them."""

@@ -19,7 +19,7 @@ from maxjax._contexts import call_on_tensors
 from maxjax._dispatch import host, mode
 from maxjax._dispatch.lazy import LazyRecorder
 from maxjax._dispatch.placement import transfer_to
-from maxjax._dispatch.storage import Handle, Storage, is_sharded, location
+from maxjax._dispatch.storage import Handle, Hold, Storage, is_sharded, location
 from maxjax._types.defaults import resolve_device, resolve_dtype
 from maxjax._types.tensor_type import TensorType
 from maxjax.dtype import DType
@@ -231,7 +231,7 @@ def _key_for(key: Any, device: Any) -> tuple[Any, str | None]:
     state = _graph_state(device)
     if state is None:  # the body of a loop is recorded once, yet each pass needs its own key
         words = host.upload(_generator.next_state(), resolve_device(device))
-        state = Tensor._over(Storage(words, owned=True))
+        state = Tensor._over(Storage(words, Hold.OWNED))
     return call_op(_advance, state)[0], _THREEFRY
 
 

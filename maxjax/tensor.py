@@ -31,7 +31,7 @@ from maxjax.errors import DTypeError, UsageError
 from maxjax.ops import arithmetic, creation, joining, shaping
 from maxjax.ops._define import install
 from maxjax.ops._packed import Packed
-from maxjax.ops._shapes import is_tensor
+from maxjax.ops._shapes import is_tensor, unwrapped
 
 __all__ = [
     "NestedArray",
@@ -46,6 +46,9 @@ __all__ = [
 
 Number: TypeAlias = int | float | np.number
 NestedArray: TypeAlias = Sequence["Number | NestedArray"]
+
+# What a tensor holds, unless JAX's pytree functions have put something else in its leaf.
+_VALUES = (Symbol, Packed, jax.Array, np.ndarray)
 
 
 class Tensor(Operators, Readable):
@@ -76,14 +79,14 @@ class Tensor(Operators, Readable):
     ) -> None:
         if (data is None) == (storage is None):
             raise UsageError("Tensor needs either data or storage, and not both.")
-        given = data if storage is None else storage
+        given = unwrapped(data) if storage is None else storage
         if dtype is not None and is_tensor(given) and DType(given.dtype) != DType(dtype):
             raise DTypeError(
                 f"Tensor keeps an array's dtype, {DType(given.dtype).name}, but dtype is "
                 f"{DType(dtype).name}.\nUse Tensor(array).cast(dtype)."
             )
         if storage is None:
-            dtype = None if is_tensor(data) else dtype
+            dtype = None if is_tensor(given) else dtype
             self._storage = mode.giving_tensors(placement.constant, data, dtype, device)._storage
         elif isinstance(storage, Buffer):
             self._storage = storage.to(device or storage.device)._storage
@@ -272,12 +275,14 @@ class Tensor(Operators, Readable):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if not isinstance(leaf := self._storage.value, _VALUES):
+            return _unflatten, (None, [leaf])
         return Tensor, (self.to_numpy(),)
 
     def __repr__(self) -> str:
         value = self._storage.value
-        if not isinstance(value, Symbol | Packed | jax.Array | np.ndarray):
-            return f"Tensor({value!r})"  # JAX's pytree functions put anything in a leaf
+        if not isinstance(value, _VALUES):
+            return f"Tensor({value!r})"
         if isinstance(value, jax.core.Tracer):
             return f"Tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
         if not self.real:
@@ -294,6 +299,7 @@ class Tensor(Operators, Readable):
 
 
 def _unflatten(_: None, leaves: Any) -> Tensor:
+    """Pickles name this function."""
     (leaf,) = leaves
     # A Jacobian puts one tree in each leaf of another, and a tensor of a tensor is of no use.
     return leaf if type(leaf) is Tensor else Tensor._over(Storage(leaf, trace=mode.current_trace()))

@@ -1,24 +1,29 @@
 """The one place that decides whether a call is run or recorded, and what it returns."""
 
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from maxjax._dispatch import eager, mode, shortcuts
 from maxjax._dispatch.body import at_the_call
+from maxjax._dispatch.donation import exclusively
 from maxjax._dispatch.nodes import SizeOperand
-from maxjax._dispatch.operands import convert_operands
+from maxjax._dispatch.operands import convert_operands, narrow_float_exceeded
 from maxjax._dispatch.recorder import size_is_needed
 from maxjax._dispatch.signature import Signature, signature_of
-from maxjax._dispatch.storage import Handle, Storage, is_sharded, location
+from maxjax._dispatch.storage import Handle, Hold, Storage, explain_loss, is_sharded, location
 from maxjax._types.defaults import chosen_device
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import SymbolicDim, names_in
 from maxjax.errors import DeviceError, MaxjaxError, UsageError
 from maxjax.ops._define import Op
-from maxjax.ops._moving import transfer
-from maxjax.ops._shapes import as_size, is_tensor
+from maxjax.ops._faults import Report
+from maxjax.ops._moving import convert, transfer
+from maxjax.ops._roles import Role
+from maxjax.ops._shapes import as_size, is_tensor, unwrapped
 
 
 class Dispatcher:
@@ -33,23 +38,24 @@ class Dispatcher:
             if current is not None and current.trace != trace:
                 current = None
             key = None
-            if trace is None and (current is None or current.recorder is None):
+            if trace is None and (current is None or current.recorder is None) and mode.no_mesh():
                 parts = [op, statics, current]
                 if values := shortcuts.describe(operands, parts):
                     shortcut = shortcuts.find(key := tuple(parts))
                     if shortcut and (not shortcut.scalars or shortcut.convert_scalars(values)):
+                        if op.updates:
+                            return self._wrap(_update(op, operands, values, shortcut), op, None)
                         return self._repeat(shortcut, op, values)
             return self._route(op, signature, statics, operands, current, trace, key)
         except MaxjaxError as error:
             error._op = error._op or op.name
             raise at_the_call(error)  # noqa: B904
+        except (RuntimeError, ValueError) as error:
+            explain_loss(error)
+            raise
 
     def _repeat(self, shortcut: shortcuts.Shortcut, op: Op, values: list[Any]) -> Any:
-        if shortcut.wide:
-            with jax.enable_x64(True):
-                result, report = shortcut.executable(*values)
-        else:
-            result, report = shortcut.executable(*values)
+        result, report = shortcut.run(values)
         if report is not None:
             report.raise_if_failed()
         return self._wrap(result, op, None) if shortcut.gives_tensors else result
@@ -64,7 +70,9 @@ class Dispatcher:
         trace: Any,
         key: tuple[Any, ...] | None,
     ) -> Any:
-        operands = given
+        operands = list(map(unwrapped, given))
+        if any(map(operator.is_not, operands, given)):
+            given, key = operands, None
         handles = arrays = 0
         for x in operands:
             if isinstance(x, Handle):
@@ -75,6 +83,11 @@ class Dispatcher:
         has_others = handles + arrays < len(operands)
         if has_others:
             parameters = signature.operand_parameters(statics)
+            takes_float32 = not (
+                op.updates or any(p.role is Role.DTYPE for p in signature.parameters)
+            )
+            if takes_float32 and (narrow := narrow_float_exceeded(operands, parameters, op.widens)):
+                return self._in_float32(op, signature, statics, operands, narrow)
             weak = handles > 0 and gives_tensors
             operands = convert_operands(
                 operands, parameters, arrays_are_weak=weak, widens=op.widens
@@ -90,26 +103,56 @@ class Dispatcher:
         if trace is None and not _are_together(signature, statics, values, handles + arrays):
             device = self._bring_together(op, signature, statics, operands)
             values, key = _values(operands), None
-        if op.updates:
-            result = _update(op, statics, operands, values, trace)
+        if op.updates and trace is None:
+            result = _update(op, operands, values, _Donating(op, statics))
+            if key is not None:
+                shortcuts.remember(key, op, statics, given, values, True, gives_tensors)
+        elif op.updates:
+            result = _update_traced(op, statics, operands, values, trace)
         else:
+            if op.spans_devices:  # its results may be in its operands' memory
+                pairs = zip(operands, values, strict=True)
+                values = [x._storage.snapshot() if isinstance(x, Handle) else v for x, v in pairs]
             wide = gives_tensors and trace is None and (current is None or current.wide)
             result, report = eager.run(op, statics, values, device, wide)
             if key is not None and not op.spans_devices:
                 shortcuts.remember(key, op, statics, given, values, wide, gives_tensors)
             if report is not None:
                 report.raise_if_failed()
-        if op.spans_devices:
-            for x in operands:
-                if isinstance(x, Handle):
-                    x._storage.owned = False
         return self._wrap(result, op, trace) if gives_tensors else result
 
+    def _in_float32(
+        self,
+        op: Op,
+        signature: Signature,
+        statics: tuple[Any, ...],
+        operands: list[Any],
+        narrow: np.dtype,
+    ) -> Any:
+        """Makes a call with a scalar that its peers' dtype cannot hold, and rounds its result."""
+
+        def cast(x: Any, old: object, new: object) -> Any:
+            if isinstance(x, list):
+                return [cast(item, old, new) for item in x]
+            is_cast = is_tensor(x) and _described(x).dtype == old
+            return self.call(convert, (x, new), {}) if is_cast else x
+
+        if not gives_arrays(operands) and mode.active() is None:
+            return mode.giving_tensors(self._in_float32, op, signature, statics, operands, narrow)
+        peers = [parameter.is_peer for parameter in signature.operand_parameters(statics)]
+        wider = [
+            cast(x, narrow, np.float32) if p else x for x, p in zip(operands, peers, strict=True)
+        ]
+        result = self._route(
+            op, signature, statics, wider, mode.active(), mode.current_trace(), None
+        )
+        return cast(result, np.float32, narrow)
+
     def _wrap(self, result: Any, op: Op, trace: Any) -> Any:
-        owned = not op.spans_devices  # only XLA promises fresh memory
+        hold = Hold.SHARED if op.spans_devices else Hold.OWNED  # only XLA promises fresh memory
         if isinstance(result, list):
-            return [self.tensor(Storage(x, owned, trace)) for x in result[op.updates :]]
-        return self.tensor(Storage(result, owned, trace))
+            return [self.tensor(Storage(x, hold, trace)) for x in result[op.updates :]]
+        return self.tensor(Storage(result, hold, trace))
 
     def _bring_together(
         self, op: Op, signature: Signature, statics: tuple[Any, ...], operands: list[Any]
@@ -202,20 +245,47 @@ def _values(operands: Sequence[Any]) -> list[Any]:
     return values
 
 
+class _Donating(NamedTuple):
+    op: Op
+    statics: tuple[Any, ...]
+
+    def run(self, values: list[Any]) -> tuple[Any, Report | None]:
+        return eager.run(self.op, self.statics, values, None, True, donate=True)
+
+
 def _update(
+    op: Op, operands: Sequence[Any], values: list[Any], runner: _Donating | shortcuts.Shortcut
+) -> list[Any]:
+    """Runs an op that stores into its leading operands, in place."""
+    held = {i: x._storage for i, x in enumerate(operands) if isinstance(x, Handle)}
+    storages = [held[position] for position in range(op.updates)]
+
+    def store() -> tuple[list[Any], Report | None]:
+        for position, storage in held.items():  # again, now that no other thread stores
+            values[position] = storage.snapshot() if storage.is_borrowed else storage.value
+        for position, storage in enumerate(storages):
+            values[position] = storage.claim(beside=values)
+        results, report = runner.run(values)
+        for storage, result in zip(storages, results, strict=False):
+            storage.replace(result)
+        return results, report
+
+    results, report = exclusively(storages, store)
+    if report is not None:
+        report.raise_if_failed()
+    return results
+
+
+def _update_traced(
     op: Op, statics: tuple[Any, ...], operands: Sequence[Any], values: list[Any], trace: Any
 ) -> list[Any]:
-    """Runs an op that stores into its leading operands, in place unless it is being traced."""
     storages = [destination._storage for destination in operands[: op.updates]]
-    for position, storage in enumerate(storages):
-        if trace is None:
-            values[position] = storage.claim(beside=values)
-        elif storage.trace != trace:
-            raise UsageError(
-                "the destination comes from outside this JAX transform, so the store would be "
-                "lost.\nPass the tensor in as an argument, and return it."
-            )
-    results, report = eager.run(op, statics, values, None, trace is None, donate=trace is None)
+    if any(storage.trace != trace for storage in storages):
+        raise UsageError(
+            "the destination comes from outside this JAX transform, so the store would be "
+            "lost.\nPass the tensor in as an argument, and return it."
+        )
+    results, report = eager.run(op, statics, values, None, False)
     for storage, result in zip(storages, results, strict=False):
         storage.value = result
     if report is not None:

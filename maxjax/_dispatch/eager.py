@@ -96,6 +96,9 @@ def run(
         wide: Switch 64-bit types on for the call.
         donate: Let the op reuse the memory of the operands that it updates.
     """
+    if not mode.no_mesh() and mode.current_trace() is None and _is_placed(op, operands, device):
+        with mode.off_mesh():
+            return run(op, statics, operands, device, wide, donate)
     if op.spans_devices:
         return _run_uncompiled(op, statics, operands, wide), None
     executable = executable_for(op, statics, operands, device, wide, donate)
@@ -105,6 +108,12 @@ def run(
     for position in executable.wide_integers:
         check_narrows(operands[position], op, statics, position)
     return executable.run(*operands)
+
+
+def _is_placed(op: Op, operands: Sequence[Any], device: DeviceRef | None) -> bool:
+    """Whether a call is tied to single devices, and so cannot run on a mesh."""
+    arrays = [x for x in jax.tree.leaves(operands) if isinstance(x, jax.Array) and x.committed]
+    return op.spans_devices or bool(device) or any(x.sharding.num_devices == 1 for x in arrays)
 
 
 def check_narrows(x: Any, op: Op, statics: tuple[Any, ...], position: int) -> None:

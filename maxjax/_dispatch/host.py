@@ -22,18 +22,37 @@ def holds_tracer(value: Any) -> bool:
     return any(isinstance(item, jax.core.Tracer) for item in items)
 
 
+def is_torch(array: object) -> bool:
+    return any(base.__module__ == "torch" for base in type(array).__mro__)
+
+
+def plain_torch(tensor: Any) -> Any:
+    """Drops the gradient, and applies the pending conjugate or negation, which no export takes."""
+    return tensor.detach().resolve_conj().resolve_neg()
+
+
 def as_numpy(array: Any) -> np.ndarray:
     """Returns a NumPy array of the same dtype, which may be a view."""
-    if any(base.__module__ == "torch" for base in type(array).__mro__):
+    if is_torch(array):
         import torch
 
         dtype = DType(array.dtype)
-        array = array.detach().cpu().resolve_conj().resolve_neg()
+        array = plain_torch(array).cpu()
         if dtype.is_float8() or dtype is DType.bfloat16:  # torch cannot hand these to NumPy
             array = array.view(getattr(torch, f"uint{dtype.size_in_bits}"))
         return array.numpy().view(dtype.dtype)
-    array = np.asarray(array) if hasattr(array, "__array__") else np.from_dlpack(array)
+    if not hasattr(array, "__array__"):
+        array = _from_dlpack(array)
+    array = np.asarray(array)
     return array.astype(DType(array.dtype).dtype, copy=False)
+
+
+def _from_dlpack(array: Any) -> np.ndarray | jax.Array:
+    try:
+        return np.from_dlpack(array)
+    except (BufferError, RuntimeError):  # NumPy has no bfloat16, and reads no GPU's memory
+        with jax.core.eval_context(), jax.enable_x64(True):
+            return jax.dlpack.from_dlpack(array)
 
 
 def check_fits(values: Any, dtype: np.dtype, argument: str, advice: str = "") -> None:
@@ -97,7 +116,8 @@ def narrowed(array: Any, argument: str) -> jax.Array:
         check_fits(array, dtype, argument, X64_ADVICE)
     if isinstance(array, jax.Array) and dtype == array.dtype:
         return array
-    return jax.numpy.array(array, dtype)
+    is_users = isinstance(array, np.ndarray)  # JAX may go on reading it after it returns
+    return jax.numpy.array(array.copy() if is_users else array, dtype)
 
 
 def borrow(array: np.ndarray) -> jax.Array:

@@ -14,6 +14,7 @@ import jax
 
 from maxjax._dispatch import eager, mode
 from maxjax._dispatch.body import at_the_call
+from maxjax._dispatch.donation import exclusively
 from maxjax._dispatch.nodes import Node, SizeOperand, Symbol
 from maxjax._dispatch.recorder import Recorder, counts_behind, expand
 from maxjax._dispatch.signature import map_sizes
@@ -23,6 +24,7 @@ from maxjax._types.device import DeviceRef
 from maxjax._types.dim import evaluate, names_in
 from maxjax.errors import MaxjaxError, UsageError
 from maxjax.ops._define import Op, Spec
+from maxjax.ops._faults import Report
 from maxjax.ops._moving import copy
 from maxjax.ops._packed import pack
 
@@ -70,15 +72,14 @@ class LazyRecorder(Recorder):
         value = storage.value
         is_foreign = isinstance(value, Symbol) and value.recorder is not self
         if is_foreign and (not isinstance(value, LazySymbol) or names_in(value.shape)):
-            value = storage.read()  # another block's names mean nothing here
-        storage.owned = False
-        return value
+            storage.read()  # another block's names mean nothing here
+        return storage.snapshot()
 
     def record_update(
         self, op: Op, statics: tuple[Any, ...], operands: Sequence[Any], device: DeviceRef | None
     ) -> list[Symbol]:
         storages = [x._storage for x in operands if isinstance(x, Handle)]
-        owned = [s.owned and storages.count(s) == 1 for s in storages[: op.updates]]
+        owned = [s.is_owned and storages.count(s) == 1 for s in storages[: op.updates]]
         results = super().record_update(op, statics, operands, device)
         node = cast(Any, results[0]).node
         for position in itertools.compress(range(op.updates), owned):
@@ -88,7 +89,7 @@ class LazyRecorder(Recorder):
         return results
 
     def write(self, storage: Storage, symbol: Symbol) -> None:
-        storage.value, storage.owned = symbol, True
+        storage.replace(symbol)
         self.stored.append(weakref.ref(storage))
 
     def keep(self, node: Node) -> None:
@@ -154,15 +155,21 @@ def _run(node: Node, reveal: bool) -> None:
         is_ours = packed is not operands[position] or getattr(x, "exclusive", False)
         operands[position] = packed if is_ours else copy_of(packed)
     device = None if node.device == jax_default_device() else node.device
-    result, report = eager.run(node.op, statics, operands, device, True, node.op.updates > 0)
-    if report and not node.op.updates:
-        report.raise_if_failed()
-    arrays = result if isinstance(result, list) else [result]
-    for symbol, array in zip(node.outputs, arrays, strict=True):
-        assert isinstance(symbol, LazySymbol)
-        symbol.node, symbol.array, symbol.real, symbol.shape = None, array, reveal, array.shape
-    node.outputs = []
-    if report and node.op.updates:  # a failed store wrote nothing, so its result is good
+    donated = list(map(Storage, operands[: node.op.updates]))
+
+    def compute() -> Report | None:
+        result, report = eager.run(node.op, statics, operands, device, True, bool(donated))
+        if report and not donated:
+            report.raise_if_failed()
+        arrays = result if isinstance(result, list) else [result]
+        for symbol, array in zip(node.outputs, arrays, strict=True):
+            assert isinstance(symbol, LazySymbol)
+            symbol.array, symbol.real, symbol.shape, symbol.node = array, reveal, array.shape, None
+        node.outputs = []
+        return report
+
+    report = exclusively(donated, compute) if donated else compute()
+    if report and donated:  # a failed store wrote nothing, so its result is good
         report.raise_if_failed()
 
 

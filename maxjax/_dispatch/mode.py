@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -29,7 +30,7 @@ class Mode(NamedTuple):
 _TENSORS = Mode()
 current: ContextVar[Mode | None] = ContextVar("mode", default=None)
 
-with jax.ensure_compile_time_eval():  # the import itself may happen under a transform
+with jax.core.eval_context():  # the import itself may happen under a transform
     _is_no_trace = get_opaque_trace_state().__eq__
 
 
@@ -37,6 +38,15 @@ def current_trace() -> Any:
     """Returns a token for the user's innermost JAX transform, or None outside any."""
     state = get_opaque_trace_state()
     return None if _is_no_trace(state) else state
+
+
+def no_mesh() -> bool:
+    return jax.sharding.get_abstract_mesh().empty
+
+
+def off_mesh() -> AbstractContextManager[object]:
+    """Leaves the user's `jax.set_mesh`, under which JAX refuses a program for one device."""
+    return nullcontext() if no_mesh() else jax.set_mesh(None)
 
 
 def active() -> Mode | None:
@@ -72,8 +82,8 @@ def giving_tensors(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     mode, trace = current.get(), current_trace()
     if mode is not None and mode.trace == trace:
         return function(*args, **kwargs)
-    token = current.set(_TENSORS if trace is None else Mode(trace))
-    try:
+    try:  # set within it, so that no interrupt leaves the mode on
+        current.set(_TENSORS if trace is None else Mode(trace))
         return function(*args, **kwargs)
     finally:
-        current.reset(token)
+        current.set(mode)

@@ -1,6 +1,7 @@
 """Gives the operands that are neither tensors nor JAX arrays their dtype."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,11 +21,14 @@ from maxjax.errors import UsageError
 from maxjax.ops._shapes import as_size
 
 _SCALARS = (bool, int, float, complex)
+_TYPED = (Handle, jax.Array, np.ndarray)
+_NARROW_FLOATS = {d.dtype for d in DType if d.is_float8() or d is DType.float16}
 
-# The scalars that each dtype takes without overflow, which nearly all are.
+# The scalars that each dtype surely holds, which nearly all are.
 SAFE_SCALARS: dict[np.dtype, tuple[Any, Any]] = {
     **{d.dtype: (np.iinfo(d.dtype).min, np.iinfo(d.dtype).max) for d in DType if d.is_integral()},
-    **{DType[name].dtype: (-6e4, 6e4) for name in ("float16", "bfloat16", "float32", "float64")},
+    **{DType[name].dtype: (-6e4, 6e4) for name in ("bfloat16", "float32", "float64")},
+    DType.float16.dtype: (2**-14, 6e4),  # one range cannot leave out the tiny ones around 0
 }
 
 
@@ -79,6 +83,25 @@ def convert_operands(
             is_weak = target is not None and _kind(x.dtype) <= _kind(target)
             converted[i] = _given_dtype(x, target, name, widens) if is_weak else x
     return converted
+
+
+def narrow_float_exceeded(
+    operands: Sequence[Any], parameters: Sequence[Parameter], compares: bool
+) -> np.dtype | None:
+    """Returns the peers' dtype, if a scalar among them is out of its range but not float32's.
+
+    A comparison rounds a tiny scalar as a store would have, unless that gives 0.
+    """
+    peers = [x for x, parameter in zip(operands, parameters, strict=True) if parameter.is_peer]
+    dtypes = [getattr(x, "_described", x).dtype for x in peers if isinstance(x, _TYPED)]
+    dtype = _common_dtype(*dtypes) if dtypes else None
+    if dtype is None or dtype not in _NARROW_FLOATS:
+        return None
+    limits = jnp.finfo(dtype)
+    low = float(limits.smallest_subnormal) / 2 if compares else float(limits.tiny)
+    sizes = [abs(float(x)) for x in peers if isinstance(x, int | float | np.integer | np.floating)]
+    is_exceeded = any(0 < size < low or float(limits.max) < size < math.inf for size in sizes)
+    return dtype if is_exceeded else None
 
 
 def _plain(x: Any, parameter: Parameter) -> Any:

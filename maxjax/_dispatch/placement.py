@@ -7,7 +7,7 @@ import numpy as np
 
 from maxjax._dispatch import host, mode
 from maxjax._dispatch.lazy import LazyRecorder, LazySymbol
-from maxjax._dispatch.storage import Handle, Storage, is_sharded, location
+from maxjax._dispatch.storage import Handle, Hold, Storage, is_sharded, location
 from maxjax._types.defaults import chosen_device, resolve_device, resolve_dtype
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax._types.dim import Dim
@@ -60,11 +60,11 @@ def _place(array: np.ndarray, device: DeviceRef | None) -> Any:
     device = device or chosen_device.get()
     current, trace, recorder = mode.active(), mode.current_trace(), mode.current_recorder()
     if isinstance(recorder, LazyRecorder):
-        return wrap_storage(Storage(recorder.constant(host.upload(array, device)), owned=True))
+        return wrap_storage(Storage(recorder.constant(host.upload(array, device)), Hold.OWNED))
     if recorder is not None:
         return call_op(copy, array, resolve_device(device))
     if trace is None and (current is None or current.wide):
-        return wrap_storage(Storage(host.upload(array, device), owned=True))
+        return wrap_storage(Storage(host.upload(array, device), Hold.OWNED))
     narrow = host.narrowed(array, "value")
     narrow = (
         narrow if trace is not None or not device else jax.device_put(narrow, jax_device(device))
@@ -79,8 +79,7 @@ def _same(x: Any) -> Any:
         return x if mode.active() is None else wrap_storage(Storage(x, trace=trace))
     if recorder is not None:
         return wrap_storage(Storage(recorder.read(x._storage), trace=trace))
-    x._storage.owned = False
-    return wrap_storage(Storage(x._storage.value, trace=trace))
+    return wrap_storage(Storage(x._storage.snapshot(), trace=trace))
 
 
 def is_on(x: Any, device: DeviceRef) -> bool:

@@ -15,6 +15,7 @@ from maxjax._dispatch.operands import SAFE_SCALARS
 from maxjax._dispatch.storage import Handle
 from maxjax._types.defaults import chosen_dtype
 from maxjax.ops._define import Op
+from maxjax.ops._faults import Report
 
 _MOST_SHORTCUTS = 1024
 
@@ -24,6 +25,12 @@ class Shortcut(NamedTuple):
     wide: bool
     gives_tensors: bool
     scalars: tuple[tuple[int, np.dtype, Any, Any], ...]  # position, dtype, and the range it takes
+
+    def run(self, values: list[Any]) -> tuple[Any, Report | None]:
+        if not self.wide:
+            return self.executable(*values)
+        with jax.enable_x64(True):
+            return self.executable(*values)
 
     def convert_scalars(self, values: list[Any]) -> bool:
         """Gives Python scalars their dtype, unless one may not fit it."""
@@ -69,7 +76,7 @@ def remember(
     gives_tensors: bool,
 ) -> None:
     """Keeps the route of a call that has run on `values`, if no step of it looked at data."""
-    executable = eager.executable_for(op, statics, values, None, wide, False)
+    executable = eager.executable_for(op, statics, values, None, wide, op.updates > 0)
     if executable.wide_integers and not wide:
         return
     scalars = []

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,24 +14,61 @@ from maxjax._dispatch.nodes import Symbol
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceRef, device_of
 from maxjax.dtype import DType
-from maxjax.ops._packed import Packed, pack, unpack
+from maxjax.errors import LostValueError, MaxjaxError
+from maxjax.ops._packed import Packed, needs_packing, pack, unpack
+
+
+class Hold(enum.Enum):
+    """Who else has a storage's array."""
+
+    OWNED = enum.auto()  # nobody, so a store may donate it
+    SHARED = enum.auto()  # others may read it, so the next store copies, and owns the copy
+    BORROWED = enum.auto()  # the user, who may write to its memory once a call has returned
 
 
 class Storage:
     """Holds an array, `Packed` bits or a `Symbol`. A store replaces it.
 
     Attributes:
-        owned: Nothing else holds the value, so a store may donate it. Once that is false the
-            next store copies, and owns the copy.
         trace: The user's JAX transform that this was made under. Only there may it be stored to.
+        lock: Held by a store, and by a read whose array must not be donated under it.
     """
 
-    __slots__ = ("__weakref__", "owned", "trace", "value")
+    __slots__ = ("__weakref__", "_hold", "lock", "trace", "value")
 
-    def __init__(self, value: Any, owned: bool = False, trace: Any = None) -> None:
+    def __init__(self, value: Any, hold: Hold = Hold.SHARED, trace: Any = None) -> None:
         self.value = value
-        self.owned = owned
         self.trace = trace
+        self.lock = _new_lock()
+        self._hold = hold
+
+    @property
+    def is_owned(self) -> bool:
+        return self._hold is Hold.OWNED
+
+    @property
+    def is_borrowed(self) -> bool:
+        return self._hold is Hold.BORROWED
+
+    @property
+    def is_donated(self) -> bool:
+        """Whether the array has been given to a call, and nothing has taken its place."""
+        return self._array().is_deleted()
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the array is gone, or the call that was to compute it has failed."""
+        if isinstance(self.value, Symbol | jax.core.Tracer | np.ndarray):
+            return False
+        try:
+            if (array := self._array()).is_ready():
+                array.block_until_ready()
+        except RuntimeError:
+            return True
+        return False
+
+    def _array(self) -> Any:
+        return self.value.bits if type(self.value) is Packed else self.value
 
     def read(self) -> Any:
         """Returns the array or its packed bits, for a use that keeps no hold on it."""
@@ -37,29 +76,56 @@ class Storage:
             self.value = self.value.recorder.value_of(self.value)
         return self.value
 
+    def snapshot(self) -> Any:
+        """Returns the value as it is held, to be kept: no later write reaches it."""
+        with self.lock:
+            if self._hold is Hold.BORROWED:
+                return copy_of(self.value)
+            self._hold = Hold.SHARED
+            return self.value
+
     def share(self) -> Any:
-        """Returns the array, to be kept."""
-        value = self.read()
-        if isinstance(value, Packed):
-            return unpack(value)
-        self.owned = False
-        return value
+        """Returns the array itself, to be kept."""
+        with self.lock:
+            value = self.read()
+            if isinstance(value, Packed):
+                return unpack(value)
+            if self._hold is Hold.OWNED:
+                self._hold = Hold.SHARED
+            return value
 
     def claim(self, beside: Sequence[Any]) -> Any:
         """Returns the value in a form that may be donated to a call with these operands."""
         value = self.read()
-        if sum(operand is value for operand in beside) > 1:
-            self.owned = False  # XLA cannot also read an array that it is given to overwrite
-        packed = pack(value)
-        if packed is value and not self.owned:
-            packed = copy_of(value)
-        self.value, self.owned = packed, True
-        return packed
+        # XLA cannot also read an array that it is given to overwrite.
+        is_free = self._hold is Hold.OWNED and [x is value for x in beside].count(True) < 2
+        if self._hold is Hold.BORROWED or not (is_free or needs_packing(value)):
+            value = copy_of(value)
+        self.replace(pack(value))
+        return self.value
+
+    def replace(self, value: Any) -> None:
+        """Takes a value that nothing else holds."""
+        self.value, self._hold = value, Hold.OWNED
+
+
+_new_lock = type(threading.RLock())  # the class itself is quicker to call than its factory
 
 
 def copy_of(value: Any) -> Any:
+    """Returns a copy that is complete, so that its source may be written to."""
     with jax.enable_x64(True):
-        return jax.device_put(value, may_alias=False)
+        return jax.block_until_ready(jax.device_put(value, may_alias=False))
+
+
+def explain_loss(error: Exception) -> None:
+    """Raises a `LostValueError` if one of JAX's errors is about an array that was donated."""
+    if not isinstance(error, MaxjaxError) and "been deleted" in str(error):
+        raise LostValueError(
+            "an array is gone: another thread was storing into its tensor, a store into it "
+            "failed, or it was donated.\nShare a tensor between threads only under a lock. "
+            "x[...] = values gives it a value again."
+        ) from error
 
 
 class Handle:

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 
 from maxjax._dispatch import mode
-from maxjax._dispatch.storage import Handle
+from maxjax._dispatch.storage import Handle, Hold, Storage
 from maxjax.errors import UsageError
-from maxjax.ops._define import call_op, named_in_errors
-from maxjax.ops._shapes import shape_of
+from maxjax.ops._define import call_op, named_in_errors, wrap_storage
+from maxjax.ops._shapes import shape_of, unwrapped
 from maxjax.ops._window import plan_window
 from maxjax.ops.slicing import write_window
 
@@ -65,5 +65,14 @@ def check_destination(destination: Any, argument: str = "destination") -> None:
 
 def store(destination: Any, source: Any, indices: Any, *, broadcast: bool = False) -> None:
     check_destination(destination)
+    source, indices = unwrapped(source), unwrapped(indices)
     planned = plan_window(destination._sizes, indices, stored=shape_of(source))
+    storage, is_whole = destination._storage, planned[0].shape == destination._sizes
+    if is_whole and mode.current_recorder() is None and storage.is_lost:
+        lost = storage.value
+        with jax.enable_x64(True):
+            blank = jax.numpy.zeros(lost.shape, lost.dtype, device=lost.sharding)
+        destination = wrap_storage(Storage(blank, Hold.OWNED))
     mode.giving_tensors(call_op, write_window, destination, source, *planned, broadcast)
+    if destination._storage is not storage:
+        storage.replace(destination._storage.value)

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
+
+from jax.export import is_symbolic_dim
 
 from maxjax._types.dim import Dim, DimLike, StaticDim, SymbolicDim, names_in
 from maxjax.errors import UsageError
 
 ShapeLike: TypeAlias = Iterable[DimLike]
+
+
+def _as_dim(size: DimLike) -> Dim:
+    """Under `jax.export` a size may be one of JAX's symbolic dims, which stays as it is."""
+    is_jaxs = type(size) is not int and is_symbolic_dim(cast(int, size))
+    return cast(Dim, size) if is_jaxs else Dim(size)
 
 
 class Shape(list[Dim]):
@@ -25,7 +33,7 @@ class Shape(list[Dim]):
     def __init__(self, dims: ShapeLike = ()) -> None:
         if isinstance(dims, str) or not hasattr(dims, "__iter__"):
             raise UsageError(f"a shape must be a sequence of sizes, such as [{dims!r}].")
-        super().__init__(map(Dim, dims))
+        super().__init__(map(_as_dim, dims))
 
     @property
     def rank(self) -> int:

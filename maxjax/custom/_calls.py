@@ -11,7 +11,7 @@ from maxjax._dispatch import eager, host, mode
 from maxjax._dispatch.body import at_the_call
 from maxjax._dispatch.operands import convert_operands
 from maxjax._dispatch.signature import map_sizes, signature_of
-from maxjax._dispatch.storage import Handle, Storage, is_sharded, location
+from maxjax._dispatch.storage import Handle, Hold, Storage, is_sharded, location
 from maxjax._dispatch.stores import check_destination
 from maxjax._types.defaults import setting
 from maxjax._types.device import Device, DeviceLike, DeviceRef, accelerator_count, jax_device
@@ -35,6 +35,7 @@ from maxjax.driver import Buffer
 from maxjax.errors import ArgumentError, DeviceError, MaxjaxError, UsageError
 from maxjax.ops._define import Op, call_op
 from maxjax.ops._dtypes import is_float
+from maxjax.ops._shapes import unwrapped
 from maxjax.tensor import Tensor
 
 OutType = TensorType | jax.ShapeDtypeStruct
@@ -69,7 +70,7 @@ def custom(
     load_extensions(custom_extensions)
     registration = look_up(name)
     try:
-        values = as_sequence("values", values)
+        values = unwrapped(as_sequence("values", values))
         call = _prepare(registration, device, values, out_types, parameters)
         if registration.writes:
             raise UsageError("it writes to its operands.\nUse F.inplace_custom.")
@@ -110,7 +111,7 @@ def inplace_custom(
     load_extensions(custom_extensions)
     registration = look_up(name)
     try:
-        values = with_scalars_typed(as_sequence("values", values))
+        values = with_scalars_typed(unwrapped(as_sequence("values", values)))
         out_types = () if out_types is None else out_types
         call = _prepare(registration, device, values, out_types, parameters)
         if not any(isinstance(x, Handle) and x._is_mutable for x in values):
@@ -203,7 +204,7 @@ def _run_directly(call: _Call, values: Sequence[Any]) -> list[Any] | None:
     results, report = eager.run(call.op, (0, len(arrays), call.outputs, None), arrays, None, False)
     if report is not None:
         report.raise_if_failed()
-    return [Tensor._over(Storage(x, True)) for x in results] if gives_tensors else results
+    return [Tensor._over(Storage(x, Hold.OWNED)) for x in results] if gives_tensors else results
 
 
 def _dispatch(call: _Call, op: Op, values: Sequence[Any], writes: tuple[int, ...]) -> list[Any]:

@@ -47,7 +47,7 @@ def fold_constants(
     Args:
         results: The symbols that every run must make anew.
     """
-    if mode.current_trace() is not None or not jax.sharding.get_abstract_mesh().empty:
+    if mode.current_trace() is not None:
         return list(nodes)  # no program can run here
     sources = _large_sources(nodes, known)
     room = {x: _bytes(x) for x in known}
@@ -107,7 +107,7 @@ def _compute(wanted: list[Symbol], nodes: Sequence[Node], known: dict[Symbol, An
     slots = range(len(given)), range(len(given), len(given) + len(wanted))
     program = Program("fold", block, wanted[0].device, *slots, donated=(), check_indices=True)
     values = [known[x] for x in given] + [None] * len(wanted)
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), mode.off_mesh():
         if program.has_effects(values):
             return False
         report = program.run(values, {})

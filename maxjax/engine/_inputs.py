@@ -14,12 +14,12 @@ from maxjax._types.dim import SymbolicDim, evaluate
 from maxjax._types.tensor_type import Type
 from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError
 from maxjax.ops._dtypes import widest
-from maxjax.ops._shapes import show
+from maxjax.ops._shapes import show, unwrapped
 
 
 def input_value(argument: Any, type: Type, position: int) -> Any:
     """Returns an argument as an array, or packed bits, of the input's dtype."""
-    dtype = type.dtype.dtype
+    dtype, argument = type.dtype.dtype, unwrapped(argument)
     if isinstance(argument, Handle):
         value = argument._storage.read()
     elif isinstance(argument, jax.Array):

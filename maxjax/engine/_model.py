@@ -15,7 +15,8 @@ import jax
 
 from maxjax._dispatch import mode
 from maxjax._dispatch.body import at_the_call
-from maxjax._dispatch.storage import Storage
+from maxjax._dispatch.donation import exclusively
+from maxjax._dispatch.storage import Hold, Storage, explain_loss
 from maxjax._types.device import Device
 from maxjax._types.dim import StaticDim
 from maxjax._types.tensor_type import Type
@@ -74,10 +75,13 @@ class Model:
                 before that check have been made, and later ones have not.
         """
         try:
-            return [Buffer._over(Storage(array, owned=True)) for array in self._run(args)]
+            return [Buffer._over(Storage(array, Hold.OWNED)) for array in self._run(args)]
         except MaxjaxError as error:
             error._op = error._op or self._plan.name
             raise at_the_call(error)  # noqa: B904
+        except (RuntimeError, ValueError) as error:
+            explain_loss(error)
+            raise
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[Buffer]:
         """As `execute`, and also takes inputs by their names: `input0`, `input1` and so on."""
@@ -104,8 +108,14 @@ class Model:
                 "a compiled model cannot run under jax.jit and the like.\n"
                 "Apply the transform to the function or Module that it was built from."
             )
-        if self._written:
-            _inputs.check_destinations(arguments, self._written)
+        if not self._written:
+            return self._run_stages(arguments)
+        _inputs.check_destinations(arguments, self._written)
+        storages = [arguments[position]._storage for position in self._written]
+        return exclusively(storages, lambda: self._run_stages(arguments))
+
+    def _run_stages(self, arguments: Sequence[Any]) -> list[Any]:
+        plan, count = self._plan, len(arguments)
         values = plan.constants.copy()
         values[:count] = given = list(
             map(_inputs.input_value, arguments, plan.input_types, range(count))
@@ -115,12 +125,12 @@ class Model:
             values[position] = arguments[position]._storage.claim(beside=given)
         for slot, (_, provide) in plan.feeds.items():
             values[slot] = provide()
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), mode.off_mesh():
             for stage, released in zip(plan.stages, plan.released, strict=True):
                 report = stage.run(values, sizes)
                 for slot in stage.outputs:
                     if slot in plan.states:
-                        arguments[plan.states[slot]]._storage.value = values[slot]
+                        arguments[plan.states[slot]]._storage.replace(values[slot])
                 if report is not None:
                     report.raise_if_failed()
                 for slot in released:

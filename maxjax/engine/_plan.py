@@ -50,6 +50,9 @@ class _Cut:
     nodes: list[Node] = field(default_factory=list)
     count: tuple[str, Symbol] | None = None
 
+    def stores(self) -> bool:
+        return any(node.op.updates for node in self.nodes)
+
     def made(self) -> dict[Symbol, None]:
         return dict.fromkeys(symbol for node in self.nodes for symbol in node.outputs)
 
@@ -73,6 +76,10 @@ def _cut(nodes: Sequence[Node], bindings: dict[str, Any]) -> Iterator[_Cut]:
                     yield programs.pop(x.device)
             yield _Cut([node])
         else:
+            # A store is made only if the checks before it pass, and whatever those after it find.
+            for device, other in list(programs.items()):
+                if device != node.device and (node.op.updates or other.stores()):
+                    yield programs.pop(device)
             program = programs.setdefault(node.device, _Cut())
             program.nodes.append(node)
             makers.update(dict.fromkeys(node.outputs, program))

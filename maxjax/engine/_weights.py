@@ -14,7 +14,7 @@ from maxjax._dispatch.storage import Handle
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax.errors import DTypeError, MissingWeightError, ShapeError, UsageError
 from maxjax.ops._packed import unpack
-from maxjax.ops._shapes import show
+from maxjax.ops._shapes import show, unwrapped
 
 
 def find_weights(declared: Mapping[str, Symbol], registry: Mapping[str, Any]) -> dict[Symbol, Any]:
@@ -26,11 +26,11 @@ def _find(name: str, symbol: Symbol, registry: Mapping[str, Any]) -> Any:
         near = difflib.get_close_matches(name, list(map(str, registry)), n=3)
         advice = f"\nIt has {', '.join(map(repr, near))}." if near else ""
         raise MissingWeightError(f"the weight {name!r} is missing from weights_registry.{advice}")
-    value = registry[name]
+    value = unwrapped(registry[name])
     if isinstance(value, Handle):
-        value._storage.owned = False
-        is_lazy = isinstance(value._storage.value, LazySymbol)
-        value = value._storage.value if is_lazy else value._storage.read()
+        if not isinstance(value._storage.value, LazySymbol):
+            value._storage.read()
+        value = value._storage.snapshot()
     elif not isinstance(value, jax.Array):
         if not host.is_host_array(value):
             raise UsageError(f"the weight {name!r} must be an array, got {type(value).__name__}.")

@@ -55,9 +55,8 @@ class GraphRecorder(Recorder):
                 "A graph sees only its own inputs and what is computed from them."
             )
         if names_in(value.shape):
-            value = storage.read()
-        storage.owned = False
-        return self.capture(value, resolve_device())
+            storage.read()
+        return self.capture(storage.snapshot(), resolve_device())
 
     def input_for(self, operand: Any, device: DeviceRef) -> Any:
         is_large = isinstance(operand, np.ndarray) and operand.size > LITERAL_SIZE

@@ -120,7 +120,10 @@ class Graph:
                     error._op = f"output {position}"
                     raise
         self._outputs = outputs
-        self._final_states = [value._storage.value for value in self.inputs]
+
+    @property
+    def _final_states(self) -> list[Symbol]:
+        return [value._storage.value for value in self.inputs]
 
     def _finished_outputs(self) -> list[Symbol]:
         if self._outputs is None:

@@ -4,13 +4,18 @@ import difflib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from maxjax._dispatch import host
+from maxjax._dispatch import host, mode
+from maxjax._dispatch.nodes import Symbol
+from maxjax._dispatch.placement import is_on
 from maxjax._dispatch.storage import Handle, is_sharded
+from maxjax._types.defaults import chosen_device, jax_default_device, setting
+from maxjax._types.device import DeviceRef
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, DTypeError, MissingWeightError, ShapeError, UsageError
-from maxjax.ops._shapes import is_tensor, shape_of, show
+from maxjax.ops._shapes import shape_of, show, unwrapped
 from maxjax.tensor import Tensor
 
 _NAMES_SHOWN = 5
@@ -22,11 +27,26 @@ def as_parameter(name: str, value: Any, like: Tensor | None = None) -> Tensor:
     if like is None:
         return value if isinstance(value, Tensor) else Tensor(value)
     is_spread = is_sharded(value._described if isinstance(value, Handle) else value)
-    return Tensor(value, device=None if is_spread else like._device)
+    return Tensor(value) if is_spread else placed(value, like._device)
+
+
+def placed(value: Any, device: DeviceRef) -> Tensor:
+    """Returns an array as a tensor on a device.
+
+    On JAX's default device it is not committed there, so that it can meet sharded arrays.
+    """
+    held = value._storage.value if isinstance(value, Handle) else value
+    is_moved = isinstance(held, np.ndarray) or not (
+        isinstance(held, Symbol | jax.core.Tracer) or is_on(value, device)
+    )
+    if is_moved and device == jax_default_device() and mode.current_recorder() is None:
+        with setting(chosen_device, None):
+            return Tensor(host.as_numpy(value))
+    return Tensor(value, device=device)
 
 
 def _as_array(name: str, value: Any) -> Any:
-    if is_tensor(value):
+    if isinstance(value := unwrapped(value), Handle | jax.Array):
         return value
     if not host.is_host_array(value):
         raise UsageError(f"the weight {name!r} must be an array, got {type(value).__name__}.")

@@ -20,6 +20,7 @@ from typing import (
 )
 
 from maxjax._contexts import call_on_tensors
+from maxjax._dispatch.placement import is_on
 from maxjax._display import module_panel
 from maxjax._types.device import CPU, DeviceLike, DeviceRef
 from maxjax._types.habits import MODULE_HABITS, missing_attribute
@@ -27,7 +28,7 @@ from maxjax._types.tensor_type import Type
 from maxjax.errors import UnsupportedError, UsageError
 from maxjax.nn import _tree
 from maxjax.nn._compiled import CompiledModule
-from maxjax.nn._loading import as_parameter, read_state
+from maxjax.nn._loading import as_parameter, placed, read_state
 from maxjax.nn._printing import describe
 from maxjax.ops._define import named_in_errors
 from maxjax.tensor import Tensor
@@ -157,10 +158,11 @@ class Module(_tree.Branch, Generic[_P, _R]):
 
     def to(self, device: DeviceLike) -> Self:
         """Moves the parameters, and returns this module. Lazy ones stay unrealized."""
-        target = DeviceRef.from_device(device).to_device()
-        distinct = {id(x): x for _, x in self.parameters}
-        moved = {identity: x.to(target) for identity, x in distinct.items()}
-        _replace(self, {name: moved[id(x)] for name, x in self.parameters})
+        ref = DeviceRef.from_device(device)
+        target = ref.to_device()
+        distinct = {id(x): x for _, x in self.parameters if not (x.real and is_on(x, ref))}
+        moved = {identity: placed(x, ref) for identity, x in distinct.items()}
+        _replace(self, {name: moved.get(id(x), x) for name, x in self.parameters})
         _tree.set_attribute(self, "device", target)
         for _, module in self.descendants:
             _tree.set_attribute(module, "device", target)

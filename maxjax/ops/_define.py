@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, ParamSpec, Protocol, TypeVar, cast
 
 from maxjax._types.habits import check_call
 from maxjax.errors import MaxjaxError
+from maxjax.ops._shapes import unwrapped
 from maxjax.ops._signatures import Decorator
 
 _P = ParamSpec("_P")
@@ -109,7 +110,8 @@ def named_in_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
     def front(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         try:
             try:
-                return function(*args, **kwargs)
+                keywords = kwargs and {name: unwrapped(x) for name, x in kwargs.items()}
+                return function(*map(unwrapped, args), **keywords)  # type: ignore[arg-type]
             except TypeError:
                 check_call(function, args, kwargs)
                 raise

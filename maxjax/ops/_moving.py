@@ -1,15 +1,19 @@
-"""The ops that give a value a new home and change nothing else."""
+"""The ops that give a value a new home or dtype, and change nothing else."""
 
 import jax
 from jax import Array
 
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax.ops._define import Op, Spec
-from maxjax.ops._roles import DeviceLike, Exact
+from maxjax.ops._roles import DeviceLike, DTypeLike, Exact
 
 
 def _copy(x: Exact, device: DeviceLike | None = None) -> Array:
     return x
+
+
+def _convert(x: Exact, dtype: DTypeLike) -> Array:
+    return x.astype(dtype)
 
 
 def _transfer(x: Exact, target: DeviceRef) -> Array:
@@ -21,4 +25,5 @@ def _transfer_rule(x: Spec, target: DeviceRef) -> Spec:
 
 
 copy = Op(_copy, "copy")
+convert = Op(_convert, "cast")
 transfer = Op(_transfer, "transfer_to", rule=_transfer_rule, spans_devices=True)

@@ -35,9 +35,13 @@ class Packed:
         return self.bits.sharding
 
 
+def needs_packing(x: Array | Packed) -> bool:
+    return not isinstance(x, Packed) and x.dtype in _PACKED_DTYPES
+
+
 def pack(x: Any) -> Any:
     """Returns the form in which `x` is updated in place."""
-    if isinstance(x, Packed) or x.dtype not in _PACKED_DTYPES:
+    if not needs_packing(x):
         return x
     return Packed(lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}"), x.dtype)
 

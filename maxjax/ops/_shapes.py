@@ -4,6 +4,7 @@ A size is an int, or symbolic: one of JAX's dims in an op's body, and a `Dim` in
 a composite. These functions take all three.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -25,6 +26,19 @@ def is_static(size: Any) -> bool:
 def is_tensor(value: Any) -> bool:
     """Whether a composite's argument is a tensor or array, as opposed to a number or a list."""
     return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic)
+
+
+@functools.cache
+def _wraps_an_array(kind: type) -> bool:
+    return callable(getattr(kind, "__jax_array__", None)) and not hasattr(kind, "_storage")
+
+
+def unwrapped(value: Any) -> Any:
+    """Replaces another library's wrappers of JAX arrays, such as Flax's parameters, by those."""
+    kind: type = type(value)
+    if kind is list or kind is tuple:
+        return kind(map(unwrapped, value))
+    return value.__jax_array__() if _wraps_an_array(kind) else value
 
 
 def as_size(value: Any) -> Any:

@@ -11,14 +11,26 @@ from maxjax.ops._define import Op, call_op
 from maxjax.ops._roles import Exact
 
 
-def _write(label: str, values: Any = None) -> None:
-    print(label if values is None else f"{label} = {np.asarray(values)}", flush=True)
+def _write(label: str, dtype: np.dtype | None, *parts: Array) -> None:
+    if dtype is not None:
+        values = np.stack(parts, -1)
+        label = f"{label} = {values.reshape(-1).view(dtype).reshape(parts[0].shape)}"
+    print(label, flush=True)
+
+
+def _in_words(x: Array) -> list[Array]:
+    """Splits wide elements: a callback may run on a thread where 64-bit types are off."""
+    if x.dtype.kind == "c":
+        return _in_words(x.real) + _in_words(x.imag)
+    if x.dtype.itemsize < 8:
+        return [x]
+    return list(jax.numpy.unstack(jax.lax.bitcast_convert_type(x, np.uint32), axis=-1))
 
 
 def _print(value: Exact | None, label: str) -> Array:
     # A callback, not jax.debug.print: the label is text, and never a format string.
-    operands = () if value is None else (value,)
-    jax.debug.callback(functools.partial(_write, label), *operands, ordered=True)
+    dtype, parts = (None, []) if value is None else (value.dtype, _in_words(value))
+    jax.debug.callback(functools.partial(_write, label, dtype), *parts, ordered=True)
     return jax.numpy.zeros(0, bool)
 
 

@@ -194,7 +194,10 @@ def _write(
             axes[0] = jnp.where(ok, axes[0], old.shape[0])
         return old.at[jnp.ix_(*axes)].set(new, mode="drop")
 
-    return [jax.tree.map(update, destination, in_form_of(destination, source))]
+    # Without the barrier, JAX 0.10 may fuse in a source that overlaps, and overwrite it midway.
+    return [
+        lax.optimization_barrier(jax.tree.map(update, destination, in_form_of(destination, source)))
+    ]
 
 
 write_window = Op(_write, "buffer_store_slice", rule=_write_rule, updates=1, takes_packed=True)
