@@ -10,6 +10,7 @@ from maxjax.errors import ArgumentError
 from maxjax.ops import _combining as combine
 from maxjax.ops._rereading import rereading
 from maxjax.ops._shapes import at_most, show
+from maxjax.ops._sharding import partitioned, splits
 from maxjax.ops._sizes import check_at_least
 
 AXIS_NAMES = ("depth", "height", "width")
@@ -101,5 +102,7 @@ def take_windows(padded: Array, axis: int, window: Window) -> Array:
 def add_windows(x: Array, axis: int, window: Window, length: Any) -> Array:
     """Sums the windows in `axis` and the next into one axis, dropping the padding."""
     total = jnp.zeros((*x.shape[:axis], window.padded(length), *x.shape[axis + 2 :]), x.dtype)
-    total = combine.add(total, (*[slice(None)] * axis, window.positions(x.shape[axis])), x)
+    at = (*[slice(None)] * axis, window.positions(x.shape[axis]))
+    kept = [*splits(x)[:axis], None, *splits(x)[axis + 2 :]]
+    total = partitioned(kept, combine.add, total, at, x)
     return lax.slice_in_dim(total, window.before, window.before + length, axis=axis)

@@ -12,6 +12,7 @@ from maxjax.ops._define import op
 from maxjax.ops._dtypes import is_complex
 from maxjax.ops._elementwise import float_valued
 from maxjax.ops._roles import Operand
+from maxjax.ops._sharding import partitioned, splits
 from maxjax.ops._tuned.exp2 import by_bits
 
 
@@ -138,6 +139,7 @@ def _exact_at_powers(logarithm: Callable[[Array], Array], base: int, x: Array) -
     limit = int(math.log(int(jnp.finfo(x.dtype).max) * 2 // 3, base))  # the last finite power
     powers = np.array([Fraction(base) ** k for k in range(-limit, limit + 1)], x.dtype)
     whole = jnp.round(estimate)
-    nearest = jnp.take(powers, (whole + limit).astype(jnp.int32), mode="clip")
+    place = (whole + limit).astype(jnp.int32)
+    nearest = partitioned(splits(x), lambda at: jnp.take(powers, at, mode="clip"), place)
     is_power = (x == nearest) & jnp.isfinite(whole)
     return estimate + lax.stop_gradient(jnp.where(is_power, whole - estimate, 0))

@@ -13,6 +13,7 @@ from maxjax.ops._dtypes import as_float, check_real, common_dtype, is_float, pro
 from maxjax.ops._reducing import centre
 from maxjax.ops._roles import Operand
 from maxjax.ops._shapes import check_axis, check_min_rank, is_static, show
+from maxjax.ops._sharding import partitioned, splits
 from maxjax.ops._tuned.layer_norm import by_statistics
 
 
@@ -132,9 +133,12 @@ def group_norm(
         [[-0.5, 0.5, 0.5, -0.5]]
     """
     dtype = _group_norm_rule(input, gamma, beta, num_groups, epsilon).dtype
-    group_size = math.prod(input.shape[1:]) // num_groups
-    groups = widened(input.astype(dtype)).reshape(input.shape[0], num_groups, group_size)
-    normalized = _standardize(groups, epsilon).reshape(input.shape)
+    groups = (input.shape[0], num_groups, math.prod(input.shape[1:]) // num_groups)
+    normalized = partitioned(
+        splits(input),
+        lambda x: _standardize(x.reshape(groups), epsilon).reshape(x.shape),
+        widened(input.astype(dtype)),
+    )
     return _scale_and_shift(normalized, gamma, beta, 1).astype(dtype)
 
 

@@ -11,6 +11,7 @@ from maxjax.ops._define import Spec, composite, op, op_with
 from maxjax.ops._dtypes import check_real, index_dtype, is_float, promote, widened
 from maxjax.ops._roles import Exact, Operand, Size
 from maxjax.ops._shapes import at_most, check_axis, check_rank, is_static, is_tensor
+from maxjax.ops._sharding import partitioned, splits
 from maxjax.ops._sizes import with_size
 from maxjax.ops._tuned.argsort import by_radix
 from maxjax.ops._tuned.top_k import by_blocks
@@ -133,7 +134,7 @@ def _search(boundaries: Array, x: Array, side: str) -> Array:
     check_choice("side", side, ("left", "right"))
     boundaries, x = promote(widened(boundaries), widened(x))
     if is_static(boundaries.size):
-        return jnp.searchsorted(boundaries, x, side).astype(index_dtype())
+        return partitioned(splits(x), jnp.searchsorted, boundaries, x, side).astype(index_dtype())
     return _search_unsized(boundaries, x, side)
 
 

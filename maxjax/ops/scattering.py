@@ -18,6 +18,7 @@ from maxjax.ops._faults import require
 from maxjax.ops._rereading import rereading
 from maxjax.ops._roles import Indices, Mask, Operand, Size
 from maxjax.ops._shapes import as_size, at_most, check_axis, check_rank, rebind_advice, show
+from maxjax.ops._sharding import partitioned, splits
 from maxjax.ops._sizes import check_broadcasts_to, with_size
 
 
@@ -240,6 +241,11 @@ def _masked_scatter(input: Operand, mask: Mask, updates: Operand) -> Array:
     require(is_single | (count <= updates.size), message, count, ShapeError)
     if updates.size == 0:
         return input
+    return partitioned(splits(input), _fill_selected, input, selected, updates)
+
+
+def _fill_selected(input: Array, selected: Array, updates: Array) -> Array:
+    is_single = jnp.asarray(updates.size) == 1
     sources = jnp.cumsum(selected, dtype=index_dtype()).reshape(input.shape) - 1
     values = rereading(jnp.take)(updates.ravel(), jnp.where(is_single, 0, sources), mode="fill")
     return jnp.where(selected, values, input)
