@@ -18,7 +18,8 @@ def on_arrays(
 
     def call(*arrays: Array) -> _R:
         given = iter(arrays)
-        args, kwargs = structure.unflatten(next(given) if s is None else s for s in statics)
+        filled = [next(given) if static is None else static for static in statics]
+        args, kwargs = jax.tree.unflatten(structure, filled)
         return function(*args, **kwargs)
 
     return call, [leaf for leaf in leaves if isinstance(leaf, Array)]
