@@ -31,3 +31,18 @@ def test_a_reshape_follows(name):
 def test_a_row_is_added_to_its_own_reverse():
     run = jax.jit(lambda x: F.unsqueeze(F.index_add(x, x[:1, ::-1], [0]), 0))
     assert run(np.array([[1, 2, 4], [0, 0, 0]], np.float32)).tolist() == [[[5, 4, 5], [0, 0, 0]]]
+
+
+@pytest.mark.parametrize("size", [3, 300])
+def test_a_donated_input_is_scattered_into_itself(size):
+    x = np.arange(size * size, dtype=np.float32).reshape(size, size)
+    columns = np.broadcast_to(np.arange(size), x.shape)
+    cases = [
+        (lambda x: F.scatter(x, x.T, columns), x.T),
+        (lambda x: F.scatter_add(x, x, columns[:, ::-1]), x + x[:, ::-1]),
+        (lambda x: F.masked_scatter(x, x >= 1, x, None), np.maximum(x - 1, 0)),
+        (lambda x: F.set_diagonal(x, x[0]), np.where(np.eye(size), x[0], x)),
+    ]
+    for scatter, want in cases:
+        run = jax.jit(lambda x, scatter=scatter: F.unsqueeze(scatter(x), 0), donate_argnums=0)
+        np.testing.assert_array_equal(run(jax.numpy.array(x)), want[None])
