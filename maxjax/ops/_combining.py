@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from maxjax.ops._dtypes import check_real, is_inexact, widened
 from maxjax.ops._rereading import rereading
+from maxjax.ops._shapes import is_static
 from maxjax.ops._sharding import partitioned, splits
 
 Coordinates = tuple[Any, ...]
@@ -88,7 +89,12 @@ def _slopes_of_products(rows: Array, rows_dot: Array, targets: Array, count: Any
         return label, jnp.where(left_label == label, left_product, 1) * product
 
     def running_products(rows: Array) -> Array:
-        return lax.associative_scan(join, (labels, rows[order]))[1]
+        pairs = (labels, rows[order])
+        if is_static(targets.size):
+            return lax.associative_scan(join, pairs)[1]
+        # An associative scan needs to know its length.
+        first = jax.tree.map(lambda x: jnp.ones_like(x, shape=x.shape[1:]), pairs)
+        return lax.scan(lambda left, right: (join(left, right),) * 2, first, pairs)[1][1]
 
     _, slopes = jax.jvp(running_products, [rows], [rows_dot])
     is_last = targets != jnp.append(targets, -1)[1:]

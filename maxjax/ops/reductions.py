@@ -1,6 +1,5 @@
 """Sums, extremes and counts over axes."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from maxjax.ops._define import Spec, composite, op, op_with
 from maxjax.ops._dtypes import as_float, check_real, index_dtype, is_integer, widened
 from maxjax.ops._reducing import Reduction, countable, integer_mean
 from maxjax.ops._roles import Axes, Operand, Sizes
+from maxjax.ops._scanning import product_of
 from maxjax.ops._shapes import as_size, is_static, show
 from maxjax.ops._sharding import partitioned, splits
 from maxjax.ops._sizes import check_not_negative
@@ -49,9 +49,8 @@ def prod(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """
     reduction = Reduction(x, axis, keepdims)
     x = countable(x)
-    multiply = functools.partial(jnp.prod, axis=reduction.axes, promote_integers=False)
     kept = [split for axis, split in enumerate(splits(x)) if axis not in reduction.axes]
-    return reduction.finish(partitioned(kept, multiply, widened(x)), x.dtype)
+    return reduction.finish(partitioned(kept, product_of, widened(x), reduction.axes), x.dtype)
 
 
 @op

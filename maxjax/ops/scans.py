@@ -7,7 +7,7 @@ from jax import Array, lax
 from maxjax.ops._define import op
 from maxjax.ops._reducing import countable
 from maxjax.ops._roles import Operand
-from maxjax.ops._scanning import shifted, to_accumulate
+from maxjax.ops._scanning import running_products, shifted, to_accumulate
 from maxjax.ops._shapes import check_axis
 from maxjax.ops._tuned.cumsum import by_blocks
 
@@ -38,7 +38,7 @@ def cumprod(x: Operand, axis: int = -1, exclusive: bool = False, reverse: bool =
         >>> F.cumprod(jnp.array([2, 3, 4]), reverse=True).tolist()
         [24, 12, 4]
     """
-    return _scan(lax.cumprod, 1, x, axis, exclusive, reverse)
+    return _scan(running_products, 1, x, axis, exclusive, reverse)
 
 
 def _scan(
