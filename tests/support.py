@@ -1,6 +1,7 @@
 """Runs one call in every mode, and compares the results with expected values."""
 
 import contextlib
+import itertools
 import logging
 
 import jax
@@ -11,6 +12,19 @@ import pytest
 from maxjax import Graph, InferenceSession, MaxjaxError, Tensor, TensorType
 from maxjax import functional as F
 from maxjax.tensor import defaults
+
+NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+
+
+def torch_tensor(values):
+    import torch
+
+    return torch.tensor(values)
+
+
+def needing_torch(*values):
+    """Returns a row for `parametrize` that `make test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.torch)
 
 
 def as_list(result):
@@ -36,13 +50,19 @@ def run_tensor(call, arrays):
     return _all_of(Tensor, call(*map(Tensor, arrays)))
 
 
+# These use `device_put`, since `jnp.asarray` compiles a program for each shape and dtype.
 def run_jax32(call, arrays):
-    return _all_of(jax.Array, call(*map(jnp.asarray, arrays)))
+    return _all_of(jax.Array, call(*map(jax.device_put, arrays)))
+
+
+def run_jit32(call, arrays):
+    with jax.enable_x64(False):
+        return _all_of(jax.Array, jax.jit(call)(*map(jax.device_put, arrays)))
 
 
 def run_jit64(call, arrays):
     with jax.enable_x64(True):
-        return _all_of(jax.Array, jax.jit(call)(*map(jnp.asarray, arrays)))
+        return _all_of(jax.Array, jax.jit(call)(*map(jax.device_put, arrays)))
 
 
 def run_lazy(call, arrays):
@@ -56,7 +76,34 @@ def run_graph(call, arrays):
     return [buffer.to_numpy() for buffer in model(*arrays)]
 
 
-MODES = {"tensor": run_tensor, "jit64": run_jit64, "lazy": run_lazy, "graph": run_graph}
+MODES = {
+    "tensor": run_tensor,
+    "jit32": run_jit32,
+    "jit64": run_jit64,
+    "lazy": run_lazy,
+    "graph": run_graph,
+}
+_COMPILED_MODES = ("jit32", "jit64", "graph")
+_NARROW_MODES = ("jit32", "jax32")
+_RUNNERS = {**MODES, "jax32": run_jax32}
+
+
+def survives_narrowing(array):
+    """Whether an operand means the same with 64-bit types off, as small indices do."""
+    if array.dtype == np.int64:
+        return bool(np.all((array > -1024) & (array < 1024)))
+    return array.dtype.name not in NARROWED
+
+
+def _modes_for(arrays, modes):
+    can_narrow = all(map(survives_narrowing, arrays))
+    return [mode for mode in modes if can_narrow or mode not in _NARROW_MODES]
+
+
+def _default_tolerances(dtype):
+    if dtype in (np.float64, np.complex128):
+        return 1e-12, 1e-14  # far below float32's rounding
+    return (2e-2, 2e-2) if dtype.itemsize <= 2 else (1e-5, 1e-6)
 
 
 def assert_same(got, want, rtol=None, atol=None, where=""):
@@ -66,7 +113,7 @@ def assert_same(got, want, rtol=None, atol=None, where=""):
     if not jnp.issubdtype(want.dtype, jnp.inexact):
         np.testing.assert_array_equal(got, want, err_msg=where)
         return
-    relative, absolute = (2e-2, 2e-2) if want.dtype.itemsize <= 2 else (1e-5, 1e-6)
+    relative, absolute = _default_tolerances(want.dtype)
     wide = np.complex128 if want.dtype.kind == "c" else np.float64
     np.testing.assert_allclose(
         got.astype(wide),
@@ -77,18 +124,66 @@ def assert_same(got, want, rtol=None, atol=None, where=""):
     )
 
 
+class Case:
+    """A call, its operands, and the NumPy array or list of arrays that it must give."""
+
+    def __init__(self, call, arrays, want, modes=tuple(MODES), name=None, **tolerances):
+        self.call, self.want, self.tolerances = call, as_list(want), tolerances
+        self.arrays = [np.asarray(array) for array in arrays]
+        self.modes = _modes_for(self.arrays, modes)
+        self.name = name or ", ".join(f"{a.dtype}{list(a.shape)}" for a in self.arrays)
+
+    def __call__(self, *operands):
+        try:
+            results = as_list(self.call(*operands))
+        except BaseException as error:
+            error.add_note(f"in the case {self.name}")
+            raise
+        assert len(results) == len(self.want), self.name
+        return results
+
+    def check(self, results, mode):
+        for got, want in zip(results, map(np.asarray, self.want), strict=True):
+            tolerances = self.tolerances
+            if mode in _NARROW_MODES and want.dtype.name in NARROWED:
+                with np.errstate(over="ignore"):
+                    want, tolerances = want.astype(NARROWED[want.dtype.name]), {}
+            assert_same(got, want, **tolerances, where=f"{self.name} in mode {mode}")
+
+
+def _check_as_one_call(cases, mode):
+    def call(*operands):
+        rest = iter(operands)
+        return [y for case in cases for y in case(*itertools.islice(rest, len(case.arrays)))]
+
+    results = iter(_RUNNERS[mode](call, [array for case in cases for array in case.arrays]))
+    for case in cases:
+        case.check(itertools.islice(results, len(case.want)), mode)
+
+
+def assert_all_match(cases):
+    """Checks cases in each of their modes. A mode that compiles makes one program of them all."""
+    assert cases
+    for mode in _RUNNERS:
+        chosen = [case for case in cases if mode in case.modes]
+        if chosen and mode in _COMPILED_MODES:
+            _check_as_one_call(chosen, mode)
+        else:
+            for case in chosen:
+                _check_as_one_call([case], mode)
+
+
 def assert_matches(call, arrays, want, modes=tuple(MODES), **tolerances):
     """Checks `call(*operands)` against the NumPy `want`, or a list of them, in each mode."""
-    arrays = [np.asarray(array) for array in arrays]
-    for mode in modes:
-        for got, wanted in zip(MODES[mode](call, arrays), as_list(want), strict=True):
-            assert_same(got, wanted, **tolerances, where=f"in mode {mode}")
+    case = Case(call, arrays, want, modes, **tolerances)
+    assert case.modes and set(case.modes) <= set(_RUNNERS)
+    assert_all_match([case])
 
 
 def assert_refuses(call, arrays, error_class, match, modes=tuple(MODES)):
-    """Checks for the same error in each mode. Leave out "jit64" if it depends on values."""
+    """Checks for the same error in each mode. Leave out the jit ones if it depends on values."""
     arrays = [np.asarray(array) for array in arrays]
-    for mode in modes:
+    for mode in _modes_for(arrays, modes):
         with pytest.raises(error_class, match=match) as caught:
             MODES[mode](call, arrays)
         assert isinstance(caught.value, MaxjaxError), f"in mode {mode}"

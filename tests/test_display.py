@@ -10,6 +10,8 @@ import pytest
 from maxjax import DeviceRef, DType, Graph, Tensor, TensorType, nn
 from maxjax import functional as F
 
+pytestmark = pytest.mark.bulk
+
 CPU = DeviceRef.CPU()
 NOTEBOOKS = sorted(Path(__file__).parent.parent.glob("notebooks/*.ipynb"))
 

@@ -5,16 +5,18 @@ parameter with a default replaces that operand. A row with several calls has a l
 """
 
 import inspect
+import operator
 import re
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from scipy import special
 
 from maxjax import Tensor
 from tests.support import as_list, assert_same
+
+pytestmark = pytest.mark.bulk
 
 PAGES = Path(__file__).parents[1] / "docs" / "libraries"
 COUNTS = {"tensorflow-scala": 111, "dl4s": 22, "maidenx": 95}
@@ -36,9 +38,11 @@ def in_numpy(names):
     return {name: getattr(np, name) for name in names.split()}
 
 
-def in_torch(function, *args, **kwargs):
+def in_torch(name, *args, **kwargs):
+    import torch
+
     args = [torch.tensor(x) if isinstance(x, np.ndarray) else x for x in args]
-    return function(*args, **kwargs).numpy()
+    return operator.attrgetter(name)(torch)(*args, **kwargs).numpy()
 
 
 def by_segment(reduce, data, ids, count=None, empty=0):
@@ -157,9 +161,9 @@ DL4S = {
     "heaviside": lambda x: np.float32(x > 0),
     "leakyRelu": lambda x, leakage: np.maximum(x, leakage * x),
     "gelu": lambda x: x * special.expit(1.702 * x),
-    "elu": lambda x, alpha: in_torch(torch.nn.functional.elu, x, alpha),
+    "elu": lambda x, alpha: in_torch("nn.functional.elu", x, alpha),
     "swishActivated": lambda x, beta: x * special.expit(beta * x),
-    "mishActivated": lambda x: in_torch(torch.nn.functional.mish, x),
+    "mishActivated": lambda x: in_torch("nn.functional.mish", x),
     "lishtActivated": lambda x: x * np.tanh(x),
     "softmax": lambda x, axis: special.softmax(x, axis),
     "logSoftmax": lambda x, axis: special.log_softmax(x, axis),
@@ -188,19 +192,19 @@ MAIDENX = {
     **of_x(exp10=special.exp10, sigmoid=special.expit),
     "relu": lambda x: np.maximum(x, 0),
     "softplus": lambda x: np.logaddexp(x, 0),
-    "gelu": lambda x: in_torch(torch.nn.functional.gelu, x, approximate="tanh"),
+    "gelu": lambda x: in_torch("nn.functional.gelu", x, approximate="tanh"),
     "pow": lambda x, s: x**s,
-    "leaky_relu": lambda x, s: in_torch(torch.nn.functional.leaky_relu, x, s),
-    "elu": lambda x, s: in_torch(torch.nn.functional.elu, x, s),
+    "leaky_relu": lambda x, s: in_torch("nn.functional.leaky_relu", x, s),
+    "elu": lambda x, s: in_torch("nn.functional.elu", x, s),
     **{name: lambda x, dim, *, f=f: f(x, dim) for name, f in REDUCTIONS.items()},
     **of_x(**{f"{name}_all": f for name, f in REDUCTIONS.items()}),
     "norm": lambda x, dim: np.linalg.norm(x, 3, dim),
     "norm_all": lambda x: np.linalg.norm(x.ravel(), 3),
-    "var": lambda x, dim, unbiased: in_torch(torch.var, x, dim, unbiased),
-    "std": lambda x, dim, unbiased: in_torch(torch.std, x, dim, unbiased),
-    "var_all": lambda x, unbiased: in_torch(torch.var, x, unbiased=unbiased),
-    "std_all": lambda x, unbiased: in_torch(torch.std, x, unbiased=unbiased),
-    "sum_to_shape": lambda x: in_torch(torch.Tensor.sum_to_size, x, 2, 1),
+    "var": lambda x, dim, unbiased: in_torch("var", x, dim, unbiased),
+    "std": lambda x, dim, unbiased: in_torch("std", x, dim, unbiased),
+    "var_all": lambda x, unbiased: in_torch("var", x, unbiased=unbiased),
+    "std_all": lambda x, unbiased: in_torch("std", x, unbiased=unbiased),
+    "sum_to_shape": lambda x: in_torch("Tensor.sum_to_size", x, 2, 1),
     "fold": lambda x, step: np.pad(x[0], (0, step)) + np.pad(x[1], (step, 0)),
     "view": lambda x: x.reshape(3, 2),
     "reshape": lambda x: x.reshape(3, 2),
@@ -209,7 +213,7 @@ MAIDENX = {
     "unsqueeze": lambda x, dim: np.expand_dims(x, dim),
     "transpose": lambda x, dim: x.swapaxes(0, dim),
     "slice": lambda x, dim: x.take([0, 2], dim),
-    "unfold": lambda x, dim, size, step: in_torch(torch.Tensor.unfold, x, dim, size, step),
+    "unfold": lambda x, dim, size, step: in_torch("Tensor.unfold", x, dim, size, step),
     "broadcast": lambda row: np.stack([row, row]),
     "broadcast_like": lambda column: column.repeat(3, 1),
     "broadcast_left": lambda x: np.stack([x] * 4),
@@ -218,12 +222,10 @@ MAIDENX = {
     "pad_with_reflection": lambda x: np.pad(x, WIDTHS, "reflect"),
     "pad_with_replication": lambda x: np.pad(x, WIDTHS, "edge"),
     "index": lambda x, indices: x[indices],
-    "index_select": lambda x, dim, indices: in_torch(torch.index_select, x, dim, indices),
-    "gather": lambda x, dim, index: in_torch(torch.gather, x, dim, np.int64(index)),
-    "index_add_": lambda x, dim, indices, y: in_torch(torch.index_add, x, dim, indices, y),
-    "scatter_add_": lambda x, dim, index, y: in_torch(
-        torch.scatter_add, x, dim, np.int64(index), y
-    ),
+    "index_select": lambda x, dim, indices: in_torch("index_select", x, dim, indices),
+    "gather": lambda x, dim, index: in_torch("gather", x, dim, np.int64(index)),
+    "index_add_": lambda x, dim, indices, y: in_torch("index_add", x, dim, indices, y),
+    "scatter_add_": lambda x, dim, index, y: in_torch("scatter_add", x, dim, np.int64(index), y),
     "index_put_": [lambda x, row: np.stack([x[0], row]), lambda x, row: np.r_[row[:1], x[0, :2]]],
     "bincount": [
         lambda indices: np.int32(np.bincount(indices, minlength=3)),
@@ -272,9 +274,16 @@ def test_a_page_has_one_row_for_each_operation(page, count):
     assert f"each of the {count} " in read(page)
 
 
+def row_case(page, name, calls):
+    meanings = filter(inspect.isfunction, as_list(MEANINGS[page].get(name)))
+    needs_torch = any("in_torch" in meaning.__code__.co_names for meaning in meanings)
+    marks = [pytest.mark.torch] if needs_torch else []
+    return pytest.param(page, name, calls, id=f"{page}-{name}", marks=marks)
+
+
 @pytest.mark.parametrize(
     ("page", "name", "calls"),
-    [pytest.param(page, *row, id=f"{page}-{row[0]}") for page in COUNTS for row in rows_of(page)],
+    [row_case(page, *row) for page in COUNTS for row in rows_of(page)],
 )
 def test_a_row_computes_its_operation(page, name, calls):
     meanings = MEANINGS[page][name]

@@ -13,6 +13,8 @@ from maxjax.driver import CPU, Buffer
 from maxjax.graph import Dim, Weight
 from tests.support import assert_same, compile_graph, tensor_type
 
+pytestmark = pytest.mark.bulk
+
 A = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 

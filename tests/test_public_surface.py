@@ -13,7 +13,11 @@ import tomllib
 from pathlib import Path
 from typing import get_origin
 
+import pytest
+
 import maxjax
+
+pytestmark = pytest.mark.bulk
 
 ROOT = Path(__file__).parent.parent
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")

@@ -11,6 +11,8 @@ from maxjax import functional as F
 from maxjax.tensor import default_dtype
 from tests.support import compile_graph, counting_compiles, tensor_type
 
+pytestmark = pytest.mark.bulk
+
 
 @pytest.fixture(autouse=True)
 def _seeded():

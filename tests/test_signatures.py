@@ -10,6 +10,8 @@ from maxjax import DType
 from maxjax import functional as F
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
 
+pytestmark = pytest.mark.bulk
+
 # Each entry is one or more names, and then their parameters.
 MAX = """
 abs as_interleaved_complex atanh cos erf exp floor is_inf is_nan log log1p logical_not negate relu

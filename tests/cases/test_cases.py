@@ -11,14 +11,16 @@ import pytest
 from maxjax import DeviceRef, DType, MaxjaxError
 from maxjax import functional as F
 from maxjax.graph import type as graph_types
-from tests.support import MODES, as_list, assert_same, run_jax32
+from tests.support import MODES, NARROWED, Case, assert_all_match, run_jax32, survives_narrowing
 
-CASES = [
-    json.loads(line)
-    for file in sorted(Path(__file__).parent.rglob("*.jsonl"))
-    for line in file.read_text().splitlines()
-]
-NARROWED = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+pytestmark = pytest.mark.bulk
+
+FOLDER = Path(__file__).parent
+FILES = {
+    f"{file.parent.name}/{file.stem}": list(map(json.loads, file.read_text().splitlines()))
+    for file in sorted(FOLDER.rglob("*.jsonl"))
+}
+BATCH_SIZE = 48
 ERRORS = {error.__name__: error for error in (IndexError, TypeError, ValueError)}
 
 
@@ -59,22 +61,51 @@ def as_call(case):
     return call, [leaves[i] for i in slots]
 
 
-def survives_narrowing(case, arrays):
+def can_narrow(case, arrays):
     text = json.dumps([case.get("args"), case.get("kwargs")])
-    wide = [array for array in arrays if array.dtype.name in NARROWED]
-    are_small_indices = all(a.dtype == np.int64 and np.all((a > -1024) & (a < 1024)) for a in wide)
     return not any(name in text for name in NARROWED) or (
-        case["op"] != "cast" and are_small_indices
+        case["op"] != "cast" and all(map(survives_narrowing, arrays))
     )
 
 
-def modes_of(case, arrays):
-    modes = {"tensor": MODES["tensor"]} if case.get("eager_only") else dict(MODES)
+def modes_of(case, arrays, eagerly_on_arrays):
+    modes = ["tensor"] if case.get("eager_only") else list(MODES)
+    if eagerly_on_arrays or case.get("eager_only"):
+        modes.append("jax32")
     if not arrays:
-        modes.pop("jit64", None)
-    elif survives_narrowing(case, arrays):
-        modes["jax32"] = run_jax32
-    return modes
+        return [mode for mode in modes if mode in ("tensor", "lazy", "graph")]
+    return [mode for mode in modes if can_narrow(case, arrays) or mode not in ("jit32", "jax32")]
+
+
+def batches():
+    for name, cases in FILES.items():
+        chosen = [case for case in cases if "raises" not in case]
+        for start in range(0, len(chosen), BATCH_SIZE):
+            yield pytest.param(chosen[start : start + BATCH_SIZE], id=f"{name}-{start}")
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):  # the cases name the CPU
+        yield
+
+
+@pytest.mark.parametrize("batch", list(batches()))
+def test_results(batch):
+    cases, run_on_arrays = [], set()
+    for case in batch:
+        call, arrays = as_call(case)
+        # An eager call is a program of its own, so on arrays one case stands for each op.
+        modes = modes_of(case, arrays, eagerly_on_arrays=case["op"] not in run_on_arrays)
+        if "jax32" in modes:
+            run_on_arrays.add(case["op"])
+        tolerances = {key: case[key] for key in ("rtol", "atol") if key in case}
+        cases.append(Case(call, arrays, decode(case["want"]), modes, case["id"], **tolerances))
+    assert_all_match(cases)
+
+
+class Refused(Exception):
+    """Ends a run once the call has failed as it should, before anything is compiled."""
 
 
 def refused(call, error_class):
@@ -84,22 +115,18 @@ def refused(call, error_class):
         with pytest.raises(error_class) as caught:
             call(*operands)
         assert isinstance(caught.value, MaxjaxError) or "positional argument" in str(caught.value)
-        return []
+        raise Refused
 
     return attempt
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
-def test_case(case):
+@pytest.mark.parametrize(
+    "case",
+    [case for cases in FILES.values() for case in cases if "raises" in case],
+    ids=lambda case: case["id"],
+)
+def test_refusal(case):
     call, arrays = as_call(case)
-    for mode, run in modes_of(case, arrays).items():
-        with jax.default_device(jax.devices("cpu")[0]):  # the cases name the CPU
-            results = run(
-                refused(call, ERRORS[case["raises"]]) if "raises" in case else call, arrays
-            )
-        for got, want in zip(results, as_list(decode(case.get("want", []))), strict=True):
-            tolerances = {key: case[key] for key in ("rtol", "atol") if key in case}
-            if mode == "jax32" and want.dtype.name in NARROWED:
-                with np.errstate(over="ignore"):
-                    want, tolerances = want.astype(NARROWED[want.dtype.name]), {}
-            assert_same(got, want, **tolerances, where=f"in mode {mode}")
+    for mode in modes_of(case, arrays, eagerly_on_arrays=True):
+        with pytest.raises(Refused):
+            {**MODES, "jax32": run_jax32}[mode](refused(call, ERRORS[case["raises"]]), arrays)

@@ -10,6 +10,8 @@ from maxjax.collectives import __main__ as command
 from maxjax.collectives._trials import Trial
 from tests.collectives.ranks import cpus
 
+pytestmark = pytest.mark.bulk
+
 
 @pytest.fixture
 def run(capsys, monkeypatch):

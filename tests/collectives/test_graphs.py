@@ -12,6 +12,8 @@ from maxjax.engine._stages import Program
 from maxjax.graph import Weight, ops
 from tests.collectives.ranks import IDS, assert_on, cpus, draws, tensors_on, types_on
 
+pytestmark = pytest.mark.bulk
+
 DEVICES = [DeviceRef.CPU(i) for i in IDS]
 
 

@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxjax import DeviceRef, MaxjaxError, Tensor
@@ -20,7 +19,9 @@ from tests.collectives.ranks import (
     draws,
     tensors_on,
 )
-from tests.support import counting_compiles
+from tests.support import counting_compiles, needing_torch, torch_tensor
+
+pytestmark = pytest.mark.bulk
 
 
 def broadcast_first(inputs):
@@ -108,9 +109,10 @@ def test_broadcast_keeps_every_bit_from_any_device(source):
 
 
 @pytest.mark.parametrize(
-    "value", [np.arange(6).reshape(2, 3).T, torch.arange(6).reshape(2, 3).T, np.int64(4)]
+    "make", [lambda x: x.T, needing_torch(lambda x: torch_tensor(x).T), lambda x: np.int64(4)]
 )
-def test_broadcast_takes_host_data_and_signal_buffers(value):
+def test_broadcast_takes_host_data_and_signal_buffers(make):
+    value = make(np.arange(6).reshape(2, 3))
     assert_on(F.distributed_broadcast(value, Signals(cpus()).buffers()), [value] * 3)
 
 

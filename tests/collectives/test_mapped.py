@@ -11,6 +11,8 @@ from maxjax import MaxjaxError, Tensor
 from maxjax import functional as F
 from tests.collectives.ranks import cpus, draws
 
+pytestmark = pytest.mark.bulk
+
 (VALUES,) = draws((4, 2, 8))
 
 

@@ -14,6 +14,8 @@ from maxjax import functional as F
 from tests.collectives.ranks import cpus
 from tests.support import assert_same
 
+pytestmark = pytest.mark.bulk
+
 VALUES = np.random.default_rng(0).uniform(0.5, 2, (4, 4)).astype(np.float32)
 
 

@@ -9,6 +9,8 @@ from maxjax import Tensor
 from maxjax import functional as F
 from tests.collectives.ranks import arrays_on, assert_on, cpus, draws, tensors_on
 
+pytestmark = pytest.mark.bulk
+
 # For each: the call, its input shapes, the same map in NumPy, and that map's transpose.
 CASES = {
     "allreduce": (F.allreduce_sum, [(), (), ()], lambda xs: [sum(xs)] * 3, lambda c: [sum(c)] * 3),

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 from maxjax import Dim, DType, Graph, MaxjaxError, Tensor
 from maxjax import functional as F
@@ -22,6 +21,8 @@ from tests.support import (
     counting_compiles,
     tensor_type,
 )
+
+pytestmark = pytest.mark.bulk
 
 A = np.float32([[1, -2, 3], [4, 5, -6]])
 
@@ -57,11 +58,18 @@ def test_transforms_on_tensors():
     assert_same(total, A.sum(0))
 
 
+@pytest.mark.torch
+def test_a_torch_array_takes_the_dtype_of_a_tensor():
+    import torch
+
+    lhs, rhs = Tensor(A.astype("f2")), torch.tensor([2])
+    assert_same(F.add(lhs, rhs), (A + 2).astype("f2"))
+
+
 @pytest.mark.parametrize(
     ("lhs", "rhs", "want"),
     [
         (Tensor(A.astype(jnp.bfloat16)), np.float64([2]), (A + 2).astype(jnp.bfloat16)),
-        (Tensor(A.astype("f2")), torch.tensor([2]), (A + 2).astype("f2")),
         (jnp.asarray(A, "f2"), np.float32([2]), A + 2),
         (Tensor(np.int8([1])), np.int64([2]), np.int8([3])),
         (Tensor(np.int64([1])), 0.5, np.float32([1.5])),

@@ -12,6 +12,8 @@ from maxjax.graph import TensorValue, ops
 from maxjax.tensor import default_device
 from tests.support import assert_same, compile_graph, tensor_type
 
+pytestmark = pytest.mark.bulk
+
 A = np.float32([1, 0, 3])
 
 

@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 from maxjax import DType, Tensor, TensorType
 from maxjax.driver import CPU, Buffer, DLPackArray
 from maxjax.tensor import default_device, default_dtype, defaults, defaults_like
 from tests.support import assert_same
+
+pytestmark = pytest.mark.bulk
 
 A = np.array([[1.5, -2, 3], [4, 5, -6.5]], np.float32)
 B = np.array([2, -3, 4], np.float32)
@@ -37,6 +38,14 @@ def test_lists_take_the_default_dtype():
 def test_arrays_keep_their_dtype(dtype):
     want = A.astype(jnp.dtype(dtype))
     assert_same(Tensor(want.T[::-1]), want.T[::-1])
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("dtype", ["bool", "int64", "float64", "bfloat16", "float8_e5m2"])
+def test_torch_arrays_keep_their_dtype(dtype):
+    import torch
+
+    want = A.astype(jnp.dtype(dtype))
     source = torch.tensor(A, requires_grad=True).to(getattr(torch, dtype))
     assert_same(Tensor(source.T), want.T)
     assert_same(Tensor.from_dlpack(source.detach().T), want.T)
@@ -44,17 +53,33 @@ def test_arrays_keep_their_dtype(dtype):
 
 def test_the_constructor_copies():
     source = aligned(64)
-    made = [Tensor(source), Tensor(torch.from_numpy(source)), Buffer.from_numpy(source)]
+    made = [Tensor(source), Buffer.from_numpy(source)]
     made.append(Tensor.zeros([64]) + source)
     source[:] = 1
-    assert [np.asarray(x).sum() for x in made] == [0] * 4
+    assert [np.asarray(x).sum() for x in made] == [0] * 3
 
 
-def test_dlpack_both_ways():
+@pytest.mark.torch
+def test_the_constructor_copies_a_torch_array():
+    import torch
+
+    source = aligned(64)
+    made = Tensor(torch.from_numpy(source))
+    source[:] = 1
+    assert np.asarray(made).sum() == 0
+
+
+def test_dlpack_with_numpy():
     source = aligned(64)
     shared = Tensor.from_dlpack(source)
     assert np.from_dlpack(shared).ctypes.data == source.ctypes.data
     assert Tensor.from_dlpack(shared) is shared and isinstance(shared, DLPackArray)
+
+
+@pytest.mark.torch
+def test_dlpack_to_torch():
+    import torch
+
     exported = torch.from_dlpack(Tensor([1.5], dtype=DType.bfloat16, device=CPU()))
     assert (exported.dtype, exported.item()) == (torch.bfloat16, 1.5)
 

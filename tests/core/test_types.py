@@ -3,7 +3,6 @@ import pickle
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.extend.mlir import ir
@@ -24,13 +23,23 @@ from maxjax.graph import (
     TensorType,
 )
 
+pytestmark = pytest.mark.bulk
+
 n, m = Dim("n"), Dim("m")
 
 
-def test_dtype_converts_from_every_library():
-    assert DType("int8") is DType(np.int8) is DType(jnp.int8) is DType(torch.int8) is DType.int8
+@pytest.mark.torch
+def test_dtype_converts_to_and_from_torch():
+    import torch
+
+    assert DType(torch.int8) is DType.int8
     assert DType.bfloat16.to_torch() is torch.bfloat16
-    assert DType.from_torch(torch.bool) is DType.from_numpy(np.dtype(bool)) is DType.bool
+    assert DType.from_torch(torch.bool) is DType.bool
+
+
+def test_dtype_converts_from_numpy_and_jax():
+    assert DType("int8") is DType(np.int8) is DType(jnp.int8) is DType.int8
+    assert DType.from_numpy(np.dtype(bool)) is DType.bool
     assert jnp.zeros(1, DType.bfloat16).dtype == jnp.bfloat16
     assert DType.float8_e5m2.to_numpy() == np.uint8
     assert (repr(DType.float32), str(DType.float32)) == ("float32", "DType.float32")

@@ -19,7 +19,10 @@ from tests.support import (
 )
 
 # These kernels are not written to suit a GPU, which interprets some of them.
-pytestmark = pytest.mark.filterwarnings("ignore:.*running in the Pallas interpreter")
+pytestmark = [
+    pytest.mark.bulk,
+    pytest.mark.filterwarnings("ignore:.*running in the Pallas interpreter"),
+]
 
 
 def ramp(*shape, dtype=np.float32):

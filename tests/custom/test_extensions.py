@@ -8,6 +8,8 @@ from maxjax.custom._registry import look_up
 from maxjax.driver import CPU
 from maxjax.errors import ArgumentError
 
+pytestmark = pytest.mark.bulk
+
 OPS = """
 from maxjax import custom
 

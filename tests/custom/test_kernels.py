@@ -14,7 +14,7 @@ from maxjax import functional as F
 from maxjax.errors import DTypeError, OutOfRangeError, ShapeError
 from tests.support import assert_matches, assert_refuses, assert_same, compile_graph, tensor_type
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.bulk, pytest.mark.filterwarnings("error")]
 rng = np.random.default_rng(0)
 DTYPES = [np.float32, jnp.bfloat16]
 

@@ -16,6 +16,8 @@ from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError
 from maxjax.ops._portable import exporting
 from tests.support import assert_same
 
+pytestmark = pytest.mark.bulk
+
 X = np.arange(128, dtype=np.float32)
 CPU, GPU = DeviceRef.CPU(), DeviceRef.GPU()
 

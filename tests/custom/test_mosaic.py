@@ -20,6 +20,8 @@ from maxjax.custom._registry import look_up
 from maxjax.custom._running import Launch
 from tests.support import assert_same
 
+pytestmark = pytest.mark.bulk
+
 rng = np.random.default_rng(0)
 
 

@@ -12,6 +12,8 @@ from maxjax.graph import ops
 from maxjax.ops.products import stored_product
 from tests.support import compile_graph, tensor_type
 
+pytestmark = pytest.mark.bulk
+
 A, B = np.random.default_rng(0).integers(-3, 4, (2, 256, 256)).astype(np.float32)
 X = np.random.default_rng(1).integers(-3, 4, (2, 256)).astype(np.float32)
 

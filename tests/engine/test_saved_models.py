@@ -23,6 +23,8 @@ from maxjax.graph import ops
 from maxjax.tensor import defaults
 from tests.support import assert_same, compile_graph, counting_compiles, tensor_type
 
+pytestmark = pytest.mark.bulk
+
 VERSION_1 = Path(__file__).parents[1] / "data" / "version-1.maxjax"
 
 

@@ -16,6 +16,8 @@ from tests.support import (
     tensor_type,
 )
 
+pytestmark = pytest.mark.bulk
+
 A = np.float32([1, -2, 3])
 VECTOR = tensor_type(DType.float32, ["n"])
 FLAG = tensor_type(DType.bool, [])

@@ -4,14 +4,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 from maxjax import Dim, DType, Graph, InferenceSession, MaxjaxError, Tensor, TensorType
 from maxjax import functional as F
 from maxjax.driver import CPU, Buffer
 from maxjax.engine import RecompileWarning, TensorSpec
 from maxjax.graph import BufferValue, TensorValue, Weight, ops
-from tests.support import assert_same, compile_graph, counting_compiles, tensor_type
+from tests.support import (
+    assert_same,
+    compile_graph,
+    counting_compiles,
+    needing_torch,
+    tensor_type,
+    torch_tensor,
+)
+
+pytestmark = pytest.mark.bulk
 
 A = np.float32([[1, 0, 3], [0, 5, 6]])
 ROWS = tensor_type(DType.float32, ["n", 3])
@@ -36,7 +44,8 @@ def test_what_calls_give_inside_a_graph():
     assert [x.tolist() for x in results] == [A.T.tolist(), 2, [2, 3], A[:, 1:].tolist()]
 
 
-def test_one_model_serves_every_size_and_compiles_each_once():
+@pytest.mark.parametrize("host", [np.array, needing_torch(torch_tensor)])
+def test_one_model_serves_every_size_and_compiles_each_once(host):
     model = compile_graph(lambda x: F.sum(x, 0) / (x.shape[0] + 1), ROWS)
     for rows in (0, 1, 2):
         assert_same(model(A[:rows])[0], A[:rows].sum(0, keepdims=True) / (rows + 1))
@@ -44,7 +53,7 @@ def test_one_model_serves_every_size_and_compiles_each_once():
         Tensor(A),
         jnp.asarray(A),
         Buffer.from_numpy(A).to(ROWS.device),
-        torch.tensor(A.T.copy()).T,
+        host(A.T.copy()).T,
     ]
     with counting_compiles() as compiles:
         results = [model(input0=x)[0] for x in inputs]
@@ -95,14 +104,19 @@ def test_metadata():
     assert "'g'" in repr(model)
 
 
-def test_weights():
+@pytest.mark.parametrize(
+    "in_bfloat16",
+    [lambda x: np.array(x, jnp.bfloat16), needing_torch(lambda x: torch_tensor(x).bfloat16())],
+    ids=["numpy", "torch"],
+)
+def test_weights(in_bfloat16):
     scale = Weight("scale", DType.bfloat16, [3], ROWS.device)
     shift = TensorType(DType.float32, [3], CPU(1))
     graph = Graph(
         "g", lambda x: x * scale + F.constant_external("shift", shift).to(x.device), [ROWS]
     )
     weights = {
-        "scale": torch.tensor([1, 2, 3], dtype=torch.bfloat16),
+        "scale": in_bfloat16([1, 2, 3]),
         "shift": np.ones(6, "f4")[::2],
     }
     model = InferenceSession().load(graph, weights_registry=weights)

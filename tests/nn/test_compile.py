@@ -7,6 +7,8 @@ from maxjax import DType, InferenceSession, Tensor, nn, random
 from maxjax import functional as F
 from tests.support import tensor_type
 
+pytestmark = pytest.mark.bulk
+
 ROWS = tensor_type(DType.float32, ["n", 2])
 WEIGHTS = {"weight": np.array([[1, 10]], np.float32), "bias": np.array([100], np.float32)}
 

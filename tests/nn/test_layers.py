@@ -1,12 +1,13 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 from maxjax import DeviceRef, DType, MaxjaxError, Tensor, nn
 from maxjax import functional as F
 from maxjax.tensor import default_dtype
 from tests.support import assert_matches, assert_same, tensor_type
+
+pytestmark = pytest.mark.bulk
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
 
@@ -17,6 +18,8 @@ def normal(*shape):
 
 def assert_like_torch(make, reference, shape):
     """Loads the torch layer's weights, and compares eagerly and with a named batch."""
+    import torch
+
     with F.lazy():
         layer = make()
     state = {name: normal(*x.shape) + len(name) for name, x in reference.state_dict().items()}
@@ -29,31 +32,40 @@ def assert_like_torch(make, reference, shape):
     assert_same(layer.compile(tensor_type(x.dtype, ["n", *shape[1:]]))(x), want, atol=1e-4)
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize(
     ("make", "reference"),
     [
-        (lambda: nn.Linear(6, 2), torch.nn.Linear(6, 2)),
-        (lambda: nn.Linear(6, 2, bias=False), torch.nn.Linear(6, 2, bias=False)),
-        (lambda: nn.LayerNorm(6, 0.1), torch.nn.LayerNorm(6, 0.1)),
-        (lambda: nn.LayerNorm(6, use_bias=False), torch.nn.LayerNorm(6, bias=False)),
+        (lambda: nn.Linear(6, 2), lambda theirs: theirs.Linear(6, 2)),
+        (lambda: nn.Linear(6, 2, bias=False), lambda theirs: theirs.Linear(6, 2, bias=False)),
+        (lambda: nn.LayerNorm(6, 0.1), lambda theirs: theirs.LayerNorm(6, 0.1)),
+        (lambda: nn.LayerNorm(6, use_bias=False), lambda theirs: theirs.LayerNorm(6, bias=False)),
         (
             lambda: nn.LayerNorm(6, keep_dtype=False, elementwise_affine=False),
-            torch.nn.LayerNorm(6, elementwise_affine=False),
+            lambda theirs: theirs.LayerNorm(6, elementwise_affine=False),
         ),
-        (lambda: nn.RMSNorm(6, 0.1), torch.nn.RMSNorm(6, 0.1)),
-        (lambda: nn.GroupNorm(2, 4, 0.1), torch.nn.GroupNorm(2, 4, 0.1)),
-        (lambda: nn.GroupNorm(4, 4, affine=False), torch.nn.GroupNorm(4, 4, affine=False)),
+        (lambda: nn.RMSNorm(6, 0.1), lambda theirs: theirs.RMSNorm(6, 0.1)),
+        (lambda: nn.GroupNorm(2, 4, 0.1), lambda theirs: theirs.GroupNorm(2, 4, 0.1)),
+        (
+            lambda: nn.GroupNorm(4, 4, affine=False),
+            lambda theirs: theirs.GroupNorm(4, 4, affine=False),
+        ),
         (
             lambda: nn.Conv2d((3, 2), 4, 6, None, 2, (2, 1), (1, 2), 2, None, True, True),
-            torch.nn.Conv2d(4, 6, (3, 2), 2, (2, 1), (1, 2), 2),
+            lambda theirs: theirs.Conv2d(4, 6, (3, 2), 2, (2, 1), (1, 2), 2),
         ),
     ],
 )
 def test_layers_match_torch(make, reference):
-    assert_like_torch(make, reference, (2, 4, 5, 6))
+    import torch
+
+    assert_like_torch(make, reference(torch.nn), (2, 4, 5, 6))
 
 
+@pytest.mark.torch
 def test_conv2d_is_channels_last_and_pads_each_side():
+    import torch
+
     with F.lazy():
         conv, x = nn.Conv2d(2, 3, 4, padding=(0, 1, 2, 3)), normal(1, 4, 5, 3)
     conv.load_state_dict({"weight": normal(2, 2, 3, 4)})

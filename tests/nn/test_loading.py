@@ -4,12 +4,13 @@ import sys
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 from maxjax import DeviceRef, DType, MaxjaxError, Tensor, nn
 from maxjax import functional as F
 from maxjax.tensor import default_dtype
-from tests.support import counting_compiles, tensor_type
+from tests.support import counting_compiles, needing_torch, tensor_type, torch_tensor
+
+pytestmark = pytest.mark.bulk
 
 WEIGHT, BIAS = np.arange(6, dtype=np.float32).reshape(3, 2), np.ones(3, np.float32)
 
@@ -19,7 +20,9 @@ def unloaded(layer, *sizes):
         return layer(*sizes)
 
 
-@pytest.mark.parametrize("convert", [np.asfortranarray, torch.tensor, jnp.asarray, Tensor])
+@pytest.mark.parametrize(
+    "convert", [np.asfortranarray, needing_torch(torch_tensor), jnp.asarray, Tensor]
+)
 def test_any_array_loads_onto_the_parameters_device(convert):
     linear = unloaded(nn.Linear, 2, 3).to(DeviceRef.CPU(1))
     linear.load_state_dict({"weight": convert(WEIGHT), "bias": convert(BIAS)})
@@ -27,7 +30,10 @@ def test_any_array_loads_onto_the_parameters_device(convert):
     assert (linear.weight.tolist(), linear.bias.tolist()) == (WEIGHT.tolist(), BIAS.tolist())
 
 
+@pytest.mark.torch
 def test_a_torch_models_bfloat16_parameters_are_copied():
+    import torch
+
     source = torch.nn.Linear(64, 64, dtype=torch.bfloat16)
     with default_dtype(DType.bfloat16), F.lazy():
         linear = nn.Linear(64, 64)
@@ -74,16 +80,17 @@ def test_a_lenient_load_ignores_other_names():
 @pytest.mark.parametrize(
     ("state", "want"),
     [
-        ({"0.weight": WEIGHT, "1.weight": torch.tensor(WEIGHT)}, WEIGHT),
-        ({"1.weight": WEIGHT}, WEIGHT),
-        ({"0.weight": WEIGHT, "1.weight": -WEIGHT}, -WEIGHT),
+        needing_torch(lambda: {"0.weight": WEIGHT, "1.weight": torch_tensor(WEIGHT)}, WEIGHT),
+        (lambda: {"0.weight": WEIGHT, "1.weight": WEIGHT.copy()}, WEIGHT),
+        (lambda: {"1.weight": WEIGHT}, WEIGHT),
+        (lambda: {"0.weight": WEIGHT, "1.weight": -WEIGHT}, -WEIGHT),
     ],
 )
 def test_ties_hold_unless_the_values_differ(state, want):
     with F.lazy():
         model = nn.Sequential(nn.Embedding(3, dim=2), nn.Linear(2, 3, bias=False))
     model[1].weight = model[0].weight
-    model.load_state_dict(state)
+    model.load_state_dict(state())
     assert (model[0].weight.tolist(), model[1].weight.tolist()) == (WEIGHT.tolist(), want.tolist())
     assert (model[0].weight is model[1].weight) == (want is WEIGHT)
 

@@ -11,6 +11,8 @@ from maxjax import DeviceRef, Tensor, nn
 from maxjax import functional as F
 from maxjax.driver import CPU, Device
 
+pytestmark = pytest.mark.bulk
+
 
 class Inner(nn.Module[[Tensor], Tensor]):
     def __init__(self):

@@ -10,6 +10,8 @@ import pytest
 from maxjax import Tensor, nn, random
 from maxjax import functional as F
 
+pytestmark = pytest.mark.bulk
+
 
 @dataclasses.dataclass
 class Config:

@@ -8,6 +8,8 @@ from maxjax.nn.rope import rope, yarn
 from maxjax.tensor import default_dtype
 from tests.support import assert_matches, assert_same, tensor_type
 
+pytestmark = pytest.mark.bulk
+
 THETA = np.array([1, 0.1, 0.01, 0.001])
 X = np.random.default_rng(0).normal(size=(2, 3, 2, 8)).astype(np.float32)
 

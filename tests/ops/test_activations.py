@@ -2,14 +2,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from scipy import special
 
 from maxjax import functional as F
 from maxjax.errors import ArgumentError, ShapeError
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 REFERENCES = {
     "leaky_relu": lambda x: np.where(x > 0, x, 0.01 * x),
@@ -24,15 +25,15 @@ REFERENCES = {
 }
 
 
-@given(
-    name=st.sampled_from(list(REFERENCES)),
+@pytest.mark.parametrize("name", REFERENCES)
+@assert_on_draws(
+    ["int8", "int64", "float16", "float32", "float64"],
     shape=array_shapes(min_dims=0, min_side=0, max_side=4),
-    dtype=st.sampled_from(["int8", "int64", "float16", "float32", "float64"]),
 )
-def test_activations_match_scipy(name, shape, dtype):
+def test_activations_match_scipy(name, dtype, shape):
     x = np.asarray(np.random.default_rng(0).uniform(-6, 6, shape)).astype(dtype)
     want = np.asarray(REFERENCES[name](x.astype("float64")))
-    assert_matches(getattr(F, name), [x], want.astype("float32" if "int" in dtype else dtype))
+    return Case(getattr(F, name), [x], want.astype("float32" if "int" in dtype else dtype))
 
 
 def test_named_dims():

@@ -2,13 +2,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from maxjax import functional as F
 from maxjax.errors import ArgumentError, DTypeError, ShapeError
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws, typed
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 BINARY = {
     "add": np.add,
@@ -26,20 +28,19 @@ BINARY = {
 LEFT, RIGHT = np.array([False, False, True, True]), np.array([False, True, False, True])
 
 
-@given(
-    name=st.sampled_from(list(BINARY)),
+@pytest.mark.parametrize("name", BINARY)
+@assert_on_draws(
+    [("int8", "int32"), ("uint8", "int16"), ("float16", "float32"), ("float64", "int64")],
     shapes=mutually_broadcastable_shapes(num_shapes=2, min_side=0, max_side=3),
-    dtypes=st.sampled_from(
-        [("int8", "int32"), ("uint8", "int16"), ("float16", "float32"), ("float64", "int64")]
-    ).flatmap(st.permutations),
+    order=st.permutations([0, 1]),
 )
-def test_binary_ops_match_numpy(name, shapes, dtypes):
+def test_binary_ops_match_numpy(name, dtype, shapes, order):
     rng = np.random.default_rng(0)
     lhs, rhs = (
-        np.asarray(rng.choice([-9, -4, -1, 2, 3, 7], shape)).astype(dtype)
-        for shape, dtype in zip(shapes.input_shapes, dtypes, strict=True)
+        typed(rng.choice([-9, -4, -1, 2, 3, 7], shape), dtype[i])
+        for shape, i in zip(shapes.input_shapes, order, strict=True)
     )
-    assert_matches(getattr(F, name), [lhs, rhs], np.asarray(BINARY[name](lhs, rhs)))
+    return Case(getattr(F, name), [lhs, rhs], np.asarray(BINARY[name](lhs, rhs)))
 
 
 def test_named_dims_broadcast():

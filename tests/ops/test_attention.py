@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
 
 from maxjax.errors import DTypeError, ShapeError
 from maxjax.ops import attention
 from tests.support import assert_matches, assert_named_dims, assert_refuses, assert_same
+
+pytestmark = pytest.mark.bulk
 
 attend = attention.scaled_dot_product_attention
 rng = np.random.default_rng(0)
@@ -24,6 +25,8 @@ def operands(length=3, key_length=5, key_heads=2, value_dim=8, dtype=np.float32)
 
 
 def with_torch(query, key, value, mask=None, **options):
+    import torch
+
     heads_first = [x.transpose(1, 2) for x in (query, key, value)]
     return torch.nn.functional.scaled_dot_product_attention(
         *heads_first, attn_mask=mask, enable_gqa=True, **options
@@ -31,6 +34,8 @@ def with_torch(query, key, value, mask=None, **options):
 
 
 def as_torch(x):
+    import torch
+
     return torch.tensor(x if x.dtype == bool else x.astype(np.float64))
 
 
@@ -42,6 +47,7 @@ def masked(query, key, value, mask, **options):
     return attend(query, key, value, mask=mask, **options)
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize(
     ("sizes", "options"),
     [
@@ -59,6 +65,7 @@ def test_matches_pytorch(sizes, options):
     assert_matches(call, arrays, expected(*arrays, **options), modes=["tensor"])
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("shape", [(3, 5), (2, 1, 1, 5), (4, 3, 5)])
 @pytest.mark.parametrize("additive", [False, True])
 def test_masks_broadcast(shape, additive):
@@ -68,6 +75,7 @@ def test_masks_broadcast(shape, additive):
     assert_matches(masked, arrays, expected(*arrays), **modes)
 
 
+@pytest.mark.torch
 def test_float64_keeps_its_precision():
     arrays = [*operands(dtype=np.float64), normal(3, 5, dtype=np.float64)]
     assert_matches(masked, arrays, expected(*arrays), modes=["tensor"], rtol=1e-12, atol=1e-13)
@@ -85,8 +93,11 @@ def test_the_lowest_bias_does_not_reveal_later_keys():
     assert np.ravel(got).tolist() == [2, 3]
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize(("additive", "value_dim"), [(False, 8), (True, 8), (True, 3)])
 def test_a_query_that_sees_nothing_gives_zeros_and_finite_gradients(additive, value_dim):
+    import torch
+
     arrays = operands(value_dim=value_dim)
     keep = np.array([[0, 1, 1, 0, 1], [1, 0, 1, 1, 1], [0, 0, 0, 0, 0]], bool)
     mask = np.where(keep, 0, -np.inf).astype(np.float32) if additive else keep
@@ -110,6 +121,7 @@ def test_empty_lengths(length, key_length):
     assert_matches(attend, operands(length, key_length), want, modes=["tensor"])
 
 
+@pytest.mark.torch
 def test_named_dims():
     assert_named_dims(
         masked,
@@ -123,6 +135,7 @@ def test_named_dims():
     )
 
 
+@pytest.mark.torch
 def test_exports_with_symbolic_sizes():
     query, key = (
         jax.ShapeDtypeStruct(shape, np.float32)
@@ -152,6 +165,7 @@ def test_refusals(changes, error, match):
     assert_refuses(masked, arrays.values(), error, match)
 
 
+@pytest.mark.torch
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine without cuDNN")
 def test_a_gpu_without_cudnn_falls_back(monkeypatch):
     monkeypatch.setattr(attention, "accelerator_count", lambda: 1)

@@ -2,13 +2,15 @@ import operator
 
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from maxjax import functional as F
 from maxjax.errors import DTypeError, ShapeError
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws, typed
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 RELATIONS = {
     "equal": operator.eq,
@@ -18,21 +20,21 @@ RELATIONS = {
     "less": operator.lt,
     "less_equal": operator.le,
 }
-dtypes = st.sampled_from(["bool", "uint8", "int8", "int64", "float16", "float64"])
+DTYPES = ["bool", "uint8", "int8", "int64", "float16", "float64"]
 
 
-@given(
-    name=st.sampled_from(list(RELATIONS)),
+@pytest.mark.parametrize("name", RELATIONS)
+@assert_on_draws(
+    DTYPES,
+    other=st.sampled_from(DTYPES),
     shapes=mutually_broadcastable_shapes(num_shapes=2, min_side=0, max_side=3),
-    dtypes=st.tuples(dtypes, dtypes),
 )
-def test_comparisons_match_numpy(name, shapes, dtypes):
+def test_comparisons_match_numpy(name, dtype, other, shapes):
     rng = np.random.default_rng(0)
-    lhs, rhs = (
-        np.asarray(rng.integers(-2, 3, shape)).astype(dtype)
-        for shape, dtype in zip(shapes.input_shapes, dtypes, strict=True)
+    lhs, rhs = map(
+        typed, [rng.integers(-2, 3, shape) for shape in shapes.input_shapes], [dtype, other]
     )
-    assert_matches(getattr(F, name), [lhs, rhs], np.asarray(RELATIONS[name](lhs, rhs)))
+    return Case(getattr(F, name), [lhs, rhs], np.asarray(RELATIONS[name](lhs, rhs)))
 
 
 def test_named_dims():

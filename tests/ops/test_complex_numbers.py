@@ -1,14 +1,15 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from maxjax import functional as F
 from maxjax.errors import DTypeError, ShapeError
 from maxjax.graph import Dim
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws, typed
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 
 def product(lhs, rhs):
@@ -16,14 +17,15 @@ def product(lhs, rhs):
     return np.stack([z.real, z.imag], axis=-1).astype(lhs.dtype)
 
 
-@given(
-    mutually_broadcastable_shapes(num_shapes=2, max_dims=2, min_side=0, max_side=3),
-    st.sampled_from([np.float16, np.float32, np.float64, np.int64]),
+@assert_on_draws(
+    ["float16", "float32", "float64", "int64"],
+    kept=2,
+    shapes=mutually_broadcastable_shapes(num_shapes=2, max_dims=2, min_side=0, max_side=3),
 )
-def test_products_agree_with_numpy(shapes, dtype):
+def test_products_agree_with_numpy(dtype, shapes):
     rng = np.random.default_rng(0)
-    lhs, rhs = (rng.integers(-9, 9, (*shape, 2)).astype(dtype) for shape in shapes.input_shapes)
-    assert_matches(F.complex_mul, [lhs, rhs], product(lhs, rhs))
+    lhs, rhs = (typed(rng.integers(-9, 9, (*shape, 2)), dtype) for shape in shapes.input_shapes)
+    return Case(F.complex_mul, [lhs, rhs], product(lhs, rhs))
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int64])

@@ -2,15 +2,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
 from maxjax import functional as F
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.graph import Dim
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws, typed
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 PYTORCH_ORDER = {"input_layout": ConvInputLayout.NCHW, "filter_layout": FilterLayout.FCRS}
 
@@ -20,23 +21,32 @@ def whole_numbers(*shape, dtype=np.float32):
     return np.random.default_rng(sum(shape)).integers(-3, 4, shape).astype(dtype)
 
 
-def in_torch(function, x, filter, **kwargs):
+def in_torch(name, x, filter, **kwargs):
     """Runs one of PyTorch's convolutions, in float64, on operands in MAX's order."""
+    import torch
+
     image = torch.tensor(np.moveaxis(x, -1, 1).astype(np.float64))
     weight = torch.tensor(np.moveaxis(filter, (-1, -2), (0, 1)).astype(np.float64))
-    return np.moveaxis(function(image, weight, **kwargs).numpy(), 1, -1).astype(x.dtype)
+    return np.moveaxis(getattr(torch, name)(image, weight, **kwargs).numpy(), 1, -1).astype(x.dtype)
 
 
 def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-dtypes = st.sampled_from([np.float32, np.float64, np.float16, np.int32, np.int64])
-
-
-@given(pairs(1, 7), pairs(1, 3), pairs(1, 3), pairs(1, 2), pairs(0, 2), st.integers(1, 2), dtypes)
-def test_conv2d_agrees_with_pytorch(image, kernel, stride, dilation, padding, groups, dtype):
-    x = whole_numbers(2, *image, 2 * groups, dtype=dtype)
+@pytest.mark.torch
+@assert_on_draws(
+    ["float32", "float64", "float16", "int32", "int64"],
+    kept=2,
+    image=pairs(1, 7),
+    kernel=pairs(1, 3),
+    stride=pairs(1, 3),
+    dilation=pairs(1, 2),
+    padding=pairs(0, 2),
+    groups=st.integers(1, 2),
+)
+def test_conv2d_agrees_with_pytorch(dtype, image, kernel, stride, dilation, padding, groups):
+    x = typed(whole_numbers(2, *image, 2 * groups), dtype)
     filter = whole_numbers(*kernel, 2, 4, dtype=dtype)
 
     def call(x, filter):
@@ -44,13 +54,14 @@ def test_conv2d_agrees_with_pytorch(image, kernel, stride, dilation, padding, gr
 
     options = {"stride": stride, "dilation": dilation, "padding": padding, "groups": groups}
     try:
-        want = in_torch(torch.conv2d, x, filter, **options)
+        want = in_torch("conv2d", x, filter, **options)
     except RuntimeError:
         assert_refuses(call, [x, filter], ShapeError, "the window spans")
-    else:
-        assert_matches(call, [x, filter], want)
+        return None
+    return Case(call, [x, filter], want)
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
 def test_transposed_may_crop_more_than_the_filter_spans(dtype):
     x, filter = whole_numbers(1, 5, 4, 2, dtype=dtype), whole_numbers(2, 3, 3, 2, dtype=dtype)
@@ -58,25 +69,29 @@ def test_transposed_may_crop_more_than_the_filter_spans(dtype):
     assert_matches(
         lambda x, f: F.conv2d_transpose(x, f, (3, 2), (1, 2), (3, 3, 0, 0), (2, 1)),
         [x, filter],
-        in_torch(torch.conv_transpose2d, x, filter, **options),
+        in_torch("conv_transpose2d", x, filter, **options),
     )
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("layout", [FilterLayout.FCRS, FilterLayout.CFRS])
 def test_transposed_takes_pytorchs_weights(layout):
+    import torch
+
     x, weight = whole_numbers(1, 2, 3, 4), whole_numbers(2, 3, 2, 3)
     got = F.conv2d_transpose(x, weight, stride=2, input_layout="NCHW", filter_layout=layout)
     want = torch.conv_transpose2d(torch.tensor(x), torch.tensor(weight), stride=2)
     np.testing.assert_array_equal(got, want)
 
 
+@pytest.mark.torch
 def test_conv3d_of_grouped_integers():
     x = whole_numbers(1, 3, 4, 5, 4, dtype=np.int16)
     filter = whole_numbers(2, 1, 3, 2, 6, dtype=np.int16)
     assert_matches(
         lambda x, f: F.conv3d(x, f, stride=2, padding=1, groups=2),
         [x, filter],
-        in_torch(torch.conv3d, x, filter, stride=2, padding=1, groups=2),
+        in_torch("conv3d", x, filter, stride=2, padding=1, groups=2),
     )
 
 
@@ -109,20 +124,24 @@ def test_transposed_is_the_gradient_of_conv2d():
 SIZES = [{"n": 2, "h": 6, "w": 5}, {"n": 1, "h": 1, "w": 2}]
 
 
+@pytest.mark.torch
 @pytest.mark.parametrize("dtype", [np.float32, np.int32])
 def test_named_dims_through_conv2d(dtype):
     assert_named_dims(
         lambda x, f: F.conv2d(x, f, stride=(2, 1), padding=(1, 1, 0, 0)),
         [["n", "h", "w", 2], [3, 2, 2, 4]],
         [["n", (Dim("h") - 1) // 2 + 1, Dim("w") - 1, 4]],
-        lambda x, f: in_torch(torch.conv2d, x, f, stride=(2, 1), padding=(1, 0)),
+        lambda x, f: in_torch("conv2d", x, f, stride=(2, 1), padding=(1, 0)),
         sizes=SIZES,
         atol=1e-5,
         dtypes=[dtype, dtype],
     )
 
 
+@pytest.mark.torch
 def test_a_filter_of_named_sizes():
+    import torch
+
     assert_named_dims(
         lambda x, f: F.conv3d(x, f, groups=2, input_layout="NCHW", filter_layout="FCQRS"),
         [[1, 4, "d", 3, "w"], ["f", 2, "q", 2, "w"]],
@@ -133,12 +152,13 @@ def test_a_filter_of_named_sizes():
     )
 
 
+@pytest.mark.torch
 def test_named_dims_through_conv2d_transpose():
     assert_named_dims(
         lambda x, f: F.conv2d_transpose(x, f, stride=2, padding=1),
         [["n", "h", "w", 2], [4, 3, 3, 2]],
         [["n", Dim("h") * 2, Dim("w") * 2 - 1, 3]],
-        lambda x, f: in_torch(torch.conv_transpose2d, x, f, stride=2, padding=1),
+        lambda x, f: in_torch("conv_transpose2d", x, f, stride=2, padding=1),
         sizes=SIZES,
         atol=1e-5,
     )

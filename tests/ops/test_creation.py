@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from maxjax import DType, Tensor
@@ -11,31 +10,34 @@ from maxjax.engine import InferenceSession
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
 from maxjax.graph import DeviceRef, Dim, Graph, TensorType
 from maxjax.tensor import default_dtype
-from tests.support import assert_matches, assert_named_dims, counting_compiles
+from tests.drawing import assert_on_draws
+from tests.support import Case, assert_matches, assert_named_dims, counting_compiles
+
+pytestmark = pytest.mark.bulk
 
 n = Dim("n")
 
 
-@given(
-    st.integers(-9, 9),
-    st.integers(-9, 9),
-    st.sampled_from([-3, -1, 1, 4]),
-    st.sampled_from(["i1", "i8", "f2", "f8"]),
-    st.data(),
+@pytest.mark.parametrize("name", ["arange", "linspace", "full"])
+@assert_on_draws(
+    ["i1", "i8", "f2", "f8"],
+    start=st.integers(-9, 9),
+    stop=st.integers(-9, 9),
+    step=st.sampled_from([-3, -1, 1, 4]),
 )
-def test_creation_matches_numpy(start, stop, step, dtype, data):
+def test_creation_matches_numpy(name, dtype, start, stop, step):
     counted, num = np.arange(start, stop, step, dtype), abs(step) + 1
-    calls = [
-        (lambda a, b: F.arange(a, b, step, len(counted), dtype=dtype), counted),
-        (
+    call, want = {
+        "arange": (lambda a, b: F.arange(a, b, step, len(counted), dtype=dtype), counted),
+        "linspace": (
             lambda a, b: F.linspace(a, b, num, dtype=dtype),
             np.linspace(start, stop, num, dtype=dtype),
         ),
-        (lambda a, b: F.full([2, num], a, dtype=dtype), np.full((2, num), start, dtype)),
-    ]
-    call, want = data.draw(st.sampled_from(calls))
-    assert_matches(call, [np.array(start, np.int32), np.array(stop, np.int32)], want)
-    assert np.array_equal(F.arange(start, stop, step, dtype=dtype), counted)
+        "full": (lambda a, b: F.full([2, num], a, dtype=dtype), np.full((2, num), start, dtype)),
+    }[name]
+    if name == "arange":
+        assert np.array_equal(F.arange(start, stop, step, dtype=dtype), counted)
+    return Case(call, [np.array(start, np.int32), np.array(stop, np.int32)], want)
 
 
 @pytest.mark.parametrize(

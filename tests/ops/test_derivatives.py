@@ -17,6 +17,8 @@ from tests.ops.samples import (
 )
 from tests.support import as_list, assert_same
 
+pytestmark = pytest.mark.bulk
+
 STEP = 1e-6
 
 

@@ -2,12 +2,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 from maxjax import functional as F
-from tests.support import assert_matches, assert_named_dims
+from tests.drawing import assert_on_draws
+from tests.support import Case, assert_matches, assert_named_dims
+
+pytestmark = pytest.mark.bulk
 
 REFERENCES = {
     **{
@@ -19,15 +20,15 @@ REFERENCES = {
 }
 
 
-@given(
-    name=st.sampled_from(list(REFERENCES)),
+@pytest.mark.parametrize("name", REFERENCES)
+@assert_on_draws(
+    ["uint8", "int64", "float16", "float32", "float64", "complex64"],
     shape=array_shapes(min_dims=0, min_side=0, max_side=4),
-    dtype=st.sampled_from(["uint8", "int64", "float16", "float32", "float64", "complex64"]),
 )
-def test_exponentials_match_numpy(name, shape, dtype):
+def test_exponentials_match_numpy(name, dtype, shape):
     x = np.asarray(np.random.default_rng(0).uniform(1, 4, shape)).astype(dtype)
     want = np.asarray(REFERENCES[name](x.astype(np.result_type(x, "float64"))))
-    assert_matches(getattr(F, name), [x], want.astype("float32" if "int" in dtype else dtype))
+    return Case(getattr(F, name), [x], want.astype("float32" if "int" in dtype else dtype))
 
 
 def test_named_dims():

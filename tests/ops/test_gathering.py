@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -11,7 +10,10 @@ from maxjax import functional as F
 from maxjax.engine import InferenceSession
 from maxjax.errors import DTypeError, OutOfRangeError, ShapeError
 from maxjax.graph import DeviceRef, Graph, TensorType
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws
+from tests.support import Case, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 READS = [
@@ -21,24 +23,27 @@ READS = [
 ]
 
 
-@given(
-    hnp.arrays(np.int8, st.tuples(st.just(3), st.integers(0, 2)), elements=st.integers(-3, 2)),
-    st.integers(-2, 1),
-    st.sampled_from(["?", "f2", "i8"]),
-    st.data(),
+@pytest.mark.parametrize(
+    "name", ["gather", "gather_nd", "gather_nd/batch", "take_along_axis", "nonzero"]
 )
-def test_gathering_matches_numpy(indices, axis, dtype, data):
+@assert_on_draws(
+    ["?", "f2", "i8"],
+    indices=hnp.arrays(
+        np.int8, st.tuples(st.just(3), st.integers(0, 2)), elements=st.integers(-3, 2)
+    ),
+    axis=st.integers(-2, 1),
+)
+def test_gathering_matches_numpy(name, dtype, indices, axis):
     x = np.arange(12).reshape(3, 4).astype(dtype)
     along = np.take_along_axis(x, indices, 1)
-    calls = [
-        (lambda x, i: F.gather(x, i, axis), x.take(indices, axis)),
-        (F.gather_nd, np.stack([x[tuple(vector)] for vector in indices])),
-        (lambda x, i: F.gather_nd(x, i[..., None], batch_dims=1), along),
-        (F.take_along_axis, along),
-        (lambda x, i: F.nonzero(i, np.count_nonzero(indices)), np.argwhere(indices)),
-    ]
-    call, want = data.draw(st.sampled_from(calls))
-    assert_matches(call, [x, indices], want)
+    call, want = {
+        "gather": (lambda x, i: F.gather(x, i, axis), x.take(indices, axis)),
+        "gather_nd": (F.gather_nd, np.stack([x[tuple(vector)] for vector in indices])),
+        "gather_nd/batch": (lambda x, i: F.gather_nd(x, i[..., None], batch_dims=1), along),
+        "take_along_axis": (F.take_along_axis, along),
+        "nonzero": (lambda x, i: F.nonzero(i, np.count_nonzero(indices)), np.argwhere(indices)),
+    }[name]
+    return Case(call, [x, indices], want)
 
 
 def test_gathers_keep_named_dims():

@@ -2,16 +2,17 @@
 
 import numpy as np
 import pytest
-import torch
 
 from maxjax import DType
 from maxjax import functional as F
-from tests.support import assert_matches
+from tests.support import assert_matches, needing_torch, torch_tensor
+
+pytestmark = pytest.mark.bulk
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
-@pytest.mark.parametrize("host", [np.array, torch.tensor])
+@pytest.mark.parametrize("host", [np.array, needing_torch(torch_tensor)])
 def test_host_arrays_need_no_out_dim(host):
     def call(x):
         return [

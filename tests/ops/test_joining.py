@@ -1,23 +1,26 @@
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from maxjax import functional as F
 from maxjax.errors import ShapeError, UsageError
 from maxjax.graph import DeviceRef, Dim, Graph, TensorType
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 m, n = Dim("m"), Dim("n")
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
-@given(
-    st.lists(st.integers(0, 3), min_size=1, max_size=3),
-    st.integers(-2, 1),
-    st.sampled_from(["?", "u1", "f2", "i8"]),
+@assert_on_draws(
+    ["?", "u1", "f2", "i8"],
+    kept=2,
+    sizes=st.lists(st.integers(0, 3), min_size=1, max_size=3),
+    axis=st.integers(-2, 1),
 )
-def test_cutting_and_joining_match_numpy(sizes, axis, dtype):
+def test_cutting_and_joining_match_numpy(dtype, sizes, axis):
     x = np.arange(2 * sum(sizes)).reshape(-1, 2).swapaxes(0, axis).astype(dtype)
 
     def call(x):
@@ -26,7 +29,7 @@ def test_cutting_and_joining_match_numpy(sizes, axis, dtype):
         return [*parts, F.concat(reversed(parts), axis), F.stack(F.chunk(twice, 2, axis), axis)]
 
     parts = np.split(x, np.cumsum(sizes)[:-1], axis)
-    assert_matches(call, [x], [*parts, np.concatenate(parts[::-1], axis), np.stack([x, x], axis)])
+    return Case(call, [x], [*parts, np.concatenate(parts[::-1], axis), np.stack([x, x], axis)])
 
 
 def test_joining_promotes():

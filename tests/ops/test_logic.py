@@ -1,19 +1,21 @@
 import numpy as np
-from hypothesis import given
-from hypothesis import strategies as st
+import pytest
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from maxjax import functional as F
 from maxjax.errors import DTypeError
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 
-@given(
-    name=st.sampled_from(["logical_and", "logical_or", "logical_xor"]),
+@pytest.mark.parametrize("name", ["logical_and", "logical_or", "logical_xor"])
+@assert_on_draws(
+    ["bool", "int8", "float32"],
     shapes=mutually_broadcastable_shapes(num_shapes=3, min_side=0, max_side=3),
-    dtype=st.sampled_from(["bool", "int8", "float32"]),
 )
-def test_logic_matches_numpy(name, shapes, dtype):
+def test_logic_matches_numpy(name, dtype, shapes):
     rng = np.random.default_rng(0)
     a, b, x = (np.asarray(rng.random(shape) < 0.5) for shape in shapes.input_shapes)
     x = x.astype(dtype)
@@ -21,7 +23,7 @@ def test_logic_matches_numpy(name, shapes, dtype):
     def choose(library, a, b, x):
         return library.where(getattr(library, name)(a, b), x, library.logical_not(b))
 
-    assert_matches(lambda *operands: choose(F, *operands), [a, b, x], choose(np, a, b, x))
+    return Case(lambda *operands: choose(F, *operands), [a, b, x], choose(np, a, b, x))
 
 
 def test_named_dims():

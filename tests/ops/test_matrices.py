@@ -1,19 +1,23 @@
 import sys
 
 import numpy as np
-from hypothesis import given, settings
+import pytest
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from maxjax import functional as F
 from maxjax.errors import ShapeError
+from tests.drawing import assert_on_draws, typed
 from tests.support import (
+    Case,
     assert_matches,
     assert_named_dims,
     assert_refuses,
     compile_graph,
     tensor_type,
 )
+
+pytestmark = pytest.mark.bulk
 
 
 def diagonal(x):
@@ -24,26 +28,25 @@ def without_diagonal(x):
     return x * ~np.eye(*x.shape[-2:], dtype=bool)
 
 
-CALLS = [
-    (F.diagonal, diagonal),
-    (F.trace, lambda x: diagonal(x).sum(-1, dtype=x.dtype)),
-    (F.diag_embed, lambda x: x[..., None] * np.eye(x.shape[-1], dtype=x.dtype)),
-    (F.tensor_diag, lambda x: np.diag(x.ravel()).reshape(x.shape * 2)),
-    (lambda x: F.tensor_diag_part(F.tensor_diag(x)), lambda x: x),
-    (lambda x: F.set_diagonal(x, F.diagonal(x) * 0), without_diagonal),
-    (lambda x: F.band_part(x, 1, 0), lambda x: np.tril(np.triu(x, -1))),
-    (lambda x: F.band_part(x, 0, 0, exclude=True), without_diagonal),
-]
+CALLS = {
+    "diagonal": (F.diagonal, diagonal),
+    "trace": (F.trace, lambda x: diagonal(x).sum(-1, dtype=x.dtype)),
+    "diag_embed": (F.diag_embed, lambda x: x[..., None] * np.eye(x.shape[-1], dtype=x.dtype)),
+    "tensor_diag": (F.tensor_diag, lambda x: np.diag(x.ravel()).reshape(x.shape * 2)),
+    "tensor_diag_part": (lambda x: F.tensor_diag_part(F.tensor_diag(x)), lambda x: x),
+    "set_diagonal": (lambda x: F.set_diagonal(x, F.diagonal(x) * 0), without_diagonal),
+    "band_part": (lambda x: F.band_part(x, 1, 0), lambda x: np.tril(np.triu(x, -1))),
+    "band_part/exclude": (lambda x: F.band_part(x, 0, 0, exclude=True), without_diagonal),
+}
 
 
-@settings(max_examples=6)
-@given(st.data())
-def test_matrix_ops_match_numpy(data):
-    call, reference = data.draw(st.sampled_from(CALLS))
+@pytest.mark.parametrize("name", CALLS)
+@assert_on_draws(["int8", "float16", "float32", "float64", "complex64"], data=st.data())
+def test_matrix_ops_match_numpy(name, dtype, data):
+    call, reference = CALLS[name]
     shape = data.draw(hnp.array_shapes(min_dims=2, max_dims=3, min_side=0, max_side=3))
-    dtype = data.draw(st.sampled_from([np.int8, np.float16, np.float32, np.complex64]))
-    x = data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-9, 9))).astype(dtype)
-    assert_matches(call, [x], np.asarray(reference(x)))
+    x = typed(data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-9, 9))), dtype)
+    return Case(call, [x], np.asarray(reference(x)))
 
 
 def test_a_band_may_be_wider_than_any_index():
@@ -59,10 +62,10 @@ def test_set_diagonal_needs_the_batch_axes():
 def test_named_dims():
     square = ["n", "n"]
     assert_named_dims(
-        lambda x: [call(x) for call, _ in CALLS],
+        lambda x: [call(x) for call, _ in CALLS.values()],
         [square],
         [["n"], [], ["n"] * 3, square * 2, square, square, square, square],
-        lambda x: [np.asarray(reference(x)) for _, reference in CALLS],
+        lambda x: [np.asarray(reference(x)) for _, reference in CALLS.values()],
         sizes=[{"n": 3}, {"n": 1}],
     )
 

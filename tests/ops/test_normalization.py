@@ -2,14 +2,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from scipy.special import log_softmax, softmax
 
 from maxjax import functional as F
 from maxjax.errors import ArgumentError, OutOfRangeError, ShapeError
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 EPSILON = 0.01
 
@@ -48,17 +49,15 @@ def along_last_axis_in_numpy(*arrays):
     return [reference(*arrays) for _, reference in ALONG_LAST_AXIS]
 
 
-@settings(max_examples=6)
-@given(
-    st.sampled_from(ALONG_LAST_AXIS),
-    hnp.array_shapes(max_dims=3, max_side=4),
-    st.sampled_from([np.float16, np.float32, np.float64]),
+@pytest.mark.parametrize(
+    "index", range(len(ALONG_LAST_AXIS)), ids=["softmax", "logsoftmax", "layer_norm", "rms_norm"]
 )
-def test_normalizations_match_numpy(pair, shape, dtype):
-    call, reference = pair
+@assert_on_draws(["float16", "float32", "float64"], shape=hnp.array_shapes(max_dims=3, max_side=4))
+def test_normalizations_match_numpy(index, dtype, shape):
+    call, reference = ALONG_LAST_AXIS[index]
     arrays = [normal(*shape), normal(shape[-1], seed=1), normal(shape[-1], seed=2)]
     arrays = [a.astype(dtype) for a in arrays]
-    assert_matches(call, arrays, reference(*(a.astype(float) for a in arrays)).astype(dtype))
+    return Case(call, arrays, reference(*(a.astype(float) for a in arrays)).astype(dtype))
 
 
 @pytest.mark.parametrize(("shape", "groups"), [((2, 6, 3, 2), 3), ((2, 4), 1), ((1, 4, 5), 4)])

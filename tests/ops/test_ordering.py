@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -10,7 +9,10 @@ from maxjax import Tensor
 from maxjax import functional as F
 from maxjax.errors import DTypeError, ShapeError
 from maxjax.graph import Dim
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws, typed
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 
 def selected(x, k, axis, largest):
@@ -19,18 +21,16 @@ def selected(x, k, axis, largest):
     return [np.take_along_axis(x, indices, axis), indices]
 
 
-@settings(max_examples=6)
-@given(st.data())
-def test_ordering_matches_a_stable_sort(data):
+@pytest.mark.parametrize("largest", [True, False], ids=["top_k", "bottom_k"])
+@assert_on_draws(["bool", "uint8", "int64", jnp.bfloat16, "float32", "float64"], data=st.data())
+def test_ordering_matches_a_stable_sort(largest, dtype, data):
     shape = data.draw(hnp.array_shapes(max_dims=3, max_side=5))
-    dtype = data.draw(st.sampled_from([bool, np.uint8, np.int64, jnp.bfloat16, np.float32]))
-    x = data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-2, 2))).astype(dtype)
+    x = typed(data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-2, 2))), dtype)
     axis = data.draw(st.integers(-x.ndim, x.ndim - 1))
     k = data.draw(st.integers(0, shape[axis]))
-    largest = data.draw(st.booleans())
 
     select = F.top_k if largest else F.bottom_k
-    assert_matches(
+    return Case(
         lambda x: [*select(x, k, axis), F.argsort(x, not largest, axis=axis)],
         [x],
         [*selected(x, k, axis, largest), selected(x, shape[axis], axis, largest)[1]],

@@ -2,14 +2,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
 from maxjax import functional as F
 from maxjax.errors import ArgumentError, DTypeError, ShapeError
 from maxjax.graph import Dim
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws, typed
+from tests.support import MODES, Case, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 
 def whole_numbers(*shape, dtype=np.float32):
@@ -34,14 +35,14 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
-@given(
-    st.sampled_from(["max", "mean", "mean of pixels"]),
-    pairs(1, 7),
-    st.tuples(pairs(1, 3), pairs(1, 3), pairs(1, 2), pairs(0, 3), st.booleans()),
-    st.sampled_from([np.float32, np.float64, np.int8, np.int64]),
+@pytest.mark.parametrize("kind", ["max", "mean", "mean of pixels"])
+@assert_on_draws(
+    ["float32", "float64", "int8", "int64"],
+    image=pairs(1, 7),
+    arguments=st.tuples(pairs(1, 3), pairs(1, 3), pairs(1, 2), pairs(0, 3), st.booleans()),
 )
-def test_pools_agree_with_a_loop(kind, image, arguments, dtype):
-    x = whole_numbers(2, *image, 2, dtype=dtype)
+def test_pools_agree_with_a_loop(kind, dtype, image, arguments):
+    x = typed(whole_numbers(2, *image, 2), dtype)
     lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(dtype).min
     call, reduce = {
         "max": (lambda x: F.max_pool2d(x, *arguments), lambda w: w.max(1, initial=lowest)),
@@ -53,12 +54,17 @@ def test_pools_agree_with_a_loop(kind, image, arguments, dtype):
     }[kind]
     want = pool(reduce, x, *arguments)
     if want.size:
-        assert_matches(call, [x], want)
-    else:
-        assert_refuses(call, [x], ShapeError, "the window spans")
+        holds_lowest_int64 = dtype == "int64" and lowest in want  # which int32 cannot hold
+        modes = [mode for mode in MODES if mode != "jit32" or not holds_lowest_int64]
+        return Case(call, [x], want, modes)
+    assert_refuses(call, [x], ShapeError, "the window spans")
+    return None
 
 
+@pytest.mark.torch
 def test_max_pool_gives_the_gradient_to_the_first_maximum():
+    import torch
+
     x = whole_numbers(2, 7, 8, 2)
     image = torch.tensor(x, requires_grad=True)
     maxima = torch.max_pool2d(image.permute(0, 3, 1, 2), (3, 2), (2, 1), (1, 1), (2, 3))

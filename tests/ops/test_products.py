@@ -2,14 +2,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from maxjax import functional as F
 from maxjax.errors import ArgumentError, OutOfRangeError, ShapeError
 from maxjax.graph import Dim
+from tests.drawing import assert_on_draws, typed
 from tests.support import (
+    Case,
     assert_matches,
     assert_named_dims,
     assert_refuses,
@@ -17,29 +18,30 @@ from tests.support import (
     tensor_type,
 )
 
-PRODUCTS = [
-    (F.matmul, np.matmul, np.matmul.signature),
-    (F.outer, np.outer, "(m,n),(k)->()"),
-    (F.cross, np.cross, "(3),(3)->(3)"),
-    (
+pytestmark = pytest.mark.bulk
+
+PRODUCTS = {
+    "matmul": (F.matmul, np.matmul, np.matmul.signature),
+    "outer": (F.outer, np.outer, "(m,n),(k)->()"),
+    "cross": (F.cross, np.cross, "(3),(3)->(3)"),
+    "tensordot": (
         lambda a, b: F.tensordot(a, b, (-2, -1)),
         lambda a, b: np.tensordot(a, b, (-2, -1)),
         "(k,m),(k)->()",
     ),
-]
+}
 
 
-@settings(max_examples=6)
-@given(st.data())
-def test_products_match_numpy(data):
-    call, reference, signature = data.draw(st.sampled_from(PRODUCTS))
+@pytest.mark.parametrize("name", PRODUCTS)
+@assert_on_draws(["int8", "int32", "float16", "float32", "float64", "complex64"], data=st.data())
+def test_products_match_numpy(name, dtype, data):
+    call, reference, signature = PRODUCTS[name]
     shapes = data.draw(hnp.mutually_broadcastable_shapes(signature=signature, max_dims=2))
-    dtype = data.draw(st.sampled_from([np.int8, np.int32, np.float16, np.float32, np.complex64]))
     arrays = [
-        data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-3, 3))).astype(dtype)
+        typed(data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-3, 3))), dtype)
         for shape in shapes.input_shapes
     ]
-    assert_matches(call, arrays, np.asarray(reference(*arrays)))
+    return Case(call, arrays, np.asarray(reference(*arrays)))
 
 
 def test_16_bit_floats_accumulate_in_float32():

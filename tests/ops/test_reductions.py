@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -12,7 +11,10 @@ from maxjax import Tensor
 from maxjax import functional as F
 from maxjax.errors import DTypeError, OutOfRangeError, ShapeError
 from maxjax.graph import Dim
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws, typed
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 REFERENCES = {
     "sum": lambda x, axis: x.sum(axis, dtype=x.dtype),
@@ -26,20 +28,18 @@ REFERENCES = {
 }
 
 
-@settings(max_examples=6)
-@given(st.data())
-def test_reductions_match_numpy(data):
-    name = data.draw(st.sampled_from(sorted(REFERENCES)))
+@pytest.mark.parametrize("name", REFERENCES)
+@assert_on_draws(["int8", "uint16", "int32", "float32", "float64"], data=st.data())
+def test_reductions_match_numpy(name, dtype, data):
     shape = data.draw(hnp.array_shapes(min_dims=0, max_dims=3, max_side=3))
-    dtype = data.draw(st.sampled_from([np.int8, np.uint16, np.int32, np.float32, np.float64]))
-    x = data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-3, 3))).astype(dtype)
+    x = typed(data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-3, 3))), dtype)
     axis = data.draw(st.none() | hnp.valid_tuple_axes(x.ndim))
     keepdims = data.draw(st.booleans())
 
     want = np.asarray(REFERENCES[name](x, axis))
     if keepdims:
         want = np.expand_dims(want, 0 if axis is None else axis)
-    assert_matches(lambda x: getattr(F, name)(x, axis=axis, keepdims=keepdims), [x], want)
+    return Case(lambda x: getattr(F, name)(x, axis=axis, keepdims=keepdims), [x], want)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.uint32, np.int64, np.uint64])

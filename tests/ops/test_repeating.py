@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 
 from maxjax import Tensor
@@ -10,28 +9,28 @@ from maxjax import functional as F
 from maxjax.engine import InferenceSession
 from maxjax.errors import ArgumentError, DTypeError, ShapeError
 from maxjax.graph import DeviceRef, Dim, Graph, TensorType
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws, typed
+from tests.support import Case, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 n = Dim("n")
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
-@given(
-    st.lists(st.integers(0, 2), min_size=4, max_size=4),
-    st.sampled_from(["constant", "reflect", "edge"]),
-    st.sampled_from(["?", "i1", "f8"]),
-    st.data(),
-)
-def test_repeating_matches_numpy(counts, mode, dtype, data):
-    x = np.arange(12).reshape(3, 4).astype(dtype)
-    calls = [
-        (lambda x: F.pad(x, counts, mode), np.pad(x, np.reshape(counts, (2, 2)), mode)),
-        (lambda x: F.tile(x, counts[:2]), np.tile(x, counts[:2])),
-        (lambda x: F.repeat_interleave(x, counts[0]), x.repeat(counts[0])),
-        (lambda x: F.repeat_interleave(x, counts, -1), x.repeat(counts, -1)),
-    ]
-    call, want = data.draw(st.sampled_from(calls))
-    assert_matches(call, [x], want)
+@pytest.mark.parametrize("name", ["constant", "reflect", "edge", "tile", "repeat", "repeat each"])
+@assert_on_draws(["?", "i1", "f8"], counts=st.lists(st.integers(0, 2), min_size=4, max_size=4))
+def test_repeating_matches_numpy(name, dtype, counts):
+    x = typed(np.arange(12).reshape(3, 4), dtype)
+    repeats = {
+        "tile": (lambda x: F.tile(x, counts[:2]), np.tile(x, counts[:2])),
+        "repeat": (lambda x: F.repeat_interleave(x, counts[0]), x.repeat(counts[0])),
+        "repeat each": (lambda x: F.repeat_interleave(x, counts, -1), x.repeat(counts, -1)),
+    }
+    if name in repeats:
+        call, want = repeats[name]
+        return Case(call, [x], want)
+    return Case(lambda x: F.pad(x, counts, name), [x], np.pad(x, np.reshape(counts, (2, 2)), name))
 
 
 def test_named_sizes_multiply():

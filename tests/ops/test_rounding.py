@@ -1,24 +1,26 @@
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import given
-from hypothesis import strategies as st
+import pytest
 from hypothesis.extra.numpy import array_shapes
 
 from maxjax import functional as F
 from maxjax.dtype import DType
 from maxjax.errors import DTypeError
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws, typed
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 
-@given(
-    name=st.sampled_from(["floor", "ceil", "round", "trunc"]),
+@pytest.mark.parametrize("name", ["floor", "ceil", "round", "trunc"])
+@assert_on_draws(
+    ["bool", "int16", jnp.bfloat16, "float32", "float64"],
     shape=array_shapes(min_dims=0, min_side=0, max_side=4),
-    dtype=st.sampled_from(["bool", "int16", jnp.bfloat16, "float32", "float64"]),
 )
-def test_rounding_matches_numpy(name, shape, dtype):
-    x = np.asarray(np.random.default_rng(0).integers(-20, 20, shape) / 4).astype(dtype)
+def test_rounding_matches_numpy(name, dtype, shape):
+    x = typed(np.random.default_rng(0).integers(-20, 20, shape) / 4, dtype)
     want = np.asarray(getattr(np, name)(x.astype("float64"))).astype(dtype)
-    assert_matches(getattr(F, name), [x], want, rtol=0, atol=0)
+    return Case(getattr(F, name), [x], want, rtol=0, atol=0)
 
 
 def test_named_dims():

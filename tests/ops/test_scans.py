@@ -1,14 +1,17 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import given, settings
+import pytest
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from maxjax import Tensor
 from maxjax import functional as F
 from maxjax.errors import MaxjaxError
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws, typed
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 
 def scan(ufunc, x, axis, exclusive, reverse):
@@ -20,15 +23,14 @@ def scan(ufunc, x, axis, exclusive, reverse):
     return np.moveaxis(result, 0, axis)
 
 
-@settings(max_examples=6)
-@given(st.data())
-def test_scans_match_numpy(data):
-    call, ufunc = data.draw(st.sampled_from([(F.cumsum, np.add), (F.cumprod, np.multiply)]))
+@pytest.mark.parametrize("name", ["cumsum", "cumprod"])
+@assert_on_draws(["uint8", "int32", "float16", "float32", "float64", "complex64"], data=st.data())
+def test_scans_match_numpy(name, dtype, data):
+    call, ufunc = getattr(F, name), {"cumsum": np.add, "cumprod": np.multiply}[name]
     shape = data.draw(hnp.array_shapes(max_dims=3, min_side=0, max_side=4))
-    dtype = data.draw(st.sampled_from([np.uint8, np.int32, np.float16, np.float32, np.complex64]))
-    x = data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-3, 3))).astype(dtype)
+    x = typed(data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-3, 3))), dtype)
     options = data.draw(st.tuples(st.integers(-x.ndim, x.ndim - 1), st.booleans(), st.booleans()))
-    assert_matches(lambda x: call(x, *options), [x], scan(ufunc, x, *options))
+    return Case(lambda x: call(x, *options), [x], scan(ufunc, x, *options))
 
 
 def test_float32_stays_accurate_on_a_long_axis():

@@ -2,14 +2,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from maxjax import Tensor
 from maxjax import functional as F
 from maxjax.errors import DTypeError, OutOfRangeError, ShapeError
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws, typed
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 UFUNCS = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -34,23 +36,23 @@ def test_every_way_to_combine_counts_repeats(dtype):
     assert_matches(call, [x, updates, indices], want * 2, modes=["graph"])
 
 
-@given(
-    hnp.arrays(
+@pytest.mark.parametrize("how", UFUNCS)
+@pytest.mark.parametrize("by_vectors", [False, True], ids=["scatter", "scatter_nd"])
+@assert_on_draws(
+    ["u1", "i8", "f8"],
+    indices=hnp.arrays(
         np.int32, st.tuples(st.integers(0, 3), st.integers(0, 2)), elements=st.integers(-3, 2)
     ),
-    st.sampled_from(sorted(UFUNCS)),
-    st.sampled_from(["u1", "i8", "f8"]),
-    st.booleans(),
 )
-def test_scattering_matches_numpy(indices, how, dtype, by_vectors):
-    x, rows = np.arange(12).reshape(3, 4).astype(dtype), np.arange(len(indices))
+def test_scattering_matches_numpy(how, by_vectors, dtype, indices):
+    x, rows = typed(np.arange(12).reshape(3, 4), dtype), np.arange(len(indices))
     if by_vectors:
         name, where = f"scatter_nd_{how}", (0 * rows, *indices.T)
     else:
         name, where = f"scatter_{how}", (0, rows[:, None], indices)
     updates = x[None][where] % 3 + 2
     [want] = combined(UFUNCS[how], x[None], where, updates)
-    assert_matches(getattr(F, name), [x, updates, indices], want)
+    return Case(getattr(F, name), [x, updates, indices], want)
 
 
 def test_scatters_promote():

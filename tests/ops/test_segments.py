@@ -2,14 +2,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
 from maxjax import Tensor
 from maxjax import functional as F
 from maxjax.errors import ArgumentError, MaxjaxError, OutOfRangeError
-from tests.support import assert_matches, assert_named_dims, compile_graph, tensor_type
+from tests.drawing import assert_on_draws, typed
+from tests.support import Case, assert_matches, assert_named_dims, compile_graph, tensor_type
+
+pytestmark = pytest.mark.bulk
 
 REFERENCES = {
     "segment_sum": lambda rows: rows.sum(0),
@@ -22,25 +24,23 @@ REFERENCES = {
 
 
 def by_segment(name, values, ids, count):
-    dtype = np.float32 if name == "segment_sqrt_n" else values.dtype
+    dtype = np.float32 if name == "segment_sqrt_n" and values.dtype.kind == "i" else values.dtype
     result = np.empty((count, *values.shape[ids.ndim :]), dtype)
     for segment in range(count):
         result[segment] = REFERENCES[name](values[ids == segment])
     return result
 
 
-@settings(max_examples=6)
-@given(st.data())
-def test_segment_ops_match_numpy(data):
-    name = data.draw(st.sampled_from(sorted(REFERENCES)))
+@pytest.mark.parametrize("name", REFERENCES)
+@assert_on_draws(["int32", "float32", "float64"], data=st.data())
+def test_segment_ops_match_numpy(name, dtype, data):
     shape = data.draw(hnp.array_shapes(max_dims=3, min_side=0, max_side=4))
-    dtype = data.draw(st.sampled_from([np.int32, np.float32]))
-    values = data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-3, 3))).astype(dtype)
+    values = typed(data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-3, 3))), dtype)
     id_shape = shape[: data.draw(st.integers(0, len(shape)))]
     ids = data.draw(hnp.arrays(np.int8, id_shape, elements=st.integers(-1, 3)))
     count = data.draw(st.integers(0, 4))
     want = by_segment(name, values, ids, count)
-    assert_matches(lambda x, i: getattr(F, name)(x, i, count), [values, ids], want)
+    return Case(lambda x, i: getattr(F, name)(x, i, count), [values, ids], want)
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int32, np.int64])

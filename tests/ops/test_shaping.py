@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -10,14 +9,19 @@ from maxjax import Tensor
 from maxjax import functional as F
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.graph import Dim
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 b, n = Dim("b"), Dim("n")
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
-@given(st.data(), hnp.array_shapes(min_side=0, max_side=3), st.sampled_from(["?", "i8", "c8"]))
-def test_shaping_matches_numpy(data, shape, dtype):
+@assert_on_draws(
+    ["?", "i8", "c8"], kept=2, shape=hnp.array_shapes(min_side=0, max_side=3), data=st.data()
+)
+def test_shaping_matches_numpy(dtype, shape, data):
     x = np.arange(np.prod(shape)).reshape(shape).astype(dtype)
     axes = st.integers(-x.ndim, x.ndim - 1)
     i, j, order = data.draw(st.tuples(axes, axes, st.permutations(range(x.ndim))))
@@ -33,7 +37,7 @@ def test_shaping_matches_numpy(data, shape, dtype):
         ]
 
     want = [x.reshape(shape[::-1]), x.ravel(), x, x.swapaxes(i, j), x.transpose(order)]
-    assert_matches(call, [x], [*want, np.stack([x, x])])
+    return Case(call, [x], [*want, np.stack([x, x])])
 
 
 def test_reshape_infers_a_size_beside_named_ones_even_if_one_is_zero():

@@ -2,12 +2,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis.extra import numpy as hnp
 
 from maxjax import Dim, DType, Tensor
 from maxjax import functional as F
+from tests.drawing import assert_on_draws
 from tests.support import (
+    Case,
     assert_matches,
     assert_named_dims,
     assert_refuses,
@@ -16,13 +17,16 @@ from tests.support import (
     tensor_type,
 )
 
+pytestmark = pytest.mark.bulk
+
 A = np.arange(24, dtype=np.float32).reshape(4, 3, 2)
 n = Dim("n")
 
 
-@given(hnp.basic_indices(A.shape, allow_newaxis=True))
-def test_basic_indexing_is_numpys(index):
-    assert_matches(lambda x: F.slice_tensor(x, index), [A], A[index])
+@assert_on_draws(["float32"], kept=12, index=hnp.basic_indices(A.shape, allow_newaxis=True))
+def test_basic_indexing_is_numpys(dtype, index):
+    x = A.astype(dtype)
+    return Case(lambda x: F.slice_tensor(x, index), [x], x[index])
 
 
 @pytest.mark.parametrize("bounds", [(1, 3, 1), (-3, 9, 2), (3, -9, -1), (2, 1, 1)])
@@ -36,7 +40,11 @@ def test_tensor_bounds_give_their_own_size():
     modes = ("tensor", "lazy", "graph")
     assert_matches(lambda x, i: x[(slice(None, i), "k")] * 2, [A, -1], A[:-1] * 2, modes)
     assert_refuses(
-        lambda x, i: F.slice_tensor(x, [slice(i)]), [A, 2], TypeError, "pair", ["graph", "jit64"]
+        lambda x, i: F.slice_tensor(x, [slice(i)]),
+        [A, 2],
+        TypeError,
+        "pair",
+        ["graph", "jit32", "jit64"],
     )
 
 

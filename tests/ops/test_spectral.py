@@ -1,7 +1,6 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
 from hypothesis import strategies as st
 from scipy.signal.windows import hann
 
@@ -9,25 +8,29 @@ from maxjax import functional as F
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, DTypeError
 from maxjax.graph import Dim
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 
-@given(
-    st.lists(st.integers(2, 5), min_size=1, max_size=3),
-    st.none() | st.integers(0, 9),
-    st.integers(-4, 4),
-    st.sampled_from(F.Normalization),
-    st.sampled_from(["real", "pairs", "complex"]),
-    st.sampled_from([np.float32, np.float64]),
+@pytest.mark.parametrize("form", ["real", "pairs", "complex"])
+@assert_on_draws(
+    ["float32", "float64"],
+    kept=2,
+    shape=st.lists(st.integers(2, 5), min_size=1, max_size=3),
+    n=st.none() | st.integers(0, 9),
+    axis=st.integers(-4, 4),
+    normalization=st.sampled_from(F.Normalization),
 )
-def test_irfft_agrees_with_numpy(shape, n, axis, normalization, form, dtype):
+def test_irfft_agrees_with_numpy(form, dtype, shape, n, axis, normalization):
     pairs = np.random.default_rng(0).normal(size=(*shape, 2)).astype(dtype)
     bins = pairs[..., 0] if form == "real" else pairs[..., 0] + 1j * pairs[..., 1]
-    assert_matches(
+    return Case(
         lambda x: F.irfft(x, n, axis, normalization, input_is_complex=form == "pairs"),
         [pairs if form == "pairs" else bins],
         np.fft.irfft(bins, n or None, axis % len(shape), normalization.value).astype(dtype),
-        atol=1e-5,
+        atol=1e-5 if dtype == "float32" else None,
     )
 
 

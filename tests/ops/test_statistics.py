@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 from scipy.special import logsumexp
@@ -10,7 +9,10 @@ from scipy.special import logsumexp
 from maxjax import Tensor
 from maxjax import functional as F
 from maxjax.errors import DTypeError
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws, typed
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 REFERENCES = {
     "logsumexp": logsumexp,
@@ -21,18 +23,18 @@ REFERENCES = {
 }
 
 
-@settings(max_examples=6)
-@given(st.data())
-def test_statistics_match_numpy(data):
-    name = data.draw(st.sampled_from(sorted(REFERENCES)))
+@pytest.mark.parametrize("name", REFERENCES)
+@assert_on_draws(["int32", "float16", "float32", "float64"], data=st.data())
+def test_statistics_match_numpy(name, dtype, data):
     shape = data.draw(hnp.array_shapes(max_dims=3, max_side=4))
-    dtype = data.draw(st.sampled_from([np.int32, np.float16, np.float32]))
-    x = data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-9, 9))).astype(dtype)
+    x = typed(data.draw(hnp.arrays(np.int8, shape, elements=st.integers(-9, 9))), dtype)
     axis = data.draw(st.none() | hnp.valid_tuple_axes(x.ndim, min_size=1))
 
-    is_half = dtype == np.float16 and name != "zero_fraction"
-    want = np.asarray(REFERENCES[name](x.astype(np.float64), axis), dtype if is_half else "float32")
-    assert_matches(lambda x: getattr(F, name)(x, axis, keepdims=False), [x], want)
+    keeps_dtype = dtype != "int32" and name != "zero_fraction"
+    want = np.asarray(
+        REFERENCES[name](x.astype(np.float64), axis), dtype if keeps_dtype else "float32"
+    )
+    return Case(lambda x: getattr(F, name)(x, axis, keepdims=False), [x], want)
 
 
 def test_variance_without_degrees_of_freedom():

@@ -2,13 +2,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 from maxjax import functional as F
 from maxjax.errors import DTypeError, ShapeError
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws
+from tests.support import Case, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 NAMES = [
     "sin",
@@ -26,16 +27,16 @@ NAMES = [
 ]
 
 
-@given(
-    name=st.sampled_from(NAMES),
+@pytest.mark.parametrize("name", NAMES)
+@assert_on_draws(
+    ["int8", "int64", "float16", "float32", "float64"],
     shape=array_shapes(min_dims=0, min_side=0, max_side=4),
-    dtype=st.sampled_from(["int8", "int64", "float16", "float32", "float64"]),
 )
-def test_trigonometry_matches_numpy(name, shape, dtype):
+def test_trigonometry_matches_numpy(name, dtype, shape):
     x = np.asarray(np.random.default_rng(0).uniform(-3, 3, shape)).astype(dtype)
     with np.errstate(all="ignore"):
         want = np.asarray(getattr(np, name)(x.astype("float64")))
-    assert_matches(getattr(F, name), [x], want.astype("float32" if "int" in dtype else dtype))
+    return Case(getattr(F, name), [x], want.astype("float32" if "int" in dtype else dtype))
 
 
 def test_named_dims():

@@ -1,14 +1,15 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import torch
-from hypothesis import given
 from hypothesis import strategies as st
 
 from maxjax import functional as F
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.graph import Dim
-from tests.support import assert_matches, assert_named_dims, assert_refuses
+from tests.drawing import assert_on_draws
+from tests.support import Case, assert_matches, assert_named_dims, assert_refuses
+
+pytestmark = pytest.mark.bulk
 
 
 def numbered(*shape, dtype=np.float32):
@@ -30,18 +31,21 @@ def laid_out(x, step, axis):
 
 
 def torch_fold(x, *args, **kwargs):
+    import torch
+
     image = torch.nn.functional.fold(torch.tensor(x.astype(np.float64)), *args, **kwargs)
     return image.numpy().astype(x.dtype)
 
 
-@given(
-    st.lists(st.integers(1, 6), min_size=2, max_size=3),
-    st.integers(1, 4),
-    st.integers(1, 4),
-    st.integers(0, 1),
-    st.sampled_from([np.float32, np.float16, np.int64, np.complex64, np.bool_]),
+@assert_on_draws(
+    ["float32", "float16", "int64", "complex64", "bool"],
+    kept=2,
+    shape=st.lists(st.integers(1, 6), min_size=2, max_size=3),
+    size=st.integers(1, 4),
+    step=st.integers(1, 4),
+    axis=st.integers(0, 1),
 )
-def test_cutting_and_adding_agree_with_loops(shape, size, step, axis, dtype):
+def test_cutting_and_adding_agree_with_loops(dtype, shape, size, step, axis):
     x = numbered(*shape, dtype=dtype)
 
     def call(x):
@@ -50,15 +54,16 @@ def test_cutting_and_adding_agree_with_loops(shape, size, step, axis, dtype):
 
     if size > shape[axis]:
         assert_refuses(call, [x], ShapeError, f"size {size} is more than")
-    else:
-        windows = cut(x, size, step, axis)
-        assert_matches(call, [x], [windows, laid_out(windows, step, axis)])
+        return None
+    windows = cut(x, size, step, axis)
+    return Case(call, [x], [windows, laid_out(windows, step, axis)])
 
 
 def test_overlaps_accumulate_in_float32():
     assert F.overlap_add(jnp.ones((300, 300), jnp.bfloat16), 1).max() == 300
 
 
+@pytest.mark.torch
 def test_fold_of_integers():
     x = numbered(2, 12, 12, dtype=np.int32)
     options = {"stride": (2, 1), "dilation": (1, 2), "padding": 1}
@@ -86,6 +91,7 @@ def test_named_dims_through_overlap_add():
     )
 
 
+@pytest.mark.torch
 def test_named_dims_through_fold():
     def call(x):
         n, values, h, w = x.shape

@@ -8,6 +8,8 @@ import maxjax
 import maxjax.nn
 from maxjax import _alias
 
+pytestmark = pytest.mark.bulk
+
 NN_MODULES = [
     found.name.removeprefix("maxjax.")
     for found in pkgutil.walk_packages(maxjax.nn.__path__, "maxjax.nn.")

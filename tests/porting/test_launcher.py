@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.bulk
+
 PROGRAM = """
 import pickle, sys
 import neighbour
