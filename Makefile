@@ -2,19 +2,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_FLAGS)
 PROMPT ?= The best thing about a compiler is
 
 # Compiling every installed file takes minutes, so Python caches just those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models lint notebooks docs bench clean
+.PHONY: demo test test-all test-models lint notebooks docs bench clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/gpt2.py --prompt "$$PROMPT" --max-new-tokens 40
 demo: export PROMPT := $(value PROMPT)
 
-test: $(VENV)/.dev
-	$(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_FLAGS)
+# XLA reads its flags once, so the tests that may compile cheaply get processes of their own.
+test: $(VENV)/.test
+	$(PYTEST) --bulk -m "not torch and not download"
+	$(PYTEST) -m "not bulk and not torch and not download"
+
+test-all: $(VENV)/.dev test
+	$(PYTEST) -m "torch and not download"
 
 test-models: $(VENV)/.dev
 	$(BIN)/pytest -q -m download tests/models
@@ -41,6 +47,6 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.examples $(VENV)/.dev $(VENV)/.docs $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(addprefix $(VENV)/.,examples test dev docs bench): $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	touch $@
