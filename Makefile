@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 $(PYTEST_FLAGS)
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
 PROMPT ?= The best thing about a compiler is
 
 # Compiling every installed file takes minutes, so Python caches just those that it imports.
@@ -16,10 +16,11 @@ demo: export PROMPT := $(value PROMPT)
 
 # XLA reads its flags once, so the tests that may compile cheaply get processes of their own.
 test: $(VENV)/.test
-	$(PYTEST) --bulk -m "not torch and not download"
+	$(PYTEST) --bulk -m "not exhaustive and not torch and not download"
 	$(PYTEST) -m "not bulk and not torch and not download"
 
 test-all: $(VENV)/.dev test
+	$(PYTEST) --bulk -m "exhaustive and not torch"
 	$(PYTEST) -m "torch and not download"
 
 test-models: $(VENV)/.dev

@@ -75,7 +75,7 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if isinstance(item, pytest.DoctestItem):
+        if isinstance(item, pytest.DoctestItem) or item.get_closest_marker("exhaustive"):
             item.add_marker("bulk")
         if any(map(item.path.match, _TORCH_FILES)):
             item.add_marker("torch")
@@ -87,6 +87,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks every module and test again
+    gc.set_threshold(20_000)  # tracing makes many objects, and few cycles
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -7,7 +7,7 @@ import zlib
 import numpy as np
 from hypothesis import Phase, given, seed, settings
 
-from tests.support import assert_all_match
+from tests.support import COMPILED_MODES, assert_all_match
 
 _DRAWN_FOR_EACH_KEPT = 5
 
@@ -57,6 +57,10 @@ def assert_on_draws(dtypes, kept=1, **strategies):
                 cases.sort(key=_variety, reverse=True)
                 chosen += cases[:kept]
                 others += cases[kept:]
+            # An eager call is a program of its own, so it is made for one case in three.
+            for i, case in enumerate(chosen, zlib.crc32(str(parameters).encode())):
+                if i % min(3, len(chosen)):
+                    case.modes = [mode for mode in case.modes if mode in COMPILED_MODES]
             assert_all_match(chosen + sorted(others, key=_variety)[:1])
 
         own = inspect.signature(make_case).parameters

@@ -83,7 +83,7 @@ MODES = {
     "lazy": run_lazy,
     "graph": run_graph,
 }
-_COMPILED_MODES = ("jit32", "jit64", "graph")
+COMPILED_MODES = ("jit32", "jit64", "graph")
 _NARROW_MODES = ("jit32", "jax32")
 _RUNNERS = {**MODES, "jax32": run_jax32}
 
@@ -166,7 +166,7 @@ def assert_all_match(cases):
     assert cases
     for mode in _RUNNERS:
         chosen = [case for case in cases if mode in case.modes]
-        if chosen and mode in _COMPILED_MODES:
+        if chosen and mode in COMPILED_MODES:
             _check_as_one_call(chosen, mode)
         else:
             for case in chosen:

@@ -11,7 +11,15 @@ import pytest
 from maxjax import DeviceRef, DType, MaxjaxError
 from maxjax import functional as F
 from maxjax.graph import type as graph_types
-from tests.support import MODES, NARROWED, Case, assert_all_match, run_jax32, survives_narrowing
+from tests.support import (
+    COMPILED_MODES,
+    MODES,
+    NARROWED,
+    Case,
+    assert_all_match,
+    run_jax32,
+    survives_narrowing,
+)
 
 pytestmark = pytest.mark.bulk
 
@@ -68,20 +76,38 @@ def can_narrow(case, arrays):
     )
 
 
-def modes_of(case, arrays, eagerly_on_arrays):
-    modes = ["tensor"] if case.get("eager_only") else list(MODES)
-    if eagerly_on_arrays or case.get("eager_only"):
-        modes.append("jax32")
+def modes_of(case, arrays):
+    modes = ["tensor", "jax32"] if case.get("eager_only") else [*MODES, "jax32"]
     if not arrays:
         return [mode for mode in modes if mode in ("tensor", "lazy", "graph")]
     return [mode for mode in modes if can_narrow(case, arrays) or mode not in ("jit32", "jax32")]
 
 
+def as_case(case, is_wanted):
+    call, arrays = as_call(case)
+    modes = filter(is_wanted, modes_of(case, arrays))
+    tolerances = {key: case[key] for key in ("rtol", "atol") if key in case}
+    return Case(call, arrays, decode(case["want"]), list(modes), case["id"], **tolerances)
+
+
+def samples_and_others(batch):
+    """An eager call is a program of its own, so in `make test` one case stands for each op."""
+    samples, others, ops = [], [], set()
+    for case in batch:
+        (others if case["op"] in ops and not case.get("eager_only") else samples).append(case)
+        ops.add(case["op"])
+    return samples, others
+
+
+def batches_of(name):
+    chosen = [case for case in FILES[name] if "raises" not in case]
+    return [chosen[start : start + BATCH_SIZE] for start in range(0, len(chosen), BATCH_SIZE)]
+
+
 def batches():
-    for name, cases in FILES.items():
-        chosen = [case for case in cases if "raises" not in case]
-        for start in range(0, len(chosen), BATCH_SIZE):
-            yield pytest.param(chosen[start : start + BATCH_SIZE], id=f"{name}-{start}")
+    for name in FILES:
+        for i, batch in enumerate(batches_of(name)):
+            yield pytest.param(batch, id=f"{name}-{i * BATCH_SIZE}")
 
 
 @pytest.fixture(autouse=True)
@@ -92,16 +118,18 @@ def _on_the_cpu():
 
 @pytest.mark.parametrize("batch", list(batches()))
 def test_results(batch):
-    cases, run_on_arrays = [], set()
-    for case in batch:
-        call, arrays = as_call(case)
-        # An eager call is a program of its own, so on arrays one case stands for each op.
-        modes = modes_of(case, arrays, eagerly_on_arrays=case["op"] not in run_on_arrays)
-        if "jax32" in modes:
-            run_on_arrays.add(case["op"])
-        tolerances = {key: case[key] for key in ("rtol", "atol") if key in case}
-        cases.append(Case(call, arrays, decode(case["want"]), modes, case["id"], **tolerances))
-    assert_all_match(cases)
+    samples, others = samples_and_others(batch)
+    assert_all_match(
+        [as_case(case, lambda mode: True) for case in samples]
+        + [as_case(case, lambda mode: mode in COMPILED_MODES) for case in others]
+    )
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", FILES)
+def test_the_other_results_eagerly(name):
+    others = [case for batch in batches_of(name) for case in samples_and_others(batch)[1]]
+    assert_all_match([as_case(case, lambda mode: mode not in COMPILED_MODES) for case in others])
 
 
 class Refused(Exception):
@@ -127,6 +155,6 @@ def refused(call, error_class):
 )
 def test_refusal(case):
     call, arrays = as_call(case)
-    for mode in modes_of(case, arrays, eagerly_on_arrays=True):
+    for mode in modes_of(case, arrays):
         with pytest.raises(Refused):
             {**MODES, "jax32": run_jax32}[mode](refused(call, ERRORS[case["raises"]]), arrays)

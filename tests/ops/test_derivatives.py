@@ -1,7 +1,5 @@
 """Every op against finite differences, in both modes, and under `vmap` against a loop."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,22 +22,6 @@ STEP = 1e-6
 
 def is_inexact(x):
     return jnp.issubdtype(x.dtype, jnp.inexact)
-
-
-@functools.cache
-def quick_options():
-    """These programs are tiny, so compiling them well would take far longer than running them."""
-    options = {"xla_backend_optimization_level": 0}
-    quicker = {**options, "xla_cpu_use_fusion_emitters": False}
-    try:
-        jax.jit(jnp.negative, compiler_options=quicker)(1)
-    except jax.errors.JaxRuntimeError:  # recent versions lack the option
-        return options
-    return quicker
-
-
-def compiled(function):
-    return jax.jit(function, compiler_options=quick_options())
 
 
 def neighbour(x):
@@ -100,7 +82,7 @@ def test_derivatives_and_vmap(name):
     rows = [sample.pack(sample.operands), sample.pack(list(map(neighbour, sample.operands)))]
     batch = jax.tree.map(lambda *x: np.stack(x), *rows)
 
-    @compiled
+    @jax.jit
     def run(point, others, batch):
         def function(point):
             return sample(point, others)
@@ -129,7 +111,7 @@ def test_no_floats_in_or_out_and_vmap(name):
     call, *operands = NOT_DIFFERENTIABLE[name]
     rows = [operands, list(map(neighbour, operands))]
 
-    @compiled
+    @jax.jit
     def run(rows):
         batch = map(jnp.stack, zip(*rows, strict=True))
         mapped = jax.vmap(lambda batch: call(*batch), axis_size=2)(list(batch))
@@ -149,7 +131,7 @@ def test_derivatives_of_calls_on_tensors(name):
     sample = Sample(*DIFFERENTIABLE[name])
     point, others = sample.pack(sample.operands)
 
-    @compiled
+    @jax.jit
     def run(point):
         def function(point):
             return sample(point, others, wrap=Tensor)
@@ -191,5 +173,5 @@ def test_transforms_take_and_give_tensors():
     ],
 )
 def test_gradients_where_finite_differences_cannot_reach(function, point, want):
-    gradient = compiled(jax.grad(lambda x: function(x).sum()))(np.float32(point))
+    gradient = jax.jit(jax.grad(lambda x: function(x).sum()))(np.float32(point))
     assert_same(gradient, np.float32(want), atol=0)
