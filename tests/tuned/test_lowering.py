@@ -46,3 +46,24 @@ def test_loops_become_one_kernel(function):
     x = jax.device_put(X, jax.devices("cpu")[0])
     for transformed, operand in [(function, x), (jax.vmap(function), x[None].repeat(2, 0))]:
         assert "xla_cpu_small_call" in jax.jit(transformed).lower(operand).compile().as_text()
+
+
+SIGNS = np.where(X < 0, -1, 1).astype(np.float32)
+IMAGE, TAPS = X[:6, :24].reshape(1, 6, 6, 4), X[:2, :4]
+
+
+@pytest.mark.parametrize(
+    ("function", "operands", "want"),
+    [
+        (F.cumprod, [SIGNS], SIGNS.cumprod(1)),
+        (lambda x: F.argmax(x, 0), [X.T], X.T.argmax(0, keepdims=True)),
+        (
+            lambda x, f: F.conv2d(x, f, groups=2),
+            [IMAGE, TAPS[None, None]],
+            np.concatenate([IMAGE[..., :2] @ TAPS[:, :2], IMAGE[..., 2:] @ TAPS[:, 2:]], -1),
+        ),
+    ],
+    ids=["a product is no sum", "not the last axis", "groups of a pointwise filter"],
+)
+def test_work_of_the_right_size_but_the_wrong_kind_is_declined(function, operands, want):
+    np.testing.assert_array_equal(jax.jit(function)(*operands), want)
