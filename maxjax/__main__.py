@@ -12,9 +12,9 @@ from importlib.machinery import SourceFileLoader
 from types import CodeType, ModuleType, TracebackType
 from typing import NoReturn
 
-from maxjax import _alias
 from maxjax._types import defaults
 from maxjax.dtype import DType
+from maxjax.experimental import _alias
 
 __all__: list[str] = []
 

@@ -8,9 +8,12 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from maxjax._dispatch import host, mode, stores
+from maxjax._dispatch import host, mode
+from maxjax._dispatch.define import call_op
 from maxjax._dispatch.storage import Hold, Storage, copy_of
-from maxjax._interchange import Readable, import_array
+from maxjax._kit.moving import transfer
+from maxjax._kit.shapes import show
+from maxjax._tensor.interchange import Readable, import_array
 from maxjax._types.defaults import setting
 from maxjax._types.device import (
     CPU,
@@ -24,10 +27,7 @@ from maxjax._types.device import (
 )
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
-from maxjax.ops import creation, shaping, slicing
-from maxjax.ops._define import call_op
-from maxjax.ops._moving import transfer
-from maxjax.ops._shapes import show
+from maxjax.ops import creation, shaping, slicing, stores
 
 __all__ = [
     "CPU",

@@ -1,10 +1,7 @@
 """The functional API, imported as `F`: `from maxjax import functional as F`."""
 
-from maxjax._contexts import functional, lazy
-from maxjax._control_flow import cond, while_loop
 from maxjax._dispatch.mode import in_graph_context
-from maxjax._dispatch.placement import constant, transfer_to
-from maxjax._dispatch.stores import buffer_store, buffer_store_slice
+from maxjax._tensor.contexts import functional, lazy
 from maxjax.collectives import allgather, allreduce_sum, distributed_broadcast, reduce_scatter
 from maxjax.custom._calls import custom, inplace_custom
 from maxjax.custom._extensions import CustomExtensionType
@@ -58,6 +55,7 @@ from maxjax.ops.comparisons import (
     not_equal,
 )
 from maxjax.ops.complex_numbers import as_interleaved_complex, complex, complex_mul, conj
+from maxjax.ops.control_flow import cond, while_loop
 from maxjax.ops.convolution import conv2d, conv2d_transpose, conv3d
 from maxjax.ops.creation import (
     arange,
@@ -84,6 +82,7 @@ from maxjax.ops.matrices import (
 )
 from maxjax.ops.normalization import group_norm, layer_norm, logsoftmax, rms_norm, softmax
 from maxjax.ops.ordering import argsort, bottom_k, searchsorted, top_k
+from maxjax.ops.placement import constant, transfer_to
 from maxjax.ops.pooling import avg_pool2d, max_pool2d
 from maxjax.ops.products import cross, matmul, outer, tensordot
 from maxjax.ops.reductions import (
@@ -139,6 +138,7 @@ from maxjax.ops.slicing import slice_tensor
 from maxjax.ops.special import betainc, digamma, erf, erfc, igamma, igammac, lgamma, polygamma, zeta
 from maxjax.ops.spectral import Normalization, hann_window, irfft
 from maxjax.ops.statistics import logsumexp, std, var, vector_norm, zero_fraction
+from maxjax.ops.stores import buffer_store, buffer_store_slice
 from maxjax.ops.trigonometry import (
     acos,
     acosh,

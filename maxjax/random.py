@@ -14,23 +14,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax import _generator
-from maxjax._contexts import call_on_tensors
-from maxjax._dispatch import host, mode
+from maxjax._dispatch import generator, host, mode
+from maxjax._dispatch.define import call_op, composite, named_in_errors, op
 from maxjax._dispatch.lazy import LazyRecorder
-from maxjax._dispatch.placement import transfer_to
 from maxjax._dispatch.storage import Handle, Hold, Storage, is_sharded, location
+from maxjax._kit.dtypes import check_integer, check_real, is_float, is_integer
+from maxjax._kit.op import Op
+from maxjax._kit.roles import DeviceLike, DTypeLike, Exact, Sizes
+from maxjax._kit.shapes import is_tensor, shape_of, show
+from maxjax._kit.sizes import check_broadcasts_to, check_not_negative
+from maxjax._tensor.contexts import call_on_tensors
 from maxjax._types.defaults import resolve_device, resolve_dtype
 from maxjax._types.tensor_type import TensorType
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
 from maxjax.graph._recorder import GraphRecorder
-from maxjax.ops._define import Op, call_op, composite, named_in_errors, op
-from maxjax.ops._dtypes import check_integer, check_real, is_float, is_integer
-from maxjax.ops._numbers import as_number, check_fits
-from maxjax.ops._roles import DeviceLike, DTypeLike, Exact, Sizes
-from maxjax.ops._shapes import is_tensor, shape_of, show
-from maxjax.ops._sizes import check_broadcasts_to, check_not_negative
+from maxjax.ops._shared.numbers import as_number, check_fits
+from maxjax.ops.placement import transfer_to
 from maxjax.tensor import Tensor
 
 __all__ = [
@@ -66,7 +66,7 @@ def set_seed(value: Any) -> None:
     """
     state = _graph_state()
     if state is None:
-        _generator.set_state(_as_seed(value))
+        generator.set_state(_as_seed(value))
     elif isinstance(value, Handle):
         call_op(_reseed, state, transfer_to(value, state._device))
     else:
@@ -83,7 +83,7 @@ def seed() -> Tensor:
         7
     """
     state = _graph_state()
-    return Tensor(np.asarray(_generator.state()) if state is None else _seed(state))
+    return Tensor(np.asarray(generator.state()) if state is None else _seed(state))
 
 
 @composite
@@ -213,7 +213,7 @@ def _graph_state(device: Any = None) -> Tensor | None:
     if recorder is None or not isinstance(recorder.root, GraphRecorder):
         return None
     words = TensorType(DType.uint32, [2], resolve_device(device))
-    return Tensor._over(recorder.root.feed("random state", words, _generator.next_state))
+    return Tensor._over(recorder.root.feed("random state", words, generator.next_state))
 
 
 def _key_for(key: Any, device: Any) -> tuple[Any, str | None]:
@@ -227,10 +227,10 @@ def _key_for(key: Any, device: Any) -> tuple[Any, str | None]:
         )
     recorder = mode.current_recorder()
     if recorder is None or isinstance(recorder, LazyRecorder):
-        return _generator.next_state(), _THREEFRY
+        return generator.next_state(), _THREEFRY
     state = _graph_state(device)
     if state is None:  # the body of a loop is recorded once, yet each pass needs its own key
-        words = host.upload(_generator.next_state(), resolve_device(device))
+        words = host.upload(generator.next_state(), resolve_device(device))
         state = Tensor._over(Storage(words, Hold.OWNED))
     return call_op(_advance, state)[0], _THREEFRY
 

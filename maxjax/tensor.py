@@ -11,15 +11,18 @@ from typing import Any, Self, TypeAlias
 import jax
 import numpy as np
 
-from maxjax._dispatch import mode, placement, stores
+from maxjax._dispatch import mode
+from maxjax._dispatch.define import install
 from maxjax._dispatch.dispatcher import Dispatcher
 from maxjax._dispatch.lazy import LazySymbol
 from maxjax._dispatch.nodes import Symbol
 from maxjax._dispatch.storage import Handle, Storage
-from maxjax._display import panel, tensor_summary
-from maxjax._formatting import format_values
-from maxjax._interchange import Readable, import_array
-from maxjax._operators import Operators
+from maxjax._kit.packed import Packed
+from maxjax._kit.shapes import is_tensor, unwrapped
+from maxjax._tensor.display import panel, tensor_summary
+from maxjax._tensor.formatting import format_values
+from maxjax._tensor.interchange import Readable, import_array
+from maxjax._tensor.operators import Operators
 from maxjax._types.defaults import default_device, default_dtype, defaults, defaults_like
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.habits import explains_bad_calls
@@ -28,10 +31,7 @@ from maxjax._types.tensor_type import TensorType
 from maxjax.driver import Buffer
 from maxjax.dtype import DType
 from maxjax.errors import DTypeError, UsageError
-from maxjax.ops import arithmetic, creation, joining, shaping
-from maxjax.ops._define import install
-from maxjax.ops._packed import Packed
-from maxjax.ops._shapes import is_tensor, unwrapped
+from maxjax.ops import arithmetic, creation, joining, placement, shaping, stores
 
 __all__ = [
     "NestedArray",

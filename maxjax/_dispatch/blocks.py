@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxjax._dispatch.body import explaining, run_body
 from maxjax._dispatch.nodes import Node, SizeOperand, Symbol
 from maxjax._dispatch.recorder import expand
-from maxjax._dispatch.signature import map_sizes
+from maxjax._kit.body import explaining, run_body
+from maxjax._kit.op import Op
+from maxjax._kit.shapes import is_static, show
+from maxjax._kit.signature import map_sizes
 from maxjax.errors import MaxjaxError, ShapeError
-from maxjax.ops._define import Op
-from maxjax.ops._shapes import is_static, show
 
 # A larger host array is an argument of the program, not a part of its text.
 LITERAL_SIZE = 64

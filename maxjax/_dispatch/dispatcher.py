@@ -8,22 +8,22 @@ import jax
 import numpy as np
 
 from maxjax._dispatch import eager, mode, shortcuts
-from maxjax._dispatch.body import at_the_call
 from maxjax._dispatch.donation import exclusively
 from maxjax._dispatch.nodes import SizeOperand
 from maxjax._dispatch.operands import convert_operands, narrow_float_exceeded
 from maxjax._dispatch.recorder import size_is_needed
-from maxjax._dispatch.signature import Signature, signature_of
 from maxjax._dispatch.storage import Handle, Hold, Storage, explain_loss, is_sharded, location
+from maxjax._kit.body import at_the_call
+from maxjax._kit.checks import Report
+from maxjax._kit.moving import convert, transfer
+from maxjax._kit.op import Op
+from maxjax._kit.roles import Role
+from maxjax._kit.shapes import as_size, is_tensor, unwrapped
+from maxjax._kit.signature import Signature, signature_of
 from maxjax._types.defaults import chosen_device
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import SymbolicDim, names_in
 from maxjax.errors import DeviceError, MaxjaxError, UsageError
-from maxjax.ops._define import Op
-from maxjax.ops._faults import Report
-from maxjax.ops._moving import convert, transfer
-from maxjax.ops._roles import Role
-from maxjax.ops._shapes import as_size, is_tensor, unwrapped
 
 
 class Dispatcher:
@@ -113,10 +113,10 @@ class Dispatcher:
             if op.spans_devices:  # its results may be in its operands' memory
                 pairs = zip(operands, values, strict=True)
                 values = [x._storage.snapshot() if isinstance(x, Handle) else v for x, v in pairs]
-            wide = gives_tensors and trace is None and (current is None or current.wide)
-            result, report = eager.run(op, statics, values, device, wide)
+            x64 = gives_tensors and trace is None and (current is None or current.x64)
+            result, report = eager.run(op, statics, values, device, x64)
             if key is not None and not op.spans_devices:
-                shortcuts.remember(key, op, statics, given, values, wide, gives_tensors)
+                shortcuts.remember(key, op, statics, given, values, x64, gives_tensors)
             if report is not None:
                 report.raise_if_failed()
         return self._wrap(result, op, trace) if gives_tensors else result

@@ -8,14 +8,14 @@ import jax
 import numpy as np
 
 from maxjax._dispatch import host, mode
-from maxjax._dispatch.body import explaining, firm, run_body
-from maxjax._dispatch.signature import dims_in, signature_of
+from maxjax._kit.body import explaining, firm, run_body
+from maxjax._kit.checks import Report, collecting
+from maxjax._kit.dtypes import allowed_dtype
+from maxjax._kit.op import Op
+from maxjax._kit.packed import unpack
+from maxjax._kit.signature import dims_in, signature_of
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax.errors import ShapeError
-from maxjax.ops._define import Op
-from maxjax.ops._dtypes import widest
-from maxjax.ops._faults import Report, collecting
-from maxjax.ops._packed import unpack
 
 # An executable takes up to a dozen of a process's 65,530 memory maps.
 CACHE_SIZE = 2048
@@ -23,12 +23,12 @@ CACHE_SIZE = 2048
 # XLA keeps to vectors of 256 bits even where the CPU has 512. Other platforms ignore the option.
 COMPILER_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
-_WIDE_INTEGERS = (np.dtype(np.int64), np.dtype(np.uint64))
+_LONG_INTEGERS = (np.dtype(np.int64), np.dtype(np.uint64))
 
 
 class _Executable(NamedTuple):
     run: Callable[..., tuple[Any, Report | None]]
-    wide_integers: tuple[int, ...]  # the operands that may not survive narrowing
+    long_integers: tuple[int, ...]  # the operands that may not survive narrowing
 
 
 def unknown_dim(dim: Any) -> ShapeError:
@@ -44,7 +44,7 @@ def _executable(
     statics: tuple[Any, ...],
     types: tuple[Any, ...],
     device: DeviceRef | None,
-    wide: bool,
+    x64: bool,
     donate: bool,
     is_outermost: bool,
 ) -> _Executable:
@@ -54,7 +54,7 @@ def _executable(
 
     def program(*operands: Any) -> tuple[Any, Report | None]:
         with collecting() as found:
-            result = run_body(op, statics, list(map(firm, operands)) if wide else operands)
+            result = run_body(op, statics, list(map(firm, operands)) if x64 else operands)
         return result, found.report()
 
     program.__name__ = op.name
@@ -65,7 +65,7 @@ def _executable(
         options["compiler_options"] = COMPILER_OPTIONS
     if donate:
         options["donate_argnums"] = tuple(range(op.updates))
-    integers = tuple(i for i, (_, dtype) in enumerate(types) if dtype in _WIDE_INTEGERS)
+    integers = tuple(i for i, (_, dtype) in enumerate(types) if dtype in _LONG_INTEGERS)
     return _Executable(jax.jit(program, **options), integers)
 
 
@@ -74,11 +74,11 @@ def executable_for(
     statics: tuple[Any, ...],
     operands: Sequence[Any],
     device: DeviceRef | None,
-    wide: bool,
+    x64: bool,
     donate: bool,
 ) -> _Executable:
     types = tuple([(x.shape, x.dtype) for x in operands])
-    return _executable(op, statics, types, device, wide, donate, mode.current_trace() is None)
+    return _executable(op, statics, types, device, x64, donate, mode.current_trace() is None)
 
 
 def run(
@@ -86,26 +86,26 @@ def run(
     statics: tuple[Any, ...],
     operands: Sequence[Any],
     device: DeviceRef | None,
-    wide: bool,
+    x64: bool,
     donate: bool = False,
 ) -> tuple[Any, Report | None]:
     """Returns the result, and the report of its run-time checks for the caller to raise.
 
     Args:
         device: Where the result goes, if not with the operands.
-        wide: Switch 64-bit types on for the call.
+        x64: Switch 64-bit types on for the call.
         donate: Let the op reuse the memory of the operands that it updates.
     """
     if not mode.no_mesh() and mode.current_trace() is None and _is_placed(op, operands, device):
         with mode.off_mesh():
-            return run(op, statics, operands, device, wide, donate)
+            return run(op, statics, operands, device, x64, donate)
     if op.spans_devices:
-        return _run_uncompiled(op, statics, operands, wide), None
-    executable = executable_for(op, statics, operands, device, wide, donate)
-    if wide:
+        return _run_uncompiled(op, statics, operands, x64), None
+    executable = executable_for(op, statics, operands, device, x64, donate)
+    if x64:
         with jax.enable_x64(True):
             return executable.run(*operands)
-    for position in executable.wide_integers:
+    for position in executable.long_integers:
         check_narrows(operands[position], op, statics, position)
     return executable.run(*operands)
 
@@ -117,11 +117,11 @@ def _is_placed(op: Op, operands: Sequence[Any], device: DeviceRef | None) -> boo
 
 
 def check_narrows(x: Any, op: Op, statics: tuple[Any, ...], position: int) -> None:
-    if x.dtype != widest(x.dtype) and not isinstance(x, jax.core.Tracer):
+    if x.dtype != allowed_dtype(x.dtype) and not isinstance(x, jax.core.Tracer):
         name = signature_of(op.function).operand_parameters(statics)[position].name
-        host.check_fits(x, widest(x.dtype), name, host.X64_ADVICE)
+        host.check_fits(x, allowed_dtype(x.dtype), name, host.X64_ADVICE)
 
 
-def _run_uncompiled(op: Op, statics: tuple[Any, ...], operands: Sequence[Any], wide: bool) -> Any:
-    with jax.enable_x64(wide or jax.enable_x64.value), explaining(op, statics, operands):
+def _run_uncompiled(op: Op, statics: tuple[Any, ...], operands: Sequence[Any], x64: bool) -> Any:
+    with jax.enable_x64(x64 or jax.enable_x64.value), explaining(op, statics, operands):
         return signature_of(op.function).call(op.function, statics, list(map(unpack, operands)))

@@ -6,11 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from maxjax._kit.dtypes import allowed_dtype
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax._types.dim import StaticDim
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
-from maxjax.ops._dtypes import widest
 
 
 def is_host_array(value: Any) -> bool:
@@ -111,7 +111,7 @@ X64_ADVICE = "\nThis call follows JAX's setting, and 64-bit types are off: see j
 
 def narrowed(array: Any, argument: str) -> jax.Array:
     """Returns a JAX array in the dtype that the user's 64-bit setting allows."""
-    dtype = widest(array.dtype)
+    dtype = allowed_dtype(array.dtype)
     if dtype != array.dtype and dtype.kind in "iu" and not isinstance(array, jax.core.Tracer):
         check_fits(array, dtype, argument, X64_ADVICE)
     if isinstance(array, jax.Array) and dtype == array.dtype:

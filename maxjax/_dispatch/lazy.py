@@ -13,20 +13,20 @@ from typing import Any, cast
 import jax
 
 from maxjax._dispatch import eager, mode
-from maxjax._dispatch.body import at_the_call
 from maxjax._dispatch.donation import exclusively
 from maxjax._dispatch.nodes import Node, SizeOperand, Symbol
 from maxjax._dispatch.recorder import Recorder, counts_behind, expand
-from maxjax._dispatch.signature import map_sizes
 from maxjax._dispatch.storage import Handle, Storage, copy_of, location
+from maxjax._kit.body import at_the_call
+from maxjax._kit.checks import Report
+from maxjax._kit.moving import copy
+from maxjax._kit.op import Op, Spec
+from maxjax._kit.packed import pack
+from maxjax._kit.signature import map_sizes
 from maxjax._types.defaults import jax_default_device, setting
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import evaluate, names_in
 from maxjax.errors import MaxjaxError, UsageError
-from maxjax.ops._define import Op, Spec
-from maxjax.ops._faults import Report
-from maxjax.ops._moving import copy
-from maxjax.ops._packed import pack
 
 _realizing = threading.RLock()
 

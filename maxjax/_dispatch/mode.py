@@ -23,7 +23,7 @@ class Mode(NamedTuple):
 
     trace: Any = None
     recorder: Recorder | None = None
-    wide: bool = True  # 64-bit types are real, whatever the user's JAX setting
+    x64: bool = True  # 64-bit types are real, whatever the user's JAX setting
     in_graph: bool = False
 
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import jax.numpy as jnp
 import numpy as np
 
+from maxjax._kit.dtypes import index_dtype
+from maxjax._kit.op import Op
+from maxjax._kit.shapes import is_static
 from maxjax._types.device import DeviceRef
-from maxjax.ops._define import Op
-from maxjax.ops._dtypes import index_dtype
-from maxjax.ops._shapes import is_static
 
 if TYPE_CHECKING:
     from maxjax._dispatch.recorder import Recorder

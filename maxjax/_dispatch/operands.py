@@ -11,14 +11,14 @@ import numpy as np
 
 from maxjax._dispatch import host
 from maxjax._dispatch.nodes import SizeOperand
-from maxjax._dispatch.signature import Parameter
 from maxjax._dispatch.storage import DTYPES, Handle
+from maxjax._kit.shapes import as_size
+from maxjax._kit.signature import Parameter
 from maxjax._types.defaults import resolve_dtype
 from maxjax._types.dim import Dim, names_in
 from maxjax._types.shape import Shape
 from maxjax.dtype import DType
 from maxjax.errors import UsageError
-from maxjax.ops._shapes import as_size
 
 _SCALARS = (bool, int, float, complex)
 _TYPED = (Handle, jax.Array, np.ndarray)

@@ -8,18 +8,19 @@ from typing import Any
 
 import jax
 
+from maxjax._dispatch.define import call_op
 from maxjax._dispatch.eager import unknown_dim
-from maxjax._dispatch.inference import infer
 from maxjax._dispatch.nodes import Node, SizeOperand, Symbol
-from maxjax._dispatch.signature import dims_in
 from maxjax._dispatch.storage import Handle, Storage, location
+from maxjax._kit.inference import infer
+from maxjax._kit.moving import copy
+from maxjax._kit.op import Op, Spec
+from maxjax._kit.shapes import as_size, is_tensor
+from maxjax._kit.signature import dims_in
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import Dim, SymbolicDim, evaluate, names_in
 from maxjax.errors import UsageError
-from maxjax.ops._define import Op, Spec, call_op
-from maxjax.ops._moving import copy
-from maxjax.ops._shapes import as_size, is_tensor
 
 _serial_numbers = itertools.count()
 
@@ -34,9 +35,9 @@ class Recorder(abc.ABC):
 
     measures_unnamed_sizes = False
 
-    def __init__(self, wide: bool = True) -> None:
+    def __init__(self, x64: bool = True) -> None:
         self.bindings: dict[str, Any] = {}
-        self.wide = wide
+        self.x64 = x64
 
     @property
     def root(self) -> "Recorder":
@@ -80,7 +81,7 @@ class Recorder(abc.ABC):
         names = names_in([*dims_in(statics), *sizes])
         self.check_bound(names)
         specs = tuple(Spec(x.shape, x.dtype, location(x) or device) for x in inputs)
-        typed = infer(op, statics, specs, self.wide or jax.enable_x64.value)
+        typed = infer(op, statics, specs, self.x64 or jax.enable_x64.value)
         outputs = [
             self.new_symbol(spec._replace(device=spec.device or device))
             for spec in (typed if isinstance(typed, list) else [typed])

@@ -11,11 +11,11 @@ from maxjax._dispatch.blocks import LITERAL_SIZE, Block, live_nodes
 from maxjax._dispatch.nodes import Node, Symbol
 from maxjax._dispatch.recorder import Recorder
 from maxjax._dispatch.storage import Storage, location
+from maxjax._kit.dtypes import allowed_dtype
+from maxjax._kit.op import Spec
 from maxjax._types.defaults import resolve_device, setting
 from maxjax._types.device import DeviceRef
 from maxjax.errors import CompileError, UsageError
-from maxjax.ops._define import Spec
-from maxjax.ops._dtypes import widest
 
 
 class Scope(Recorder):
@@ -28,7 +28,7 @@ class Scope(Recorder):
 
     def __init__(self) -> None:
         trace, current = mode.current_trace(), mode.active()
-        super().__init__(wide=trace is None and (current is None or current.wide))
+        super().__init__(x64=trace is None and (current is None or current.x64))
         self.parent = mode.current_recorder()
         self.bindings = dict(self.parent.bindings) if self.parent else {}
         self.nodes: list[Node] = []
@@ -40,11 +40,11 @@ class Scope(Recorder):
         return self.parent.root if self.parent else self
 
     def run(self, function: Callable[[], Any]) -> Any:
-        with setting(mode.current, mode.Mode(mode.current_trace(), self, self.wide, in_graph=True)):
+        with setting(mode.current, mode.Mode(mode.current_trace(), self, self.x64, in_graph=True)):
             return function()
 
     def parameter(self, value: Any, device: DeviceRef | None = None) -> Symbol:
-        dtype = value.dtype if self.wide else widest(value.dtype)
+        dtype = value.dtype if self.x64 else allowed_dtype(value.dtype)
         return self.new_symbol(Spec(value.shape, dtype, location(value) or resolve_device(device)))
 
     def _is_mine(self, storage: Storage) -> bool:

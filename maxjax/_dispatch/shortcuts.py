@@ -13,21 +13,21 @@ import numpy as np
 from maxjax._dispatch import eager
 from maxjax._dispatch.operands import SAFE_SCALARS
 from maxjax._dispatch.storage import Handle
+from maxjax._kit.checks import Report
+from maxjax._kit.op import Op
 from maxjax._types.defaults import chosen_dtype
-from maxjax.ops._define import Op
-from maxjax.ops._faults import Report
 
 _MOST_SHORTCUTS = 1024
 
 
 class Shortcut(NamedTuple):
     executable: Callable[..., Any]
-    wide: bool
+    x64: bool
     gives_tensors: bool
     scalars: tuple[tuple[int, np.dtype, Any, Any], ...]  # position, dtype, and the range it takes
 
     def run(self, values: list[Any]) -> tuple[Any, Report | None]:
-        if not self.wide:
+        if not self.x64:
             return self.executable(*values)
         with jax.enable_x64(True):
             return self.executable(*values)
@@ -72,12 +72,12 @@ def remember(
     statics: tuple[Any, ...],
     given: Sequence[Any],
     values: Sequence[Any],
-    wide: bool,
+    x64: bool,
     gives_tensors: bool,
 ) -> None:
     """Keeps the route of a call that has run on `values`, if no step of it looked at data."""
-    executable = eager.executable_for(op, statics, values, None, wide, op.updates > 0)
-    if executable.wide_integers and not wide:
+    executable = eager.executable_for(op, statics, values, None, x64, op.updates > 0)
+    if executable.long_integers and not x64:
         return
     scalars = []
     for position, (x, value) in enumerate(zip(given, values, strict=True)):
@@ -89,4 +89,4 @@ def remember(
             return
     if len(_known) >= _MOST_SHORTCUTS:
         _known.clear()
-    _known[key] = Shortcut(executable.run, wide, gives_tensors, tuple(scalars))
+    _known[key] = Shortcut(executable.run, x64, gives_tensors, tuple(scalars))

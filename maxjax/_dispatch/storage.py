@@ -11,11 +11,11 @@ import jax
 import numpy as np
 
 from maxjax._dispatch.nodes import Symbol
+from maxjax._kit.packed import Packed, needs_packing, pack, unpack
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceRef, device_of
 from maxjax.dtype import DType
 from maxjax.errors import LostValueError, MaxjaxError
-from maxjax.ops._packed import Packed, needs_packing, pack, unpack
 
 
 class Hold(enum.Enum):

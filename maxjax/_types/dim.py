@@ -177,6 +177,10 @@ class AlgebraicDim(Dim):
 
 DimLike: TypeAlias = int | str | Dim | np.integer
 
+# A size as the library holds it: an int, or a `Dim` if it is named. Within an op's body, one of
+# JAX's symbolic dims may stand in for an int.
+Length: TypeAlias = int | Dim
+
 _SIZES = (Dim, int, str, np.integer)
 _OPERANDS = (*_SIZES, float, np.floating, np.ndarray, jax.Array)
 

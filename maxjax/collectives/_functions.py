@@ -6,8 +6,11 @@ from typing import Any
 import jax
 from jax import Array
 
-from maxjax._dispatch.placement import transfer_to
+from maxjax._dispatch.define import call_op, composite
 from maxjax._dispatch.storage import Handle, is_sharded, location
+from maxjax._kit.moving import copy
+from maxjax._kit.roles import Operand, Operands
+from maxjax._kit.shapes import is_static, is_tensor
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceRef
 from maxjax.collectives._kinds import AllGather, AllReduce, Broadcast, Collective, ReduceScatter
@@ -15,10 +18,7 @@ from maxjax.collectives._ops import on_axis, over_list
 from maxjax.collectives._primitive import traced_device
 from maxjax.collectives._ranks import check_devices
 from maxjax.errors import ArgumentError, DeviceError, UsageError
-from maxjax.ops._define import call_op, composite
-from maxjax.ops._moving import copy
-from maxjax.ops._roles import Operand, Operands
-from maxjax.ops._shapes import is_static, is_tensor
+from maxjax.ops.placement import transfer_to
 
 
 @composite

@@ -17,11 +17,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax._kit.dtypes import at_least_float32, is_complex
+from maxjax._kit.shapes import check_axis
+from maxjax._kit.sizes import with_size
 from maxjax.collectives._ranks import Rank, check_types
 from maxjax.errors import OutOfRangeError
-from maxjax.ops._dtypes import is_complex, widened
-from maxjax.ops._shapes import check_axis
-from maxjax.ops._sizes import with_size
 
 Shape = tuple[Any, ...]
 
@@ -176,7 +176,7 @@ def resized(x: Array, shape: Shape) -> Array:
 
 
 def _summable(x: Array) -> Array:
-    return x.astype(jnp.int32) if x.dtype == jnp.bool_ else widened(x)
+    return x.astype(jnp.int32) if x.dtype == jnp.bool_ else at_least_float32(x)
 
 
 def _sum_of_root(x: Array, axis_name: Hashable, root: int) -> Array:

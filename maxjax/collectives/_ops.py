@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax._dispatch import host, mode
+from maxjax._dispatch.define import call_op
+from maxjax._kit.op import Op, Spec
+from maxjax._kit.roles import Exacts
 from maxjax._types.device import DeviceRef
 from maxjax.collectives._kinds import AllGather, Collective, ReduceScatter
 from maxjax.collectives._primitive import cannot_span_processes, exchange
 from maxjax.collectives._ranks import alike, check_devices, meet
 from maxjax.errors import ShapeError, UsageError
-from maxjax.ops._define import Op, Spec, call_op
-from maxjax.ops._roles import Exacts
 
 
 def over_list(

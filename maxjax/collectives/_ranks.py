@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from maxjax._kit.shapes import rebind_advice, show
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError
-from maxjax.ops._shapes import rebind_advice, show
 
 
 class Rank(NamedTuple):

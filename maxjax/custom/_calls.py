@@ -8,11 +8,14 @@ import jax
 import numpy as np
 
 from maxjax._dispatch import eager, host, mode
-from maxjax._dispatch.body import at_the_call
+from maxjax._dispatch.define import call_op
 from maxjax._dispatch.operands import convert_operands
-from maxjax._dispatch.signature import map_sizes, signature_of
 from maxjax._dispatch.storage import Handle, Hold, Storage, is_sharded, location
-from maxjax._dispatch.stores import check_destination
+from maxjax._kit.body import at_the_call
+from maxjax._kit.dtypes import is_float
+from maxjax._kit.op import Op
+from maxjax._kit.shapes import unwrapped
+from maxjax._kit.signature import map_sizes, signature_of
 from maxjax._types.defaults import setting
 from maxjax._types.device import Device, DeviceLike, DeviceRef, accelerator_count, jax_device
 from maxjax._types.dim import evaluate, names_in
@@ -30,12 +33,10 @@ from maxjax.custom._forms import (
 )
 from maxjax.custom._refs import operands_written
 from maxjax.custom._registry import Registration, look_up
-from maxjax.custom._running import is_wide
+from maxjax.custom._running import is_64_bit
 from maxjax.driver import Buffer
 from maxjax.errors import ArgumentError, DeviceError, MaxjaxError, UsageError
-from maxjax.ops._define import Op, call_op
-from maxjax.ops._dtypes import is_float
-from maxjax.ops._shapes import unwrapped
+from maxjax.ops.stores import check_destination
 from maxjax.tensor import Tensor
 
 OutType = TensorType | jax.ShapeDtypeStruct
@@ -173,7 +174,7 @@ def _cached_call(
         for position, out_type in enumerate(out_types)
         if device and isinstance(out_type, TensorType) and out_type.device != device
     )
-    is_narrow = not any(map(is_wide, outputs.dtypes))
+    is_narrow = not any(map(is_64_bit, outputs.dtypes))
     return _Call(op, outputs, parameters, device, on_gpu, x64, next(misplaced, None), is_narrow)
 
 
@@ -252,7 +253,7 @@ def _traced_writes(
     operands, outputs = map_sizes(
         (operands, outputs), lambda dim: evaluate(dim, dict.fromkeys(names_in([dim]), _TRIAL_SIZE))
     )
-    x64 = user_x64 or (may_widen and any(map(is_wide, operands.dtypes + outputs.dtypes)))
+    x64 = user_x64 or (may_widen and any(map(is_64_bit, operands.dtypes + outputs.dtypes)))
     try:
         with jax.enable_x64(x64), setting(mode.current, None):
             return operands_written(

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from maxjax._kit.dtypes import is_inexact
+from maxjax._kit.shapes import is_tensor
 from maxjax._types.device import DeviceRef, accelerator_count, jax_device
 from maxjax.custom._calls import OutType, with_scalars_typed
 from maxjax.custom._cuda import try_for_cuda
@@ -15,10 +17,8 @@ from maxjax.custom._extensions import CustomExtensionsType, load_extensions
 from maxjax.custom._forms import Outputs, as_sequence, check_out_types, freeze_parameters, thaw
 from maxjax.custom._refs import operands_written
 from maxjax.custom._registry import Function, Registration, check_arguments, look_up
-from maxjax.custom._running import Launch, as_list, is_wide
+from maxjax.custom._running import Launch, as_list, is_64_bit
 from maxjax.errors import MaxjaxError, UsageError
-from maxjax.ops._dtypes import is_inexact
-from maxjax.ops._shapes import is_tensor
 from maxjax.tensor import Tensor
 
 
@@ -68,7 +68,7 @@ def check(
         ]
         outputs = None if out_types is None else Outputs.of(check_out_types(out_types))
         dtypes = [*(x.dtype for x in arrays), *(outputs.dtypes if outputs else ())]
-        with jax.enable_x64(jax.enable_x64.value or any(map(is_wide, dtypes))):
+        with jax.enable_x64(jax.enable_x64.value or any(map(is_64_bit, dtypes))):
             launch = _launch(registration, arrays, outputs, thaw(freeze_parameters(parameters)))
             _check(launch, arrays, {"rtol": rtol, "atol": atol}, cuda)
     except MaxjaxError as error:

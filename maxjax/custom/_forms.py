@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from maxjax._dispatch.body import firm
+from maxjax._kit.body import firm
+from maxjax._kit.checks import none_failed
+from maxjax._kit.dtypes import allowed_dtype
+from maxjax._kit.op import Op, Spec
+from maxjax._kit.packed import unpack
+from maxjax._kit.roles import DeviceLike, Exacts
+from maxjax._kit.shapes import as_size, is_tensor, show
 from maxjax._types.dim import StaticDim
 from maxjax._types.tensor_type import TensorType
 from maxjax.custom._registry import Registration, check_arguments
-from maxjax.custom._running import Launch, is_wide
+from maxjax.custom._running import Launch, is_64_bit
 from maxjax.dtype import DType
 from maxjax.errors import UsageError
-from maxjax.ops._define import Op, Spec
-from maxjax.ops._dtypes import widest
-from maxjax.ops._faults import none_failed
-from maxjax.ops._packed import unpack
-from maxjax.ops._roles import DeviceLike, Exacts
-from maxjax.ops._shapes import as_size, is_tensor, show
 
 CACHED_FORMS = 1024
 
@@ -82,7 +82,7 @@ class Outputs(NamedTuple):
         return Outputs(convert(self.shapes), self.dtypes)
 
     def specs(self) -> list[Spec]:
-        return [Spec(shape, widest(dtype)) for shape, dtype in zip(*self, strict=True)]
+        return [Spec(shape, allowed_dtype(dtype)) for shape, dtype in zip(*self, strict=True)]
 
     def structs(self) -> list[jax.ShapeDtypeStruct]:
         return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.specs()]
@@ -135,7 +135,7 @@ def op_for(
             operands.insert(position, buffer)
         operands, outputs = list(map(firm, operands)), out_types.structs()
         # Tensors run with 64-bit types on, where jnp.zeros(n) would not fit a float32 ref.
-        x64 = user_x64 or any(is_wide(x.dtype) for x in operands + outputs)
+        x64 = user_x64 or any(is_64_bit(x.dtype) for x in operands + outputs)
         launch = Launch(registration, outputs, keywords, writes, x64)
         launch.validate(operands)
         ok = none_failed() if writes else None

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
+from maxjax._kit.dtypes import is_complex
+from maxjax._kit.packed import Packed, unpack
 from maxjax.custom._accesses import may_update_a_scalar, written_refs
 from maxjax.custom._backends import launch, through_pallas_call
 from maxjax.custom._registry import Registration
 from maxjax.custom._tiling import Tile, crop, plan_tiles
 from maxjax.custom._triton import has_triton
 from maxjax.errors import ArgumentError, DTypeError, UsageError
-from maxjax.ops._dtypes import is_complex
-from maxjax.ops._packed import Packed, unpack
 
 
 class _PackedRef:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from maxjax._kit.shapes import is_static
 from maxjax.errors import ArgumentError, UsageError
-from maxjax.ops._shapes import is_static
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 Function = Callable[..., Any]

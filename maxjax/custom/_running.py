@@ -13,19 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from maxjax._kit.dtypes import is_inexact, precision
+from maxjax._kit.packed import Packed, in_form_of, pack, unpack
+from maxjax._kit.portable import exporting
+from maxjax._kit.shapes import is_static, show
 from maxjax.custom._cuda import try_for_cuda
 from maxjax.custom._refs import run_kernel
 from maxjax.custom._registry import Function, Registration, keywords_for
 from maxjax.errors import ArgumentError, DeviceError, DTypeError, ShapeError, UsageError
-from maxjax.ops._dtypes import is_inexact, precision
-from maxjax.ops._packed import Packed, in_form_of, pack, unpack
-from maxjax.ops._portable import exporting
-from maxjax.ops._shapes import is_static, show
 
 _warned: weakref.WeakSet[Registration] = weakref.WeakSet()
 
 
-def is_wide(dtype: np.dtype) -> bool:
+def is_64_bit(dtype: np.dtype) -> bool:
     return dtype.itemsize >= 8 and dtype != np.complex64
 
 

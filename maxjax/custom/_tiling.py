@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax._kit.shapes import is_static, show
 from maxjax.errors import ShapeError
-from maxjax.ops._shapes import is_static, show
 
 
 def next_power_of_two(size: int) -> int:

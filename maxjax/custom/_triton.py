@@ -6,9 +6,9 @@ import jax
 from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from maxjax._kit.shapes import show
 from maxjax._types.device import accelerator_architecture_name, accelerator_count
 from maxjax.custom._accesses import nested
-from maxjax.ops._shapes import show
 
 TRITON = "jax.experimental.pallas.triton"  # removed in JAX 0.12.2
 _LARGEST_VALUE = 2**20

@@ -8,6 +8,10 @@ from typing import Any
 import jax
 
 from maxjax._dispatch.blocks import Block
+from maxjax._kit.checks import Check
+from maxjax._kit.packed import Packed, pack
+from maxjax._kit.portable import exporting
+from maxjax._kit.shapes import UndecidedSize
 from maxjax._types.defaults import setting
 from maxjax._types.dim import Dim, evaluate, names_in
 from maxjax.engine._constraints import Assumptions
@@ -16,10 +20,6 @@ from maxjax.engine._plan import Plan
 from maxjax.engine._restore import SavedProgram, as_dtype
 from maxjax.engine._stages import Count, Program
 from maxjax.errors import CompileError, MaxjaxError
-from maxjax.ops._faults import Check
-from maxjax.ops._packed import Packed, pack
-from maxjax.ops._portable import exporting
-from maxjax.ops._shapes import UndecidedSize
 
 _PLATFORMS = ("cpu", "cuda")
 _RANDOM_STATE = jax.ShapeDtypeStruct([2], "uint32")  # the only hidden input that there is

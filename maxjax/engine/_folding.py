@@ -13,10 +13,10 @@ import jax
 from maxjax._dispatch import mode
 from maxjax._dispatch.blocks import Block, live_nodes
 from maxjax._dispatch.nodes import Node, Symbol
+from maxjax._kit.moving import transfer
+from maxjax._kit.shapes import is_static
 from maxjax.engine._stages import Program
 from maxjax.engine._weights import place
-from maxjax.ops._moving import transfer
-from maxjax.ops._shapes import is_static
 
 # Work on smaller weights costs a run less than compiling it apart would cost the load.
 _LARGE = 2**16

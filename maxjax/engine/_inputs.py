@@ -9,12 +9,12 @@ import numpy as np
 
 from maxjax._dispatch import host
 from maxjax._dispatch.storage import Handle, is_sharded, location
+from maxjax._kit.dtypes import allowed_dtype
+from maxjax._kit.shapes import show, unwrapped
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax._types.dim import SymbolicDim, evaluate
 from maxjax._types.tensor_type import Type
 from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError
-from maxjax.ops._dtypes import widest
-from maxjax.ops._shapes import show, unwrapped
 
 
 def input_value(argument: Any, type: Type, position: int) -> Any:
@@ -24,7 +24,9 @@ def input_value(argument: Any, type: Type, position: int) -> Any:
         value = argument._storage.read()
     elif isinstance(argument, jax.Array):
         value = argument
-        if value.dtype != dtype and value.dtype == widest(dtype):  # JAX could not make it wider
+        if value.dtype != dtype and value.dtype == allowed_dtype(
+            dtype
+        ):  # JAX could not make it wider
             with jax.enable_x64(True):
                 value = value.astype(dtype)
     elif isinstance(argument, int | float | complex | np.generic):

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterable, Iterator
 
 from maxjax._dispatch.nodes import Node, Symbol
-from maxjax._dispatch.signature import signature_of
+from maxjax._kit.signature import signature_of
 from maxjax.ops.products import matmul, stored_product
 from maxjax.ops.shaping import permute, transpose
 

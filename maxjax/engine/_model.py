@@ -14,9 +14,9 @@ from typing import Any
 import jax
 
 from maxjax._dispatch import mode
-from maxjax._dispatch.body import at_the_call
 from maxjax._dispatch.donation import exclusively
 from maxjax._dispatch.storage import Hold, Storage, explain_loss
+from maxjax._kit.body import at_the_call
 from maxjax._types.device import Device
 from maxjax._types.dim import StaticDim
 from maxjax._types.tensor_type import Type

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from maxjax import errors
+from maxjax._kit.checks import Check
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import StaticDim, parse_dim
 from maxjax._types.tensor_type import BufferType, TensorType, Type
@@ -19,7 +20,6 @@ from maxjax.dtype import DType
 from maxjax.engine._constraints import Constraint
 from maxjax.engine._weights import place
 from maxjax.errors import ArgumentError, CompileError, MaxjaxError
-from maxjax.ops._faults import Check
 
 FORMAT = "maxjax-model"
 VERSION = 1

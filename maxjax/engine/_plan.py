@@ -10,7 +10,7 @@ from typing import Any
 from maxjax._dispatch.blocks import Block, live_nodes
 from maxjax._dispatch.nodes import Node, Symbol
 from maxjax._dispatch.recorder import counts_behind, expand
-from maxjax._dispatch.signature import map_sizes
+from maxjax._kit.signature import map_sizes
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import names_in
 from maxjax._types.tensor_type import TensorType, Type

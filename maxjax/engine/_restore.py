@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from jax import Array, lax
 
-from maxjax import _generator
+from maxjax._dispatch import generator
 from maxjax._dispatch.blocks import Block
+from maxjax._kit.checks import Report
+from maxjax._kit.packed import Packed
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import names_in
 from maxjax.engine._model_file import SavedModel
 from maxjax.engine._plan import Plan
 from maxjax.engine._stages import Program
-from maxjax.ops._faults import Report
-from maxjax.ops._packed import Packed
 
 
 def as_dtype(value: Any, dtype: np.dtype) -> Array:
@@ -70,7 +70,7 @@ def restore(saved: SavedModel, device: DeviceRef) -> Plan:
         input_types=saved.input_types,
         output_types=saved.output_types,
         constants=constants + [None] * (saved.draws + len(program.outputs)),
-        feeds={len(constants): ("random state", _generator.next_state)} if saved.draws else {},
+        feeds={len(constants): ("random state", generator.next_state)} if saved.draws else {},
         stages=[program],
         outputs=outputs,
         states=dict(zip(states, saved.written, strict=True)),

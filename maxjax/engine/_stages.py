@@ -13,11 +13,11 @@ import jax
 
 from maxjax._dispatch import eager
 from maxjax._dispatch.blocks import Block
-from maxjax._dispatch.signature import dims_in, map_sizes
+from maxjax._kit.checks import Report, collecting
+from maxjax._kit.op import Op
+from maxjax._kit.signature import dims_in, map_sizes
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax._types.dim import evaluate, names_in
-from maxjax.ops._define import Op
-from maxjax.ops._faults import Report, collecting
 
 # How many sizes a program stays compiled for. The least recently used is dropped.
 CACHED_SIZES = 64

@@ -11,10 +11,10 @@ from maxjax._dispatch import host
 from maxjax._dispatch.lazy import LazySymbol, realize
 from maxjax._dispatch.nodes import Symbol
 from maxjax._dispatch.storage import Handle
+from maxjax._kit.packed import unpack
+from maxjax._kit.shapes import show, unwrapped
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax.errors import DTypeError, MissingWeightError, ShapeError, UsageError
-from maxjax.ops._packed import unpack
-from maxjax.ops._shapes import show, unwrapped
 
 
 def find_weights(declared: Mapping[str, Symbol], registry: Mapping[str, Any]) -> dict[Symbol, Any]:

@@ -5,15 +5,15 @@ from typing import Any
 
 from maxjax._dispatch.nodes import Symbol
 from maxjax._dispatch.recorder import Recorder, expand, unnamed_size
-from maxjax._dispatch.signature import map_sizes
 from maxjax._dispatch.storage import Handle, Storage
-from maxjax._dispatch.stores import check_destination
+from maxjax._kit.shapes import as_size
+from maxjax._kit.signature import map_sizes
 from maxjax._types.dim import Dim, SymbolicDim, evaluate, names_in
 from maxjax._types.tensor_type import BufferType, TensorType
 from maxjax.errors import ArgumentError, UsageError
 from maxjax.graph._recorder import GraphRecorder, spec_of
 from maxjax.graph.graph import Graph
-from maxjax.ops._shapes import as_size
+from maxjax.ops.stores import check_destination
 from maxjax.tensor import Tensor
 
 

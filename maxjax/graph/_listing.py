@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from maxjax._dispatch.nodes import Node, SizeOperand, Symbol
-from maxjax._dispatch.signature import signature_of
+from maxjax._kit.shapes import show
+from maxjax._kit.signature import signature_of
 from maxjax._types.tensor_type import BufferType, Type
 from maxjax.graph._recorder import GraphRecorder
-from maxjax.ops._shapes import show
 
 _MOST_VALUES = 8
 

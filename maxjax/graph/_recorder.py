@@ -14,13 +14,13 @@ from maxjax._dispatch.lazy import LazySymbol
 from maxjax._dispatch.nodes import Node, Symbol
 from maxjax._dispatch.recorder import Recorder
 from maxjax._dispatch.storage import Storage, location
+from maxjax._kit.op import Spec
+from maxjax._kit.shapes import as_size
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import names_in
 from maxjax._types.tensor_type import Type
 from maxjax.errors import ArgumentError, NoGraphError, ShapeError, UsageError
-from maxjax.ops._define import Spec
-from maxjax.ops._shapes import as_size
 
 
 class Feed(NamedTuple):

@@ -7,9 +7,11 @@ from contextvars import Token
 from typing import Any
 
 from maxjax._dispatch import mode
+from maxjax._dispatch.define import call_op
 from maxjax._dispatch.nodes import Symbol
 from maxjax._dispatch.storage import Storage
-from maxjax._display import panel
+from maxjax._kit.moving import copy
+from maxjax._tensor.display import panel
 from maxjax._types.dim import SymbolicDim, names_in
 from maxjax._types.tensor_type import BufferType, TensorType, Type, check_type
 from maxjax.custom._extensions import load_extensions
@@ -18,8 +20,6 @@ from maxjax.graph._listing import listing
 from maxjax.graph._recorder import GraphRecorder, current_graph_recorder, spec_of
 from maxjax.graph.value import BufferValue, TensorValue
 from maxjax.graph.weight import Weight
-from maxjax.ops._define import call_op
-from maxjax.ops._moving import copy
 
 __all__ = ["Graph"]
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, runtime_checka
 
 import numpy as np
 
-from maxjax._dispatch import mode, placement, stores
+from maxjax._dispatch import mode
 from maxjax._dispatch.storage import Handle
-from maxjax._operators import Operators
+from maxjax._tensor.operators import Operators
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import Dim
 from maxjax._types.habits import ARRAY_HABITS, missing_attribute
@@ -18,7 +18,7 @@ from maxjax._types.tensor_type import BufferType
 from maxjax.driver import DLPackArray
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, UsageError
-from maxjax.ops import shaping, slicing
+from maxjax.ops import placement, shaping, slicing, stores
 from maxjax.ops.printing import print_tensor
 
 __all__ = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from maxjax._dispatch.define import named_in_errors
 from maxjax._dispatch.storage import Storage
 from maxjax._types.device import DeviceLike
 from maxjax._types.shape import ShapeLike
@@ -11,7 +12,6 @@ from maxjax._types.tensor_type import TensorType, check_type
 from maxjax.errors import ArgumentError
 from maxjax.graph._recorder import current_graph_recorder, spec_of
 from maxjax.graph.value import TensorValue
-from maxjax.ops._define import named_in_errors
 from maxjax.tensor import Tensor
 
 __all__ = ["Weight"]

@@ -3,8 +3,8 @@
 import operator
 from typing import Any
 
+from maxjax._kit.shapes import is_tensor, shape_of, show
 from maxjax.errors import ArgumentError, ShapeError, UsageError
-from maxjax.ops._shapes import is_tensor, shape_of, show
 
 
 def count(layer: object, argument: str, value: Any, least: int = 0) -> int:

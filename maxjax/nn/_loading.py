@@ -9,13 +9,13 @@ import numpy as np
 
 from maxjax._dispatch import host, mode
 from maxjax._dispatch.nodes import Symbol
-from maxjax._dispatch.placement import is_on
 from maxjax._dispatch.storage import Handle, is_sharded
+from maxjax._kit.shapes import shape_of, show, unwrapped
 from maxjax._types.defaults import chosen_device, jax_default_device, setting
 from maxjax._types.device import DeviceRef
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, DTypeError, MissingWeightError, ShapeError, UsageError
-from maxjax.ops._shapes import shape_of, show, unwrapped
+from maxjax.ops.placement import is_on
 from maxjax.tensor import Tensor
 
 _NAMES_SHOWN = 5

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any
 
-from maxjax.ops._shapes import is_tensor
+from maxjax._kit.shapes import is_tensor
 
 _WIDTH = 80
 _INDENT = "    "

@@ -5,14 +5,14 @@ from typing import Any
 
 from maxjax import functional as F
 from maxjax import random
+from maxjax._kit.roles import Ints
+from maxjax._kit.shapes import is_tensor, shape_of, show
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.habits import explains_bad_calls
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.nn._checks import count
 from maxjax.nn.module import Module
-from maxjax.ops._roles import Ints
-from maxjax.ops._shapes import is_tensor, shape_of, show
 from maxjax.tensor import Tensor
 
 __all__ = ["Conv2d"]

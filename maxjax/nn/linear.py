@@ -5,11 +5,11 @@ from typing import Any
 
 from maxjax import functional as F
 from maxjax import random
+from maxjax._kit.shapes import is_tensor, shape_of
 from maxjax._types.dim import Dim, DimLike
 from maxjax._types.habits import explains_bad_calls
 from maxjax.nn._checks import check_axis_size, count
 from maxjax.nn.module import Module
-from maxjax.ops._shapes import is_tensor, shape_of
 from maxjax.tensor import Tensor
 
 __all__ = ["Linear"]

@@ -19,9 +19,9 @@ from typing import (
     overload,
 )
 
-from maxjax._contexts import call_on_tensors
-from maxjax._dispatch.placement import is_on
-from maxjax._display import module_panel
+from maxjax._dispatch.define import named_in_errors
+from maxjax._tensor.contexts import call_on_tensors
+from maxjax._tensor.display import module_panel
 from maxjax._types.device import CPU, DeviceLike, DeviceRef
 from maxjax._types.habits import MODULE_HABITS, missing_attribute
 from maxjax._types.tensor_type import Type
@@ -30,7 +30,7 @@ from maxjax.nn import _tree
 from maxjax.nn._compiled import CompiledModule
 from maxjax.nn._loading import as_parameter, placed, read_state
 from maxjax.nn._printing import describe
-from maxjax.ops._define import named_in_errors
+from maxjax.ops.placement import is_on
 from maxjax.tensor import Tensor
 
 __all__ = ["CompiledModule", "Module", "module_dataclass"]

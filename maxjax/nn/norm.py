@@ -7,12 +7,12 @@ import numpy as np
 
 from maxjax import functional as F
 from maxjax._dispatch.storage import Handle
+from maxjax._kit.shapes import shape_of
 from maxjax._types.dim import Dim, DimLike
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError
 from maxjax.nn._checks import check_axis_size, count
 from maxjax.nn.module import Module
-from maxjax.ops._shapes import shape_of
 from maxjax.tensor import Tensor
 
 __all__ = ["GemmaRMSNorm", "GroupNorm", "LayerNorm", "RMSNorm"]

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.ops._choices import check_choice
-from maxjax.ops._define import op
-from maxjax.ops._dtypes import check_real
-from maxjax.ops._elementwise import aligned, float_valued, in_common_dtype, real_valued
-from maxjax.ops._roles import Operand
+from maxjax._dispatch.define import op
+from maxjax._kit.choices import check_choice
+from maxjax._kit.dtypes import check_real
+from maxjax._kit.roles import Operand
+from maxjax.ops._shared.elementwise import aligned, float_valued, in_common_dtype, real_valued
 from maxjax.ops._tuned.gelu import by_polynomial
 
 

@@ -10,24 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax.errors import DTypeError
-from maxjax.ops._define import composite, op, op_with
-from maxjax.ops._dtypes import (
+from maxjax._dispatch.define import composite, op, op_with
+from maxjax._kit.dtypes import (
+    allowed_dtype,
     as_float,
+    at_least_float32,
     check_real,
     is_complex,
     is_float,
     is_inexact,
     is_integer,
     promote,
-    widened,
-    widest,
 )
-from maxjax.ops._elementwise import aligned, float_valued, in_common_dtype
-from maxjax.ops._nans import guard_nan
-from maxjax.ops._roles import Operand, Operands
-from maxjax.ops._sizes import check_alike
-from maxjax.ops._slopes import with_slopes
+from maxjax._kit.roles import Operand, Operands
+from maxjax._kit.sizes import check_alike
+from maxjax.errors import DTypeError
+from maxjax.ops._shared.elementwise import aligned, float_valued, in_common_dtype
+from maxjax.ops._shared.nans import guard_nan
+from maxjax.ops._shared.slopes import with_slopes
 
 # Exponents that are compiled in, since a few products are much faster than a general power.
 _MULTIPLIED_OUT = range(-4, 9)
@@ -54,7 +54,7 @@ def add_n(inputs: Operands) -> Array:
     """
     check_alike("inputs", inputs)
     terms = promote(*inputs)
-    return functools.reduce(jnp.add, map(widened, terms)).astype(terms[0].dtype)
+    return functools.reduce(jnp.add, map(at_least_float32, terms)).astype(terms[0].dtype)
 
 
 @op
@@ -90,7 +90,7 @@ def div(lhs: Operand, rhs: Operand) -> Array:
         [inf, 1.5]
     """
     if not (is_inexact(lhs.dtype) or is_inexact(rhs.dtype)):
-        lhs, rhs = lhs.astype(widest(np.float64)), rhs.astype(widest(np.float64))
+        lhs, rhs = lhs.astype(allowed_dtype(np.float64)), rhs.astype(allowed_dtype(np.float64))
     return float_valued(_divide, lhs=lhs, rhs=rhs)
 
 

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax._dispatch.define import op_with
+from maxjax._kit.dtypes import at_least_float32, check_real, is_float, is_integer, precision
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Mask, Operand
+from maxjax._kit.shapes import is_static, show
 from maxjax._types.device import accelerator_architecture_name, accelerator_count
 from maxjax.errors import DTypeError, ShapeError
-from maxjax.ops._cudnn import Attention
-from maxjax.ops._define import Spec, op_with
-from maxjax.ops._dtypes import check_real, is_float, is_integer, precision, widened
-from maxjax.ops._roles import Mask, Operand
-from maxjax.ops._shapes import is_static, show
+from maxjax.ops._shared.cudnn import Attention
 from maxjax.ops._tuned import vector_product
 from maxjax.ops._tuned.attention import by_heads
 
@@ -96,7 +97,7 @@ def scaled_dot_product_attention(
     if 0 in (*shape, key.shape[1]):
         return jnp.zeros(shape, dtype)
     query, key, value = (x.astype(dtype) for x in (query, key, value))
-    score_dtype = widened(query).dtype
+    score_dtype = at_least_float32(query).dtype
     dim = query.shape[3]
     default = max(dim, 1) ** -0.5 if is_static(dim) else lax.rsqrt(jnp.asarray(dim, score_dtype))
     keep, bias = _split_mask(mask, score_dtype)
@@ -138,7 +139,7 @@ def _with_xla(
         with jax.default_matmul_precision(chosen):
             return attend(*wide, bias, keep, is_causal=is_causal, scale=scale)
 
-    wide = map(widened, (query, key, value))
+    wide = map(at_least_float32, (query, key, value))
     return vector_product.multiply(in_true_float32, query.shape[1:2], *wide).astype(query.dtype)
 
 

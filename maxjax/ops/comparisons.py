@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxjax.ops._define import op, op_with
-from maxjax.ops._dtypes import check_real, is_inexact, promote, widened
-from maxjax.ops._elementwise import broadcast
-from maxjax.ops._roles import Exact, Operand
+from maxjax._dispatch.define import op, op_with
+from maxjax._kit.dtypes import at_least_float32, check_real, is_inexact, promote
+from maxjax._kit.roles import Exact, Operand
+from maxjax.ops._shared.elementwise import broadcast
 
 
 @op_with(widens=True)
@@ -96,12 +96,12 @@ def approx_equal(lhs: Operand, rhs: Operand, tolerance: Exact = 1e-5) -> Array:
     lhs, rhs, tolerance = broadcast(lhs=lhs, rhs=rhs, tolerance=tolerance)
     lhs, rhs = promote(lhs, rhs)
     if is_inexact(lhs.dtype):
-        distance = jnp.abs(widened(lhs) - widened(rhs))
+        distance = jnp.abs(at_least_float32(lhs) - at_least_float32(rhs))
         return distance <= tolerance.astype(distance.dtype)
     # The distance between two integers may fit only the unsigned dtype of their width.
     unsigned = _unsigned(lhs.dtype.itemsize)
     distance = jnp.maximum(lhs, rhs).astype(unsigned) - jnp.minimum(lhs, rhs).astype(unsigned)
-    return _compare(jnp.less_equal, distance, widened(tolerance))
+    return _compare(jnp.less_equal, distance, at_least_float32(tolerance))
 
 
 @op

@@ -5,12 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax._dispatch.define import op, op_with
+from maxjax._kit.dtypes import as_float, at_least_float32, check_real
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Operand
+from maxjax._kit.shapes import check_min_rank, is_static, show
 from maxjax.errors import DTypeError, ShapeError
-from maxjax.ops._define import Spec, op, op_with
-from maxjax.ops._dtypes import as_float, check_real, widened
-from maxjax.ops._elementwise import aligned
-from maxjax.ops._roles import Operand
-from maxjax.ops._shapes import check_min_rank, is_static, show
+from maxjax.ops._shared.elementwise import aligned
 
 
 @op
@@ -24,7 +25,9 @@ def complex(real: Operand, imag: Operand) -> Array:
         [(1+3j), (2+3j)]
     """
     check_real(real=real, imag=imag)
-    return lax.complex(*(widened(as_float(part)) for part in aligned(real=real, imag=imag)))
+    return lax.complex(
+        *(at_least_float32(as_float(part)) for part in aligned(real=real, imag=imag))
+    )
 
 
 @op
@@ -76,5 +79,5 @@ def complex_mul(lhs: Operand, rhs: Operand) -> Array:
     lhs, rhs = aligned(lhs=lhs, rhs=rhs)
     if lhs.dtype == jnp.bool_:
         raise DTypeError("lhs and rhs must be numbers, got bool.\nCast them with F.cast.")
-    (a, b), (c, d) = (jnp.unstack(widened(x), axis=-1) for x in (lhs, rhs))
+    (a, b), (c, d) = (jnp.unstack(at_least_float32(x), axis=-1) for x in (lhs, rhs))
     return jnp.stack([a * c - b * d, a * d + b * c], axis=-1).astype(lhs.dtype)

@@ -6,12 +6,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from maxjax._dispatch.define import op_with
+from maxjax._kit.dtypes import common_dtype, promote
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Ints, Operand
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
-from maxjax.ops._conv_plan import Plan, check_operands, make_plan
-from maxjax.ops._convolve import convolve, convolve_transposed
-from maxjax.ops._define import Spec, op_with
-from maxjax.ops._dtypes import common_dtype, promote
-from maxjax.ops._roles import Ints, Operand
+from maxjax.ops._shared.conv_plan import ConvPlan, check_operands, make_plan
+from maxjax.ops._shared.convolve import convolve, convolve_transposed
 
 
 def _convolved(
@@ -145,13 +146,13 @@ def conv2d_transpose(
     return _apply(plan, x, filter, bias)
 
 
-def _result_type(plan: Plan, x: Spec, filter: Spec, bias: Spec | None) -> Spec:
+def _result_type(plan: ConvPlan, x: Spec, filter: Spec, bias: Spec | None) -> Spec:
     check_operands(plan, x, filter, bias)
     dtype = common_dtype(x, filter, *([] if bias is None else [bias]))
     return Spec(plan.result_shape(x, filter), dtype)
 
 
-def _apply(plan: Plan, x: Array, filter: Array, bias: Array | None) -> Array:
+def _apply(plan: ConvPlan, x: Array, filter: Array, bias: Array | None) -> Array:
     check_operands(plan, x, filter, bias)
     x, filter, *biases = promote(x, filter, *([] if bias is None else [bias]))
     windows = plan.windows(filter)

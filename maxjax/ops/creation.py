@@ -6,19 +6,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax._dispatch.define import composite, op, op_with, settle_size
+from maxjax._kit.checks import require
+from maxjax._kit.dtypes import allowed_dtype, check_real, index_dtype, is_complex, is_integer
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import DeviceLike, DTypeLike, Exact, Size, Sizes
+from maxjax._kit.shapes import check_rank, is_static, is_tensor
+from maxjax._kit.sizes import check_broadcasts_to, check_not_negative, may_equal
 from maxjax._types.defaults import resolve_dtype
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, ShapeError, UsageError
-from maxjax.ops import _ranges
-from maxjax.ops._define import Spec, composite, op, op_with, settle_size
-from maxjax.ops._dtypes import check_real, index_dtype, is_complex, is_integer, widest
-from maxjax.ops._faults import require
-from maxjax.ops._numbers import as_element, as_number
-from maxjax.ops._rereading import spread
-from maxjax.ops._roles import DeviceLike, DTypeLike, Exact, Size, Sizes
-from maxjax.ops._shapes import check_rank, is_static, is_tensor
-from maxjax.ops._sharding import sharded_alike
-from maxjax.ops._sizes import check_broadcasts_to, check_not_negative, may_equal
+from maxjax.ops._shared import ranges
+from maxjax.ops._shared.numbers import as_element, as_number
+from maxjax.ops._shared.rereading import spread
+from maxjax.ops._shared.sharding import sharded_alike
 
 
 @composite
@@ -150,7 +151,7 @@ def arange(
     start, stop, step = as_number("start", start), as_number("stop", stop), as_number("step", step)
     if not is_tensor(step) and step == 0:
         raise ArgumentError("step must not be 0.")
-    length = _ranges.known_length(start, stop, step)
+    length = ranges.known_length(start, stop, step)
     if length is None:
         if out_dim is None:
             raise ArgumentError(
@@ -161,7 +162,7 @@ def arange(
         return _arange_between(start, stop, step, out_dim, dtype, device)
     out_dim = length if out_dim is None else settle_size("out_dim", out_dim, lambda: length)
     if is_static(length):
-        start, step = _ranges.as_elements(start, step, length, dtype)
+        start, step = ranges.as_elements(start, step, length, dtype)
     return _arange(start, step, length, out_dim, dtype, device)
 
 
@@ -182,12 +183,12 @@ def _arange(
     device: DeviceLike | None,
 ) -> Array:
     _arange_rule(start, step, length, out_dim, dtype, device)
-    return _ranges.progression(start, step, out_dim, dtype)
+    return ranges.progression(start, step, out_dim, dtype)
 
 
 @op_with(name="arange")
 def _arange_length(start: Exact, stop: Exact, step: Exact) -> Array:
-    return _ranges.measured_length(start, stop, step)
+    return ranges.measured_length(start, stop, step)
 
 
 @op_with(name="arange")
@@ -200,10 +201,10 @@ def _arange_between(
     device: DeviceLike | None,
 ) -> Array:
     check_not_negative(out_dim=out_dim)
-    length = _ranges.measured_length(start, stop, step)
+    length = ranges.measured_length(start, stop, step)
     message = f"out_dim is {out_dim}, but the range has {{}} elements."
     require(length == out_dim, message, length, ShapeError)
-    return _ranges.progression(start, step, out_dim, dtype)
+    return ranges.progression(start, step, out_dim, dtype)
 
 
 @composite
@@ -234,7 +235,7 @@ def _linspace(
     check_not_negative(num=num)
     if not is_complex(dtype):
         check_real(start=start, stop=stop)
-    wide = widest(jnp.complex128 if is_complex(dtype) else jnp.float64)
+    wide = allowed_dtype(jnp.complex128 if is_complex(dtype) else jnp.float64)
     start, stop = start.astype(wide), stop.astype(wide)
     index = lax.iota(index_dtype(), num)
     # XLA would multiply by the reciprocal of a constant, which makes whole steps inexact.

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax.ops._define import op
-from maxjax.ops._dtypes import is_complex
-from maxjax.ops._elementwise import float_valued
-from maxjax.ops._roles import Operand
-from maxjax.ops._sharding import partitioned, splits
+from maxjax._dispatch.define import op
+from maxjax._kit.dtypes import is_complex
+from maxjax._kit.roles import Operand
+from maxjax.ops._shared.elementwise import float_valued
+from maxjax.ops._shared.sharding import partitioned, splits
 from maxjax.ops._tuned.exp2 import by_bits
 
 

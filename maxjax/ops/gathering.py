@@ -7,14 +7,11 @@ Negative indices count from the end. One out of range raises, except under a use
 import jax.numpy as jnp
 from jax import Array
 
-from maxjax.errors import ArgumentError, ShapeError
-from maxjax.ops._coordinates import own_positions, positions, vector_positions
-from maxjax.ops._define import composite, op, op_with, settle_size
-from maxjax.ops._dtypes import index_dtype
-from maxjax.ops._faults import require
-from maxjax.ops._rereading import rereading, spread
-from maxjax.ops._roles import Indices, Operand, Size
-from maxjax.ops._shapes import (
+from maxjax._dispatch.define import composite, op, op_with, settle_size
+from maxjax._kit.checks import require
+from maxjax._kit.dtypes import index_dtype
+from maxjax._kit.roles import Indices, Operand, Size
+from maxjax._kit.shapes import (
     broadcast_shapes,
     check_axis,
     check_min_rank,
@@ -22,8 +19,11 @@ from maxjax.ops._shapes import (
     rebind_advice,
     show,
 )
-from maxjax.ops._sharding import partitioned, splits, without
-from maxjax.ops._sizes import check_not_negative
+from maxjax._kit.sizes import check_not_negative
+from maxjax.errors import ArgumentError, ShapeError
+from maxjax.ops._shared.coordinates import own_positions, positions, vector_positions
+from maxjax.ops._shared.rereading import rereading, spread
+from maxjax.ops._shared.sharding import partitioned, splits, without
 from maxjax.ops._tuned.gather import by_batches
 
 

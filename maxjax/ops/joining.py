@@ -7,15 +7,16 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax._dispatch.define import composite, op, op_with
+from maxjax._kit.dtypes import promote
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Operand, Operands, Sizes
+from maxjax._kit.shapes import check_axis, is_static, show
+from maxjax._kit.sizes import check_alike, check_at_least, check_not_negative, may_equal, with_size
 from maxjax._types.dim import Dim
 from maxjax.errors import ShapeError, UsageError
-from maxjax.ops._define import Spec, composite, op, op_with
-from maxjax.ops._dtypes import promote
-from maxjax.ops._numbers import on_host
-from maxjax.ops._roles import Operand, Operands, Sizes
-from maxjax.ops._shapes import check_axis, is_static, show
-from maxjax.ops._sharding import sharded_alike
-from maxjax.ops._sizes import check_alike, check_at_least, check_not_negative, may_equal, with_size
+from maxjax.ops._shared.numbers import on_host
+from maxjax.ops._shared.sharding import sharded_alike
 
 
 @op

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
-from maxjax.ops._define import op
-from maxjax.ops._dtypes import check_bool, promote
-from maxjax.ops._elementwise import broadcast
-from maxjax.ops._roles import Mask, Operand
+from maxjax._dispatch.define import op
+from maxjax._kit.dtypes import check_bool, promote
+from maxjax._kit.roles import Mask, Operand
+from maxjax.ops._shared.elementwise import broadcast
 
 
 @op

@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax._dispatch.define import op, op_with
+from maxjax._kit.dtypes import at_least_float32, common_dtype, promote
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Operand
+from maxjax._kit.shapes import check_min_rank, is_static, show
 from maxjax._types.dim import Dim
 from maxjax.errors import ArgumentError, ShapeError
-from maxjax.ops._combining import Coordinates, into
-from maxjax.ops._define import Spec, op, op_with
-from maxjax.ops._dtypes import common_dtype, promote, widened
-from maxjax.ops._reducing import countable
-from maxjax.ops._roles import Operand
-from maxjax.ops._shapes import check_min_rank, is_static, show
-from maxjax.ops._sharding import partitioned, sharded_alike, splits
+from maxjax.ops._shared.combining import Coordinates, into
+from maxjax.ops._shared.reducing import countable
+from maxjax.ops._shared.sharding import partitioned, sharded_alike, splits
 
 
 @op
@@ -86,7 +87,7 @@ def trace(x: Operand) -> Array:
         5
     """
     terms = countable(_diagonal_of(x))
-    return jnp.sum(widened(terms), -1, promote_integers=False).astype(terms.dtype)
+    return jnp.sum(at_least_float32(terms), -1, promote_integers=False).astype(terms.dtype)
 
 
 @op

@@ -7,13 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax._dispatch.define import op, op_with
+from maxjax._kit.dtypes import (
+    as_float,
+    at_least_float32,
+    check_real,
+    common_dtype,
+    is_float,
+    promote,
+)
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Operand
+from maxjax._kit.shapes import check_axis, check_min_rank, is_static, show
 from maxjax.errors import ArgumentError, ShapeError
-from maxjax.ops._define import Spec, op, op_with
-from maxjax.ops._dtypes import as_float, check_real, common_dtype, is_float, promote, widened
-from maxjax.ops._reducing import centre
-from maxjax.ops._roles import Operand
-from maxjax.ops._shapes import check_axis, check_min_rank, is_static, show
-from maxjax.ops._sharding import partitioned, splits
+from maxjax.ops._shared.reducing import centre
+from maxjax.ops._shared.sharding import partitioned, splits
 from maxjax.ops._tuned.layer_norm import by_statistics
 
 
@@ -29,7 +37,7 @@ def softmax(value: Operand, axis: int = -1) -> Array:
     """
     check_real(value=value)
     value = as_float(value)
-    return jax.nn.softmax(widened(value), check_axis(axis, value.ndim)).astype(value.dtype)
+    return jax.nn.softmax(at_least_float32(value), check_axis(axis, value.ndim)).astype(value.dtype)
 
 
 @op
@@ -42,7 +50,9 @@ def logsoftmax(value: Operand, axis: int = -1) -> Array:
     """
     check_real(value=value)
     value = as_float(value)
-    return jax.nn.log_softmax(widened(value), check_axis(axis, value.ndim)).astype(value.dtype)
+    return jax.nn.log_softmax(at_least_float32(value), check_axis(axis, value.ndim)).astype(
+        value.dtype
+    )
 
 
 @op
@@ -65,7 +75,7 @@ def layer_norm(input: Operand, gamma: Operand, beta: Operand, epsilon: float) ->
     if not epsilon > 0:
         raise ArgumentError(f"epsilon must be positive, got {epsilon}.")
     input, gamma, beta = map(as_float, promote(input, gamma, beta))
-    normalized = _standardize(widened(input), epsilon)
+    normalized = _standardize(at_least_float32(input), epsilon)
     return _scale_and_shift(normalized, gamma, beta, input.ndim - 1).astype(input.dtype)
 
 
@@ -94,7 +104,7 @@ def rms_norm(
     _check_parameters(input, -1, weight=weight)
     _check_epsilon(epsilon)
     input = as_float(input)
-    normalized = _divide_by_rms(widened(input), epsilon)
+    normalized = _divide_by_rms(at_least_float32(input), epsilon)
     scale = jnp.broadcast_to(weight.astype(normalized.dtype) + weight_offset, input.shape)
     if not multiply_before_cast:
         normalized, scale = normalized.astype(input.dtype), scale.astype(input.dtype)
@@ -137,7 +147,7 @@ def group_norm(
     normalized = partitioned(
         splits(input),
         lambda x: _standardize(x.reshape(groups), epsilon).reshape(x.shape),
-        widened(input.astype(dtype)),
+        at_least_float32(input.astype(dtype)),
     )
     return _scale_and_shift(normalized, gamma, beta, 1).astype(dtype)
 

@@ -5,14 +5,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax._dispatch.define import composite, op, op_with
+from maxjax._kit.choices import check_choice
+from maxjax._kit.dtypes import at_least_float32, check_real, index_dtype, is_float, promote
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Exact, Operand, Size
+from maxjax._kit.shapes import at_most, check_axis, check_rank, is_static, is_tensor
+from maxjax._kit.sizes import with_size
 from maxjax.errors import ShapeError
-from maxjax.ops._choices import check_choice
-from maxjax.ops._define import Spec, composite, op, op_with
-from maxjax.ops._dtypes import check_real, index_dtype, is_float, promote, widened
-from maxjax.ops._roles import Exact, Operand, Size
-from maxjax.ops._shapes import at_most, check_axis, check_rank, is_static, is_tensor
-from maxjax.ops._sharding import partitioned, splits
-from maxjax.ops._sizes import with_size
+from maxjax.ops._shared.sharding import partitioned, splits
 from maxjax.ops._tuned.argsort import by_radix
 from maxjax.ops._tuned.top_k import by_blocks
 
@@ -33,7 +34,7 @@ def argsort(x: Operand, ascending: bool = True, *, axis: int = -1) -> Array:
 
 @by_radix
 def _order(x: Array, axis: int, ascending: bool) -> Array:
-    return jnp.argsort(widened(x), axis, descending=not ascending).astype(index_dtype())
+    return jnp.argsort(at_least_float32(x), axis, descending=not ascending).astype(index_dtype())
 
 
 def _selection_rule(input: Any, k: Any, axis: int = -1) -> list[Spec]:
@@ -94,7 +95,7 @@ def _ranking_keys(x: Array, largest: bool) -> Array:
     if not is_float(x.dtype):
         return x if largest else ~x  # -x would misplace unsigned values and the lowest integer
     # It orders floats by their bits, which tell -0.0 from 0.0 and put NaN at either end by sign.
-    keys = widened(x if largest else -x)
+    keys = at_least_float32(x if largest else -x)
     nan = jnp.nan if largest else -jnp.nan
     return jnp.where(jnp.isnan(keys), nan, jnp.where(keys == 0, 0, keys))
 
@@ -124,7 +125,7 @@ def _search_tensor(boundaries: Operand, x: Operand, side: str) -> Array:
 def _search_list(boundaries: Exact, x: Exact, side: str) -> Array:
     check_real(boundaries=boundaries)
     if is_float(x.dtype):  # so that a boundary written as 0.1 equals a float32 0.1
-        boundaries = boundaries.astype(widened(x).dtype)
+        boundaries = boundaries.astype(at_least_float32(x).dtype)
     return _search(boundaries, x, side)
 
 
@@ -132,7 +133,7 @@ def _search(boundaries: Array, x: Array, side: str) -> Array:
     check_real(boundaries=boundaries, x=x)
     check_rank(1, boundaries=boundaries)
     check_choice("side", side, ("left", "right"))
-    boundaries, x = promote(widened(boundaries), widened(x))
+    boundaries, x = promote(at_least_float32(boundaries), at_least_float32(x))
     if is_static(boundaries.size):
         return partitioned(splits(x), jnp.searchsorted, boundaries, x, side).astype(index_dtype())
     return _search_unsized(boundaries, x, side)

@@ -9,18 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from maxjax._dispatch.define import op_with
+from maxjax._kit.dtypes import as_float, at_least_float32, check_real, is_float, is_integer
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Ints, Operand, Sizes
+from maxjax._kit.shapes import check_rank, is_static
 from maxjax.errors import ShapeError
-from maxjax.ops._define import Spec, op_with
-from maxjax.ops._dtypes import as_float, check_real, is_float, is_integer, widened
-from maxjax.ops._nans import may_lose_nan, restore_nan
-from maxjax.ops._reducing import divide, integer_mean
-from maxjax.ops._roles import Ints, Operand, Sizes
-from maxjax.ops._shapes import check_rank, is_static
-from maxjax.ops._sharding import partitioned, without
-from maxjax.ops._sliding import Window, evenly_padded_windows, overhang, pad_axis, take_windows
+from maxjax.ops._shared.nans import may_lose_nan, restore_nan
+from maxjax.ops._shared.reducing import divide, integer_mean
+from maxjax.ops._shared.sharding import partitioned, without
+from maxjax.ops._shared.sliding import (
+    SlidingWindow,
+    evenly_padded_windows,
+    overhang,
+    pad_axis,
+    take_windows,
+)
 from maxjax.ops._tuned.pooling import by_taps
 
-_Windows = tuple[Window, ...]
+_Windows = tuple[SlidingWindow, ...]
 
 
 def _windows(
@@ -82,7 +89,9 @@ def max_pool2d(
     check_real(input=input)
     windows = _windows(input, kernel_size, stride, dilation, padding, ceil_mode)
     if is_float(input.dtype):
-        maxima = partitioned(without(input, [1, 2]), _float_maxima, widened(input), windows)
+        maxima = partitioned(
+            without(input, [1, 2]), _float_maxima, at_least_float32(input), windows
+        )
         return maxima.astype(input.dtype)
     lowest = False if input.dtype == jnp.bool_ else jnp.iinfo(input.dtype).min
     return _reduce(input, lowest, lax.max, windows)
@@ -138,11 +147,11 @@ def avg_pool2d(
         inner = tuple(window._replace(before=0, after=0) for window in windows)
         return integer_mean(padded, lambda x: _reduce(x, 0, lax.add, inner), counts)
     x = as_float(input)
-    totals = _reduce(widened(x), 0, lax.add, windows)
+    totals = _reduce(at_least_float32(x), 0, lax.add, windows)
     return divide(totals, counts).astype(x.dtype)
 
 
-def _pixels_seen(window: Window, length: Any) -> Array:
+def _pixels_seen(window: SlidingWindow, length: Any) -> Array:
     """Counts the elements of each window that are not padding."""
     positions = window.positions(window.count(length)) - window.before
     return ((positions >= 0) & (positions < length)).sum(axis=1)
@@ -172,7 +181,9 @@ def _may_be_disjoint(x: Array, windows: _Windows) -> bool:
 def _reduce_window(
     x: Array, identity: float, combine: Callable[..., Array], windows: _Windows
 ) -> Array:
-    sizes, strides, dilations, before, after = zip(Window(1), *windows, Window(1), strict=True)
+    sizes, strides, dilations, before, after = zip(
+        SlidingWindow(1), *windows, SlidingWindow(1), strict=True
+    )
     return lax.reduce_window(
         x,
         np.array(identity, x.dtype),

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from maxjax.ops._define import Op, call_op
-from maxjax.ops._roles import Exact
+from maxjax._dispatch.define import call_op
+from maxjax._kit.op import Op
+from maxjax._kit.roles import Exact
 
 
 def _write(label: str, dtype: np.dtype | None, *parts: Array) -> None:

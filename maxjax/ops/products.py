@@ -6,14 +6,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from maxjax.errors import ArgumentError, ShapeError
-from maxjax.ops._define import Op, op
-from maxjax.ops._dtypes import promote, widened
-from maxjax.ops._elementwise import aligned
-from maxjax.ops._reducing import countable
-from maxjax.ops._rereading import rereading
-from maxjax.ops._roles import Ints, Operand
-from maxjax.ops._shapes import (
+from maxjax._dispatch.define import op
+from maxjax._kit.dtypes import at_least_float32, promote
+from maxjax._kit.op import Op
+from maxjax._kit.roles import Ints, Operand
+from maxjax._kit.shapes import (
     broadcast_shapes,
     check_axes,
     check_min_rank,
@@ -21,6 +18,10 @@ from maxjax.ops._shapes import (
     rebind_advice,
     show,
 )
+from maxjax.errors import ArgumentError, ShapeError
+from maxjax.ops._shared.elementwise import aligned
+from maxjax.ops._shared.reducing import countable
+from maxjax.ops._shared.rereading import rereading
 from maxjax.ops._tuned import row_product, vector_product
 
 
@@ -140,4 +141,4 @@ def cross(lhs: Operand, rhs: Operand) -> Array:
         if x.shape[-1:] != (3,):
             raise ShapeError(f"the last axis of {name} must have size 3, got {show(x.shape)}.")
     lhs, rhs = map(countable, aligned(lhs=lhs, rhs=rhs))
-    return jnp.cross(widened(lhs), widened(rhs)).astype(lhs.dtype)
+    return jnp.cross(at_least_float32(lhs), at_least_float32(rhs)).astype(lhs.dtype)

@@ -6,15 +6,16 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax._dispatch.define import composite, op, op_with
+from maxjax._kit.dtypes import as_float, at_least_float32, check_real, index_dtype, is_integer
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Axes, Operand, Sizes
+from maxjax._kit.shapes import as_size, is_static, show
+from maxjax._kit.sizes import check_not_negative
 from maxjax.errors import ShapeError
-from maxjax.ops._define import Spec, composite, op, op_with
-from maxjax.ops._dtypes import as_float, check_real, index_dtype, is_integer, widened
-from maxjax.ops._reducing import Reduction, countable, integer_mean
-from maxjax.ops._roles import Axes, Operand, Sizes
-from maxjax.ops._scanning import product_of
-from maxjax.ops._shapes import as_size, is_static, show
-from maxjax.ops._sharding import partitioned, splits
-from maxjax.ops._sizes import check_not_negative
+from maxjax.ops._shared.reducing import Reduction, countable, integer_mean
+from maxjax.ops._shared.scanning import product_of
+from maxjax.ops._shared.sharding import partitioned, splits
 from maxjax.ops._tuned.argmax import by_blocks
 from maxjax.ops.arithmetic import elementwise_max, elementwise_min
 
@@ -36,7 +37,7 @@ def sum(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """
     reduction = Reduction(x, axis, keepdims)
     x = countable(x)
-    return reduction.finish(reduction.sum(widened(x)), x.dtype)
+    return reduction.finish(reduction.sum(at_least_float32(x)), x.dtype)
 
 
 @op
@@ -50,7 +51,9 @@ def prod(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     reduction = Reduction(x, axis, keepdims)
     x = countable(x)
     kept = [split for axis, split in enumerate(splits(x)) if axis not in reduction.axes]
-    return reduction.finish(partitioned(kept, product_of, widened(x), reduction.axes), x.dtype)
+    return reduction.finish(
+        partitioned(kept, product_of, at_least_float32(x), reduction.axes), x.dtype
+    )
 
 
 @op
@@ -68,7 +71,7 @@ def mean(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     if is_integer(x.dtype):
         return reduction.finish(integer_mean(x, reduction.sum, reduction.count), x.dtype)
     x = as_float(x)
-    return reduction.finish(reduction.mean(widened(x)), x.dtype)
+    return reduction.finish(reduction.mean(at_least_float32(x)), x.dtype)
 
 
 @composite
@@ -122,7 +125,7 @@ def _min(x: Operand, axis: Axes, keepdims: bool) -> Array:
 def _extreme(choose: Callable[..., Array], x: Array, reduction: Reduction) -> Array:
     check_real(x=x)
     reduction.check_not_empty()
-    return reduction.finish(reduction.extreme(choose, widened(x)), x.dtype)
+    return reduction.finish(reduction.extreme(choose, at_least_float32(x)), x.dtype)
 
 
 @op
@@ -162,7 +165,7 @@ def _index_of_extreme(locate: Callable[..., Array], x: Array, reduction: Reducti
     reduction.check_not_empty()
     axes = reduction.axes
     first = axes[0] if axes else 0
-    adjacent = jnp.moveaxis(widened(x), axes, range(first, first + len(axes)))
+    adjacent = jnp.moveaxis(at_least_float32(x), axes, range(first, first + len(axes)))
     merged = adjacent.reshape(
         *adjacent.shape[:first], reduction.count, *adjacent.shape[first + len(axes) :]
     )
@@ -244,6 +247,6 @@ def sum_to_shape(x: Operand, shape: Sizes) -> Array:
     blocked = list(x.shape[:extra])
     for size, target in zip(x.shape[extra:], shape, strict=True):
         blocked += [target, 1 if target == size else size // target]
-    blocks = widened(x.astype(dtype)).reshape(blocked)
+    blocks = at_least_float32(x.astype(dtype)).reshape(blocked)
     summed = (*range(extra), *range(extra + 1, blocks.ndim, 2))
     return jnp.sum(blocks, summed, promote_integers=False).astype(dtype)

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from maxjax._dispatch.define import composite, op, op_with, settle_size
+from maxjax._kit.checks import require
+from maxjax._kit.choices import check_choice
+from maxjax._kit.dtypes import check_integer, check_real, index_dtype, is_complex, is_inexact
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Exact, Operand, Size, Sizes
+from maxjax._kit.shapes import as_size, at_most, check_axis, is_tensor, shape_of, show
+from maxjax._kit.sizes import check_not_negative, may_equal, with_size
 from maxjax.errors import ArgumentError, ShapeError
-from maxjax.ops._choices import check_choice
-from maxjax.ops._define import Spec, composite, op, op_with, settle_size
-from maxjax.ops._dtypes import check_integer, check_real, index_dtype, is_complex, is_inexact
-from maxjax.ops._faults import require
-from maxjax.ops._numbers import on_host
-from maxjax.ops._rereading import rereading, spread
-from maxjax.ops._roles import Exact, Operand, Size, Sizes
-from maxjax.ops._shapes import as_size, at_most, check_axis, is_tensor, shape_of, show
-from maxjax.ops._sizes import check_not_negative, may_equal, with_size
+from maxjax.ops._shared.numbers import on_host
+from maxjax.ops._shared.rereading import rereading, spread
 
 
 @op

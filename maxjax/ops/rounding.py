@@ -5,10 +5,10 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
+from maxjax._dispatch.define import op
+from maxjax._kit.dtypes import at_least_float32, check_real, is_complex, is_float
+from maxjax._kit.roles import DTypeLike, Exact, Operand
 from maxjax.errors import DTypeError
-from maxjax.ops._define import op
-from maxjax.ops._dtypes import check_real, is_complex, is_float, widened
-from maxjax.ops._roles import DTypeLike, Exact, Operand
 
 
 @op
@@ -76,4 +76,4 @@ def cast(x: Exact, dtype: DTypeLike) -> Array:
 
 def _to_whole(rounding: Callable[[Array], Array], x: Array) -> Array:
     check_real(x=x)
-    return rounding(widened(x)).astype(x.dtype) if is_float(x.dtype) else x
+    return rounding(at_least_float32(x)).astype(x.dtype) if is_float(x.dtype) else x

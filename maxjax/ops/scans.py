@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from jax import Array, lax
 
-from maxjax.ops._define import op
-from maxjax.ops._reducing import countable
-from maxjax.ops._roles import Operand
-from maxjax.ops._scanning import running_products, shifted, to_accumulate
-from maxjax.ops._shapes import check_axis
+from maxjax._dispatch.define import op
+from maxjax._kit.roles import Operand
+from maxjax._kit.shapes import check_axis
+from maxjax.ops._shared.reducing import countable
+from maxjax.ops._shared.scanning import running_products, shifted, to_accumulate
 from maxjax.ops._tuned.cumsum import by_blocks
 
 

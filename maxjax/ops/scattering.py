@@ -9,17 +9,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from maxjax._dispatch.define import composite, op, op_with
+from maxjax._kit.checks import require
+from maxjax._kit.dtypes import check_integer, common_dtype, index_dtype, is_integer, promote
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Indices, Mask, Operand, Size
+from maxjax._kit.shapes import as_size, at_most, check_axis, check_rank, rebind_advice, show
+from maxjax._kit.sizes import check_broadcasts_to, with_size
 from maxjax.errors import DTypeError, ShapeError
-from maxjax.ops import _combining as combine
-from maxjax.ops._coordinates import own_positions, positions, vector_positions
-from maxjax.ops._define import Spec, composite, op, op_with
-from maxjax.ops._dtypes import check_integer, common_dtype, index_dtype, is_integer, promote
-from maxjax.ops._faults import require
-from maxjax.ops._rereading import rereading
-from maxjax.ops._roles import Indices, Mask, Operand, Size
-from maxjax.ops._shapes import as_size, at_most, check_axis, check_rank, rebind_advice, show
-from maxjax.ops._sharding import partitioned, splits
-from maxjax.ops._sizes import check_broadcasts_to, with_size
+from maxjax.ops._shared import combining as combine
+from maxjax.ops._shared.coordinates import own_positions, positions, vector_positions
+from maxjax.ops._shared.rereading import rereading
+from maxjax.ops._shared.sharding import partitioned, splits
 
 
 def _check_updates(updates: Any, shape: tuple[Any, ...], origin: str) -> None:

@@ -7,24 +7,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxjax.errors import ShapeError
-from maxjax.ops._define import composite, op, settle_size
-from maxjax.ops._dtypes import (
+from maxjax._dispatch.define import composite, op, settle_size
+from maxjax._kit.checks import require
+from maxjax._kit.dtypes import (
     as_float,
+    at_least_float32,
     check_integer,
     check_real,
     index_dtype,
     is_integer,
     promote,
-    widened,
 )
-from maxjax.ops._faults import require
-from maxjax.ops._reducing import countable, divide, integer_mean
-from maxjax.ops._rereading import spread
-from maxjax.ops._roles import Exact, Indices, Operand, Size
-from maxjax.ops._segmenting import Segments
-from maxjax.ops._shapes import check_rank, show
-from maxjax.ops._sizes import check_not_negative
+from maxjax._kit.roles import Exact, Indices, Operand, Size
+from maxjax._kit.shapes import check_rank, show
+from maxjax._kit.sizes import check_not_negative
+from maxjax.errors import ShapeError
+from maxjax.ops._shared.reducing import countable, divide, integer_mean
+from maxjax.ops._shared.rereading import spread
+from maxjax.ops._shared.segmenting import Segments
 
 
 @composite
@@ -135,13 +135,13 @@ def _past_largest(ids: Array) -> Array:
 @op
 def _segment_sum(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
     data = countable(data)
-    return Segments(data, segment_ids, num_segments).sum(widened(data)).astype(data.dtype)
+    return Segments(data, segment_ids, num_segments).sum(at_least_float32(data)).astype(data.dtype)
 
 
 @op
 def _segment_prod(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
     data = countable(data)
-    return Segments(data, segment_ids, num_segments).prod(widened(data)).astype(data.dtype)
+    return Segments(data, segment_ids, num_segments).prod(at_least_float32(data)).astype(data.dtype)
 
 
 @op
@@ -150,7 +150,9 @@ def _segment_mean(data: Operand, segment_ids: Indices, num_segments: Size) -> Ar
     if is_integer(data.dtype):
         return integer_mean(data, segments.sum, segments.sizes())
     data = as_float(data)
-    return divide(segments.sum(widened(data)), jnp.maximum(segments.sizes(), 1)).astype(data.dtype)
+    return divide(segments.sum(at_least_float32(data)), jnp.maximum(segments.sizes(), 1)).astype(
+        data.dtype
+    )
 
 
 @op
@@ -158,7 +160,7 @@ def _segment_sqrt_n(data: Operand, segment_ids: Indices, num_segments: Size) -> 
     check_real(data=data)
     segments = Segments(data, segment_ids, num_segments)
     data = as_float(data)
-    totals = segments.sum(widened(data))
+    totals = segments.sum(at_least_float32(data))
     sizes = jnp.maximum(segments.sizes(), 1).astype(totals.dtype)
     return (totals / jnp.sqrt(sizes)).astype(data.dtype)
 
@@ -185,7 +187,7 @@ def _extremes(
     check_real(data=data, fill_value=fill_value)
     check_rank(0, fill_value=fill_value)
     data, fill_value = promote(data, fill_value)
-    extremes = segments.combine(choose, widened(data)).astype(data.dtype)
+    extremes = segments.combine(choose, at_least_float32(data)).astype(data.dtype)
     return jnp.where(segments.sizes() > 0, extremes, spread(fill_value, extremes.shape))
 
 
@@ -237,4 +239,4 @@ def _bincount(x: Indices, weights: Exact | None, length: Size) -> Array:
     check_not_negative(length=length)
     require(x >= 0, "x holds {}, but only values of 0 or more have a bin.", x)
     weights = jnp.ones(x.shape, index_dtype()) if weights is None else countable(weights)
-    return Segments(weights, x, length).sum(widened(weights)).astype(weights.dtype)
+    return Segments(weights, x, length).sum(at_least_float32(weights)).astype(weights.dtype)

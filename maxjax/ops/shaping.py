@@ -9,17 +9,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from maxjax._dispatch.define import composite, op, op_with, settle_size
+from maxjax._kit.checks import require
+from maxjax._kit.dtypes import check_integer
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Exact, Operand, Sizes
+from maxjax._kit.shapes import as_size, check_axes, check_axis, is_tensor, shape_of, show
+from maxjax._kit.sizes import check_broadcasts_to, check_not_negative, may_equal
 from maxjax._types.dim import Dim, names_in
 from maxjax._types.layouts import FilterLayout
 from maxjax.errors import ArgumentError, ShapeError, UsageError
-from maxjax.ops._define import Spec, composite, op, op_with, settle_size
-from maxjax.ops._dtypes import check_integer
-from maxjax.ops._faults import require
-from maxjax.ops._numbers import on_host
-from maxjax.ops._rereading import spread
-from maxjax.ops._roles import Exact, Operand, Sizes
-from maxjax.ops._shapes import as_size, check_axes, check_axis, is_tensor, shape_of, show
-from maxjax.ops._sizes import check_broadcasts_to, check_not_negative, may_equal
+from maxjax.ops._shared.numbers import on_host
+from maxjax.ops._shared.rereading import spread
 
 
 @composite

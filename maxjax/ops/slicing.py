@@ -9,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax._dispatch.define import composite, op_with
+from maxjax._kit.checks import none_failed, require
+from maxjax._kit.dtypes import index_dtype, is_inexact
+from maxjax._kit.op import Op, Spec
+from maxjax._kit.packed import in_form_of
+from maxjax._kit.roles import Exact, Exacts, Operand
+from maxjax._kit.shapes import at_most, broadcast_shapes, is_static, shape_of, show
 from maxjax.errors import DTypeError, OutOfRangeError, ShapeError
-from maxjax.ops._define import Op, Spec, composite, op_with
-from maxjax.ops._dtypes import index_dtype, is_inexact
-from maxjax.ops._faults import none_failed, require
-from maxjax.ops._packed import in_form_of
-from maxjax.ops._roles import Exact, Exacts, Operand
-from maxjax.ops._shapes import at_most, broadcast_shapes, is_static, shape_of, show
-from maxjax.ops._window import (
+from maxjax.ops._shared.window import (
     From,
     Span,
     Window,

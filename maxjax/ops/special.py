@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.ops import _incomplete, _zeta
-from maxjax.ops._define import op
-from maxjax.ops._elementwise import real_valued
-from maxjax.ops._roles import Operand
+from maxjax._dispatch.define import op
+from maxjax._kit.roles import Operand
+from maxjax.ops._shared import incomplete, zeta_series
+from maxjax.ops._shared.elementwise import real_valued
 
 
 @op
@@ -51,7 +51,7 @@ def digamma(x: Operand) -> Array:
         >>> F.digamma(jnp.array([0.0, 1.0])).tolist()
         [-inf, -0.5772...]
     """
-    return real_valued(_zeta.digamma, x=x)
+    return real_valued(zeta_series.digamma, x=x)
 
 
 @op
@@ -65,7 +65,7 @@ def polygamma(n: Operand, x: Operand) -> Array:
         >>> F.polygamma(jnp.array([0, 1, -1]), 1.0).tolist()
         [-0.5772..., 1.6449..., nan]
     """
-    return real_valued(_zeta.polygamma, n=n, x=x)
+    return real_valued(zeta_series.polygamma, n=n, x=x)
 
 
 @op
@@ -78,7 +78,7 @@ def zeta(x: Operand, q: Operand) -> Array:
         >>> F.zeta(jnp.array([1.0, 2.0]), 1.0).tolist()
         [inf, 1.6449...]
     """
-    return real_valued(_zeta.zeta, x=x, q=q)
+    return real_valued(zeta_series.zeta, x=x, q=q)
 
 
 @op
@@ -89,7 +89,7 @@ def igamma(a: Operand, x: Operand) -> Array:
         >>> F.igamma(1.0, jnp.array([0.0, 1.0, jnp.inf])).tolist()
         [0.0, 0.6321..., 1.0]
     """
-    return real_valued(_incomplete.lower_gamma, a=a, x=x)
+    return real_valued(incomplete.lower_gamma, a=a, x=x)
 
 
 @op
@@ -100,7 +100,7 @@ def igammac(a: Operand, x: Operand) -> Array:
         >>> F.igammac(1.0, jnp.array([0.0, 1.0, jnp.inf])).tolist()
         [1.0, 0.3678..., 0.0]
     """
-    return real_valued(_incomplete.upper_gamma, a=a, x=x)
+    return real_valued(incomplete.upper_gamma, a=a, x=x)
 
 
 @op
@@ -111,4 +111,4 @@ def betainc(a: Operand, b: Operand, x: Operand) -> Array:
         >>> F.betainc(2.0, 3.0, jnp.array([0.0, 0.25, 1.0])).tolist()
         [0.0, 0.2617..., 1.0]
     """
-    return real_valued(_incomplete.beta, a=a, b=b, x=x)
+    return real_valued(incomplete.beta, a=a, b=b, x=x)

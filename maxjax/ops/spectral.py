@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from maxjax._dispatch.define import op, op_with
+from maxjax._kit.choices import check_member
+from maxjax._kit.dtypes import allowed_dtype, as_float, at_least_float32, is_complex, is_inexact
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import DeviceLike, DTypeLike, Operand, Size
+from maxjax._kit.shapes import at_most, check_min_rank, show
+from maxjax._kit.sizes import check_at_least, check_not_negative
 from maxjax.dtype import DType
 from maxjax.errors import DTypeError, ShapeError
-from maxjax.ops._choices import check_member
-from maxjax.ops._define import Spec, op, op_with
-from maxjax.ops._dtypes import as_float, is_complex, is_inexact, widened, widest
-from maxjax.ops._roles import DeviceLike, DTypeLike, Operand, Size
-from maxjax.ops._shapes import at_most, check_min_rank, show
-from maxjax.ops._sizes import check_at_least, check_not_negative
 
 
 class Normalization(enum.Enum):
@@ -82,7 +83,7 @@ def irfft(
         [2.0, 1.0, 0.0, 1.0]
     """
     signal = _signal(input_tensor, n, axis, normalization, input_is_complex, buffer_size_mb)
-    bins = widened(as_float(input_tensor))
+    bins = at_least_float32(as_float(input_tensor))
     if not is_complex(bins.dtype):
         parts = jnp.unstack(bins, axis=-1) if input_is_complex else (bins, jnp.zeros_like(bins))
         bins = lax.complex(*parts)
@@ -114,6 +115,6 @@ def hann_window(
     index = jnp.arange(window_length)
     period = jnp.maximum(window_length if periodic else window_length - 1, 1)
     # As sin² of the distance to the nearer end, it is exactly symmetric and accurate near zero.
-    phase = jnp.minimum(index, period - index).astype(widest(np.float64)) / period
+    phase = jnp.minimum(index, period - index).astype(allowed_dtype(np.float64)) / period
     window = jnp.sin(np.pi * phase) ** 2
     return jnp.where(jnp.asarray(window_length) == 1, 1, window).astype(dtype)

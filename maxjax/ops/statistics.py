@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax.ops._define import op
-from maxjax.ops._dtypes import as_float, check_real, is_inexact, widened, widest
-from maxjax.ops._reducing import Reduction, centre, countable, divide
-from maxjax.ops._roles import Axes, Operand
+from maxjax._dispatch.define import op
+from maxjax._kit.dtypes import allowed_dtype, as_float, at_least_float32, check_real, is_inexact
+from maxjax._kit.roles import Axes, Operand
+from maxjax.ops._shared.reducing import Reduction, centre, countable, divide
 
 
 @op
@@ -27,7 +27,7 @@ def logsumexp(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     check_real(x=x)
     reduction = Reduction(x, axis, keepdims)
     x = as_float(x)
-    wide = widened(x)
+    wide = at_least_float32(x)
     peak = jnp.max(lax.stop_gradient(wide), reduction.axes, keepdims=True, initial=-math.inf)
     peak = jnp.where(jnp.isfinite(peak), peak, 0)
     total = reduction.sum(jnp.exp(wide - peak))
@@ -65,7 +65,7 @@ def std(x: Operand, axis: Axes = -1, *, keepdims: bool = True, ddof: float = 0) 
 def _variance(x: Array, reduction: Reduction, ddof: float) -> Array:
     check_real(x=x)
     # Large integers that are close together would be equal in float32.
-    x = widened(x) if is_inexact(x.dtype) else x.astype(widest(np.float64))
+    x = at_least_float32(x) if is_inexact(x.dtype) else x.astype(allowed_dtype(np.float64))
     squares = reduction.sum(jnp.square(x - centre(x, reduction.mean(x), reduction.axes)))
     return divide(squares, jnp.maximum(jnp.asarray(reduction.count, x.dtype) - ddof, 0))
 
@@ -87,7 +87,7 @@ def vector_norm(x: Operand, axis: Axes = -1, *, keepdims: bool = True, ord: floa
     """
     reduction = Reduction(x, axis, keepdims)
     x = as_float(x)
-    return reduction.finish(_norm(widened(x), reduction, ord), x.real.dtype)
+    return reduction.finish(_norm(at_least_float32(x), reduction, ord), x.real.dtype)
 
 
 def _norm(x: Array, reduction: Reduction, order: float) -> Array:

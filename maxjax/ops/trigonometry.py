@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.ops._define import op
-from maxjax.ops._elementwise import float_valued, real_valued
-from maxjax.ops._roles import Operand
-from maxjax.ops._slopes import with_slopes
+from maxjax._dispatch.define import op
+from maxjax._kit.roles import Operand
+from maxjax.ops._shared.elementwise import float_valued, real_valued
+from maxjax.ops._shared.slopes import with_slopes
 
 
 @op

@@ -4,14 +4,15 @@ from typing import Any
 
 from jax import Array
 
+from maxjax._dispatch.define import op, op_with
+from maxjax._kit.dtypes import at_least_float32
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Ints, Operand, Size, Sizes
+from maxjax._kit.shapes import at_most, check_axis, check_min_rank, check_rank, is_static, show
+from maxjax._kit.sizes import check_at_least, may_equal
 from maxjax.errors import OutOfRangeError, ShapeError
-from maxjax.ops._define import Spec, op, op_with
-from maxjax.ops._dtypes import widened
-from maxjax.ops._roles import Ints, Operand, Size, Sizes
-from maxjax.ops._shapes import at_most, check_axis, check_min_rank, check_rank, is_static, show
-from maxjax.ops._sizes import check_at_least, may_equal
-from maxjax.ops._sliding import (
-    Window,
+from maxjax.ops._shared.sliding import (
+    SlidingWindow,
     add_windows,
     evenly_padded_windows,
     overhang,
@@ -25,7 +26,7 @@ def _slid(x: Any, size: Any, step: int, axis: int) -> Spec:
     check_at_least(1, size=size, step=step)
     if not at_most(size, x.shape[axis]):
         raise ShapeError(f"size {size} is more than the {x.shape[axis]} elements of axis {axis}.")
-    count = Window(size, step).count(x.shape[axis])
+    count = SlidingWindow(size, step).count(x.shape[axis])
     return Spec((*x.shape[:axis], count, size, *x.shape[axis + 1 :]), x.dtype)
 
 
@@ -40,7 +41,7 @@ def sliding_window(x: Operand, size: Size, step: int = 1, axis: int = -1) -> Arr
         [[0, 1, 2], [2, 3, 4]]
     """
     _slid(x, size, step, axis)
-    return take_windows(x, axis % x.ndim, Window(size, step))
+    return take_windows(x, axis % x.ndim, SlidingWindow(size, step))
 
 
 @op
@@ -66,8 +67,8 @@ def overlap_add(x: Operand, step: int, axis: int = -2) -> Array:
     count, size = x.shape[first : first + 2]
     if count == 0 and not at_most(step, size):
         raise ShapeError(f"x has no windows, so the result would have size {size - step}.")
-    window = Window(size, step)
-    return add_windows(widened(x), first, window, window.extent(count)).astype(x.dtype)
+    window = SlidingWindow(size, step)
+    return add_windows(at_least_float32(x), first, window, window.extent(count)).astype(x.dtype)
 
 
 def _folded(
@@ -121,7 +122,7 @@ def fold(
     image = _folded(input, output_size, kernel_size, stride, dilation, padding)
     batch, channels, height, width = image.shape
     rows, columns = evenly_padded_windows(kernel_size, stride, dilation, padding)
-    x = widened(input).reshape(
+    x = at_least_float32(input).reshape(
         batch, channels, rows.size, columns.size, rows.count(height), columns.count(width)
     )
     # With batch and channels last, each addition is of one contiguous block.

@@ -10,10 +10,10 @@ from jax.experimental import pallas as pl
 
 from maxjax import DeviceRef, Tensor, custom
 from maxjax import functional as F
+from maxjax._kit.portable import exporting
 from maxjax._types.defaults import setting
 from maxjax.custom._cuda import lower_for_cuda
 from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError
-from maxjax.ops._portable import exporting
 from tests.support import assert_same
 
 pytestmark = pytest.mark.bulk

@@ -2,8 +2,9 @@ import sys
 
 import pytest
 
-from maxjax import __main__, _alias
+from maxjax import __main__
 from maxjax._types import defaults
+from maxjax.experimental import _alias
 
 
 @pytest.fixture

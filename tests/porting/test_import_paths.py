@@ -6,7 +6,7 @@ import pytest
 
 import maxjax
 import maxjax.nn
-from maxjax import _alias
+from maxjax.experimental import _alias
 
 pytestmark = pytest.mark.bulk
 

@@ -8,8 +8,8 @@ import scipy.special
 from jax.sharding import PartitionSpec as P
 
 from maxjax import functional as F
+from maxjax._kit.portable import exporting
 from maxjax._types.defaults import setting
-from maxjax.ops._portable import exporting
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from maxjax._kit.checks import require
+from maxjax._kit.dtypes import check_integer, index_dtype
+from maxjax._kit.shapes import check_min_rank, show
 from maxjax.custom._backends import THREADS, launch
 from maxjax.custom._registry import register_launcher
 from maxjax.errors import DTypeError, ShapeError
-from maxjax.ops._dtypes import check_integer, index_dtype
-from maxjax.ops._faults import require
-from maxjax.ops._shapes import check_min_rank, show
 
 
 def _check_write(cache: Array, new: Array, start: Array) -> None:

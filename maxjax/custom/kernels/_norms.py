@@ -5,10 +5,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax._kit.dtypes import at_least_float32
 from maxjax.custom._registry import register_launcher
 from maxjax.custom.kernels._rows import check_rows, map_rows
 from maxjax.errors import ArgumentError
-from maxjax.ops._dtypes import widened
 
 
 def _check_norm(x: Array, *vectors: Array, epsilon: Any = 0.0) -> None:
@@ -18,11 +18,11 @@ def _check_norm(x: Array, *vectors: Array, epsilon: Any = 0.0) -> None:
 
 
 def layer_norm_reference(x: Array, weight: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
-    centred = widened(x) - jnp.mean(widened(x), -1, keepdims=True)
+    centred = at_least_float32(x) - jnp.mean(at_least_float32(x), -1, keepdims=True)
     variance = jnp.mean(jnp.square(centred), -1, keepdims=True)
-    return (centred * lax.rsqrt(variance + epsilon) * widened(weight) + widened(bias)).astype(
-        x.dtype
-    )
+    return (
+        centred * lax.rsqrt(variance + epsilon) * at_least_float32(weight) + at_least_float32(bias)
+    ).astype(x.dtype)
 
 
 @register_launcher("maxjax.layer_norm", reference=layer_norm_reference, validate=_check_norm)
@@ -39,8 +39,10 @@ def layer_norm(
 
 
 def rms_norm_reference(x: Array, weight: Array, *, epsilon: float = 1e-6) -> Array:
-    mean_square = jnp.mean(jnp.square(widened(x)), -1, keepdims=True)
-    return (widened(x) * lax.rsqrt(mean_square + epsilon) * widened(weight)).astype(x.dtype)
+    mean_square = jnp.mean(jnp.square(at_least_float32(x)), -1, keepdims=True)
+    return (
+        at_least_float32(x) * lax.rsqrt(mean_square + epsilon) * at_least_float32(weight)
+    ).astype(x.dtype)
 
 
 @register_launcher("maxjax.rms_norm", reference=rms_norm_reference, validate=_check_norm)

@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from maxjax._kit.dtypes import at_least_float32, is_float
+from maxjax._kit.shapes import check_min_rank, show
 from maxjax.custom._backends import THREADS, launch
 from maxjax.errors import DTypeError, ShapeError
-from maxjax.ops._dtypes import is_float, widened
-from maxjax.ops._shapes import check_min_rank, show
 
 # A row has to fit in the registers of one thread block.
 _WIDEST_ROW = 2**14
@@ -43,7 +43,7 @@ def map_rows(compute: Callable[..., Array], x: Array, *vectors: Array, interpret
     def kernel(step: Sequence[Array], x_ref: Any, *refs: Any) -> None:
         (row,), (*vector_refs, out_ref) = step, refs
         inside = jnp.arange(width + padding, dtype=jnp.int32) < width
-        loaded = map(widened, [x_ref[row], *(ref[...] for ref in vector_refs)])
+        loaded = map(at_least_float32, [x_ref[row], *(ref[...] for ref in vector_refs)])
         out_ref[row] = compute(inside, *loaded).astype(x.dtype)
 
     rows = jnp.pad(x.reshape(-1, width), [(0, 0), (0, padding)])

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from maxjax._kit.dtypes import at_least_float32
 from maxjax.custom._registry import register_launcher
 from maxjax.custom.kernels._rows import check_rows, map_rows
-from maxjax.ops._dtypes import widened
 
 
 def softmax_reference(x: Array) -> Array:
-    return jax.nn.softmax(widened(x)).astype(x.dtype)
+    return jax.nn.softmax(at_least_float32(x)).astype(x.dtype)
 
 
 @register_launcher("maxjax.softmax", reference=softmax_reference, validate=check_rows)

@@ -5,6 +5,7 @@ from typing import Any
 
 from maxjax import functional as F
 from maxjax._dispatch import mode
+from maxjax._dispatch.define import named_in_errors
 from maxjax._types.tensor_type import BufferType, check_type
 from maxjax.errors import ArgumentError, UsageError
 from maxjax.graph._inlining import inline
@@ -13,7 +14,6 @@ from maxjax.graph.graph import Graph
 from maxjax.graph.ops._values import as_value, on_values
 from maxjax.graph.shape import Shape, ShapeLike
 from maxjax.graph.value import BufferValue, TensorValue
-from maxjax.ops._define import named_in_errors
 from maxjax.tensor import Tensor
 
 

@@ -7,25 +7,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from maxjax._dispatch.define import named_in_errors, op, op_with
+from maxjax._kit.checks import require
+from maxjax._kit.dtypes import (
+    allowed_dtype,
+    as_float,
+    at_least_float32,
+    check_integer,
+    check_real,
+    index_dtype,
+    is_float,
+)
+from maxjax._kit.op import Spec
+from maxjax._kit.roles import Exact, Operand, Size
+from maxjax._kit.shapes import at_most, check_rank, show
+from maxjax._kit.sizes import check_not_negative
 from maxjax._types.defaults import resolve_dtype
 from maxjax.errors import ArgumentError, OutOfRangeError, ShapeError
 from maxjax.nn._checks import count
 from maxjax.nn._loading import as_parameter
 from maxjax.nn.module import Module
-from maxjax.ops._define import Spec, named_in_errors, op, op_with
-from maxjax.ops._dtypes import (
-    as_float,
-    check_integer,
-    check_real,
-    index_dtype,
-    is_float,
-    widened,
-    widest,
-)
-from maxjax.ops._faults import require
-from maxjax.ops._roles import Exact, Operand, Size
-from maxjax.ops._shapes import at_most, check_rank, show
-from maxjax.ops._sizes import check_not_negative
 from maxjax.tensor import Tensor
 
 __all__ = ["RotaryEmbedding", "TransposedRotaryEmbedding", "embed", "positional_embedding", "theta"]
@@ -70,7 +71,7 @@ def embed(frequencies: Operand, max_sequence_length: Size) -> Array:
     """
     check_rank(1, frequencies=frequencies)
     check_not_negative(max_sequence_length=max_sequence_length)
-    wide = widest(np.float64)
+    wide = allowed_dtype(np.float64)
     angles = jnp.outer(jnp.arange(max_sequence_length, dtype=wide), frequencies.astype(wide))
     return jnp.stack([jnp.cos(angles), jnp.sin(angles)], -1).astype(as_float(frequencies).dtype)
 
@@ -109,10 +110,12 @@ def _rotate(x: Operand, weight: Operand, start_pos: Exact, adjacent: bool) -> Ar
         f"positions from start_pos {{}} are out of range: max_sequence_length is {positions}.",
         start,
     )
-    table = widened(as_float(weight)).at[start + jnp.arange(length), None]
+    table = at_least_float32(as_float(weight)).at[start + jnp.arange(length), None]
     cos, sin = jnp.unstack(table.get(mode="fill", wrap_negative_indices=False), axis=-1)
     split, axis = ((pairs, 2), -1) if adjacent else ((2, pairs), -2)
-    first, second = jnp.unstack(widened(x.astype(dtype)).reshape(*x.shape[:3], *split), axis=axis)
+    first, second = jnp.unstack(
+        at_least_float32(x.astype(dtype)).reshape(*x.shape[:3], *split), axis=axis
+    )
     rotated = jnp.stack([first * cos - second * sin, first * sin + second * cos], axis)
     return rotated.reshape(x.shape).astype(dtype)
 

@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from maxjax._dispatch.define import named_in_errors
 from maxjax.errors import ArgumentError
 from maxjax.nn.rope.rope import _frequencies, _table
-from maxjax.ops._define import named_in_errors
 from maxjax.tensor import Tensor
 
 __all__ = ["positional_embedding"]

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.ops._closures import on_arrays
-from maxjax.ops._shapes import is_static
+from maxjax._kit.shapes import is_static
+from maxjax.ops._shared.closures import on_arrays
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax.ops._dtypes import is_float, widened
+from maxjax._kit.dtypes import at_least_float32, is_float
 
 # XLA reduces up to this many elements in one kernel with what computes them.
 BLOCK = 32
@@ -17,7 +17,7 @@ def ranks(x: Array, largest: bool = True, nan_wins: bool = False) -> Array:
 
     -0.0 ranks with 0.0. NaN is the largest value, or with `nan_wins` ranks highest either way.
     """
-    x = widened(x)
+    x = at_least_float32(x)
     signed = np.dtype(f"i{x.dtype.itemsize}")
     limits = np.iinfo(signed)
     if x.dtype == jnp.bool_ or x.dtype.kind == "u":

@@ -8,21 +8,21 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.ops._sliding import Window
+from maxjax.ops._shared.sliding import SlidingWindow
 
 _MOST_TAPS = 49  # compile time grows with each
 
 
-def are_few(windows: Sequence[Window]) -> bool:
+def are_few(windows: Sequence[SlidingWindow]) -> bool:
     return math.prod(window.size for window in windows) <= _MOST_TAPS
 
 
-def taps(x: Array, windows: Sequence[Window], fill: Any) -> list[Array]:
+def taps(x: Array, windows: Sequence[SlidingWindow], fill: Any) -> list[Array]:
     """Returns, for each place in the window in row-major order, what all windows have there.
 
     `x` is `[batch, *image, channels]`.
     """
-    windows = [Window(1), *windows, Window(1)]
+    windows = [SlidingWindow(1), *windows, SlidingWindow(1)]
     lengths = [(w.count(size) - 1) * w.stride + 1 for w, size in zip(windows, x.shape, strict=True)]
     padded = lax.pad(x, jnp.asarray(fill, x.dtype), [(w.before, w.after, 0) for w in windows])
     strides = [window.stride for window in windows]
@@ -32,7 +32,7 @@ def taps(x: Array, windows: Sequence[Window], fill: Any) -> list[Array]:
     ]
 
 
-def gathered_taps(x: Array, windows: Sequence[Window], fill: Any) -> list[Array]:
+def gathered_taps(x: Array, windows: Sequence[SlidingWindow], fill: Any) -> list[Array]:
     """As `taps`, with no padded copy of `x`: each pixel is fetched by its number."""
     batch, *image, channels = x.shape
     shape = batch, *(w.count(size) for w, size in zip(windows, image, strict=True))
@@ -50,5 +50,5 @@ def gathered_taps(x: Array, windows: Sequence[Window], fill: Any) -> list[Array]
     return found
 
 
-def _offsets(windows: Sequence[Window]) -> Iterator[tuple[int, ...]]:
+def _offsets(windows: Sequence[SlidingWindow]) -> Iterator[tuple[int, ...]]:
     return itertools.product(*(range(0, w.span, w.dilation) for w in windows))

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.ops._dtypes import precision, widened
+from maxjax._kit.dtypes import at_least_float32, precision
 from maxjax.ops._tuned._lowering import lowering
 
 
@@ -27,8 +27,8 @@ def by_heads(
         keep = earlier if keep is None else keep & earlier
     if group > 1:
         key, value = (jnp.repeat(x, group, 2) for x in (key, value))
-    query, value = (widened(x).transpose(0, 2, 1, 3) for x in (query, value))
-    key = widened(key).transpose(0, 2, 3, 1)
+    query, value = (at_least_float32(x).transpose(0, 2, 1, 3) for x in (query, value))
+    key = at_least_float32(key).transpose(0, 2, 3, 1)
     attend = functools.partial(_attend, query * scale, value=value)
     if keep is None:
         result = attend(key, bias)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.ops._dtypes import is_float, widened
+from maxjax._kit.dtypes import at_least_float32, is_float
 from maxjax.ops._tuned._lowering import lowering
 from maxjax.ops._tuned.vector_product import matmul, other_sizes, tensordot
 
@@ -59,7 +59,7 @@ def _suits_sums(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[i
 @lowering(_suits_sums, plain_derivative=True, plain_batch=True)
 def by_sums(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> Array:
     """Multiplies and sums, where XLA would widen a bfloat16 `[out, in]` weight into a copy."""
-    sums = (widened(weight) * widened(x).reshape(1, -1)).sum(1)
+    sums = (at_least_float32(weight) * at_least_float32(x).reshape(1, -1)).sum(1)
     return sums.astype(x.dtype).reshape(*other_sizes(x, x_axes), -1)
 
 

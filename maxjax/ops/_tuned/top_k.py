@@ -3,14 +3,14 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.ops._dtypes import widened
+from maxjax._kit.dtypes import at_least_float32
 from maxjax.ops._tuned._lowering import lowering
 from maxjax.ops._tuned._ranks import BLOCK, block_maxima, candidates, has_ranks, ranks
 
 
 def _suits(x: Array, k: int, largest: bool) -> bool:
     # XLA selects from floats of 32 bits or fewer quickly enough to win while they are few.
-    is_quick = widened(x).dtype == jnp.float32 and x.size < 2**16
+    is_quick = at_least_float32(x).dtype == jnp.float32 and x.size < 2**16
     return has_ranks(x.dtype) and 0 < 4 * k * BLOCK <= x.shape[-1] and not is_quick
 
 

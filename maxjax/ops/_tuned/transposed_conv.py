@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.ops._dtypes import is_float, precision, widened
-from maxjax.ops._sliding import Window
+from maxjax._kit.dtypes import at_least_float32, is_float, precision
+from maxjax.ops._shared.sliding import SlidingWindow
 from maxjax.ops._tuned._lowering import lowering
 
 _MOST_PHASES = 16
 
 
-def _suits(x: Array, filter: Array, windows: Sequence[Window]) -> bool:
+def _suits(x: Array, filter: Array, windows: Sequence[SlidingWindow]) -> bool:
     rows, columns = windows
     return (
         is_float(x.dtype)
@@ -28,13 +28,13 @@ def _suits(x: Array, filter: Array, windows: Sequence[Window]) -> bool:
     )
 
 
-def _suits_channels(x: Array, filter: Array, windows: Sequence[Window]) -> bool:
+def _suits_channels(x: Array, filter: Array, windows: Sequence[SlidingWindow]) -> bool:
     # Zeros that evened out the phases' taps would turn an infinity in `x` into NaN.
     return _suits(x, filter, windows) and all(w.size % w.stride == 0 for w in windows)
 
 
 @lowering(_suits_channels)
-def by_channels(x: Array, filter: Array, windows: Sequence[Window]) -> Array:
+def by_channels(x: Array, filter: Array, windows: Sequence[SlidingWindow]) -> Array:
     """Computes phases that all have as many taps as the channels of one convolution."""
     rows, columns = windows
     height, width = _result_image(x, windows)
@@ -55,7 +55,7 @@ def by_channels(x: Array, filter: Array, windows: Sequence[Window]) -> Array:
 
 
 @lowering(_suits)
-def by_phases(x: Array, filter: Array, windows: Sequence[Window]) -> Array:
+def by_phases(x: Array, filter: Array, windows: Sequence[SlidingWindow]) -> Array:
     batch, *image, _ = x.shape
     height, width = _result_image(x, windows)
     rows, columns = map(_phases, windows, image, (height, width))
@@ -76,14 +76,14 @@ def by_phases(x: Array, filter: Array, windows: Sequence[Window]) -> Array:
     return woven.reshape(batch, woven.shape[1] * len(rows), -1, filter.shape[2])[:, :height, :width]
 
 
-def _result_image(x: Array, windows: Sequence[Window]) -> list[int]:
+def _result_image(x: Array, windows: Sequence[SlidingWindow]) -> list[int]:
     return [w.extent(n) - w.before - w.after for w, n in zip(windows, x.shape[1:3], strict=True)]
 
 
 def _convolve(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> Array:
     return lax.conv_general_dilated(
-        widened(x),
-        widened(kernel),
+        at_least_float32(x),
+        at_least_float32(kernel),
         window_strides=(1, 1),
         padding=padding,
         dimension_numbers=("NHWC", "HWIO", "NHWC"),
@@ -91,7 +91,9 @@ def _convolve(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> Ar
     )
 
 
-def _phases(window: Window, length: int, result_length: int) -> list[tuple[slice, tuple[int, int]]]:
+def _phases(
+    window: SlidingWindow, length: int, result_length: int
+) -> list[tuple[slice, tuple[int, int]]]:
     """Returns each phase's taps, and the padding that gives it its share of the result."""
     count = -(-result_length // window.stride)
     phases = []

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax.ops._dtypes import is_float, precision, widened
-from maxjax.ops._portable import exporting
-from maxjax.ops._shapes import is_static
+from maxjax._kit.dtypes import at_least_float32, is_float, precision
+from maxjax._kit.portable import exporting
+from maxjax._kit.shapes import is_static
 
 
 def _suits(free_sizes: Sequence[Any], arrays: Sequence[Array]) -> bool:
@@ -45,7 +45,7 @@ def matmul(lhs: Array, rhs: Array) -> Array:
     """`jnp.matmul` in true float32, which 16-bit floats give too."""
 
     def product(lhs: Array, rhs: Array) -> Array:
-        dtype = widened(lhs).dtype
+        dtype = at_least_float32(lhs).dtype
         return jnp.matmul(lhs, rhs, precision=precision(), preferred_element_type=dtype)
 
     rows, columns = lhs.shape[-2] if lhs.ndim > 1 else 1, rhs.shape[-1] if rhs.ndim > 1 else 1
@@ -56,7 +56,7 @@ def tensordot(lhs: Array, rhs: Array, lhs_axes: Sequence[int], rhs_axes: Sequenc
     """`jnp.tensordot`, likewise."""
 
     def product(lhs: Array, rhs: Array) -> Array:
-        axes, dtype = (lhs_axes, rhs_axes), widened(lhs).dtype
+        axes, dtype = (lhs_axes, rhs_axes), at_least_float32(lhs).dtype
         return jnp.tensordot(lhs, rhs, axes, precision=precision(), preferred_element_type=dtype)
 
     free_sizes = [math.prod(other_sizes(lhs, lhs_axes)), math.prod(other_sizes(rhs, rhs_axes))]

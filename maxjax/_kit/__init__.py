@@ -1,0 +1,1 @@
+"""What an op is made of: its definition, its signature, and the checks that bodies share."""

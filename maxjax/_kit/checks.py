@@ -1,0 +1,137 @@
+"""Checks on values, which compiled code cannot raise but can report.
+
+An op calls `require`. Whoever compiles it collects a `Report` and raises after the run. Where
+nobody does, as under a user's own `jax.jit`, the check is dropped.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from maxjax._kit.dtypes import index_dtype
+from maxjax._kit.shapes import is_static
+from maxjax._types.defaults import setting
+from maxjax.errors import MaxjaxError, OutOfRangeError
+
+
+class Check(NamedTuple):
+    error: type[MaxjaxError]
+    op: str
+    message: str
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Report:
+    """The first check that failed: its number, from 1, and the value at fault."""
+
+    status: Array
+    checks: tuple[Check, ...] = field(metadata={"static": True})
+
+    def failure(self) -> MaxjaxError | None:
+        if isinstance(self.status, jax.core.Tracer):
+            return None
+        number, value = np.asarray(self.status).tolist()
+        if not number:
+            return None
+        check = self.checks[number - 1]
+        error = check.error(check.message.replace("{}", str(value)))
+        error._op = check.op
+        return error
+
+    def raise_if_failed(self) -> None:
+        if (error := self.failure()) is not None:
+            raise error
+
+
+class Collector:
+    """Gathers the checks of the ops that are being traced.
+
+    They are folded into a status only when one is asked for. Folding each at once makes XLA
+    copy the whole chain into every store that depends on it.
+    """
+
+    def __init__(self, op: str = "") -> None:
+        self.op = op
+        self.checks: list[Check] = []
+        self.resume(None)
+
+    def resume(self, status: Array | None) -> None:
+        """Goes on from a status that came into, or out of, a branch or a loop."""
+        self._status = status
+        self._pending: list[tuple[Array, int, Array]] = []
+        self.passed = None if status is None else status[0] == 0
+
+    def add(self, check: Check, ok: Array, culprit: Array) -> None:
+        self.checks.append(check)
+        self._pending.append((ok, len(self.checks), culprit))
+        self.passed = ok if self.passed is None else self.passed & ok
+
+    def status(self) -> Array:
+        number = value = jnp.zeros((), index_dtype())
+        for ok, failed, culprit in reversed(self._pending):
+            number, value = jnp.where(ok, number, failed), jnp.where(ok, value, culprit)
+        latest = jnp.stack([number, value])
+        earlier = self._status
+        return latest if earlier is None else jnp.where(earlier[0] == 0, latest, earlier)
+
+    def report(self) -> Report | None:
+        return Report(self.status(), tuple(self.checks)) if self.checks else None
+
+
+collector: ContextVar[Collector | None] = ContextVar("collector", default=None)
+
+
+@contextmanager
+def collecting(op: str = "", *, enabled: bool = True) -> Iterator[Collector]:
+    found = Collector(op)
+    with setting(collector, found if enabled else None):
+        yield found
+
+
+def require(
+    ok: Any, message: str, value: Any = 0, error: type[MaxjaxError] = OutOfRangeError
+) -> None:
+    """Fails the run unless all of `ok` is true.
+
+    `{}` in the message stands for an element of the integer `value` where `ok` is false.
+    """
+    found = collector.get()
+    if found is None:
+        return
+    ok, value = jnp.broadcast_arrays(ok, jnp.asarray(value).astype(index_dtype()))
+    if ok.ndim:
+        ok, value = ok.all(), jnp.max(value, where=~ok, initial=jnp.iinfo(value.dtype).min)
+    found.add(Check(error, found.op, message), ok, value)
+
+
+def none_failed() -> Array | None:
+    """Returns whether every check so far has passed, or None if there was none."""
+    found = collector.get()
+    return None if found is None else found.passed
+
+
+def checked_indices(indices: Array, size: Any, axis: int, argument: str = "indices") -> Array:
+    """Requires integer indices to be in [-size, size), and wraps the negative ones.
+
+    A bad index becomes `size`, which `mode="fill"` reads as NaN and `mode="drop"` skips.
+    """
+    signed = indices.astype(index_dtype())
+    ok = (signed >= (0 if indices.dtype.kind == "u" else -size)) & (signed < size)
+    message = f"{argument} holds {{}}, out of range for axis {axis} of size {size}."
+    if signed.ndim and is_static(size) and size > 0:
+        # 0 is in range, so one reduction tells whether an index is bad, and which. Negated and
+        # unsigned, the first one past the end is the highest.
+        bad = jnp.where(ok, 0, -signed).astype(f"u{signed.dtype.itemsize}")
+        culprit = -bad.max(initial=0).astype(signed.dtype)
+        require(culprit == 0, message, culprit)
+    else:
+        require(ok, message, signed)
+    return jnp.where(ok, jnp.where(signed < 0, signed + size, signed), size)

@@ -1,0 +1,29 @@
+"""The ops that give a value a new home or dtype, and change nothing else."""
+
+import jax
+from jax import Array
+
+from maxjax._kit.op import Op, Spec
+from maxjax._kit.roles import DeviceLike, DTypeLike, Exact
+from maxjax._types.device import DeviceRef, jax_device
+
+
+def _copy(x: Exact, device: DeviceLike | None = None) -> Array:
+    return x
+
+
+def _convert(x: Exact, dtype: DTypeLike) -> Array:
+    return x.astype(dtype)
+
+
+def _transfer(x: Exact, target: DeviceRef) -> Array:
+    return jax.device_put(x, jax_device(target), may_alias=False)
+
+
+def _transfer_rule(x: Spec, target: DeviceRef) -> Spec:
+    return x._replace(device=target)
+
+
+copy = Op(_copy, "copy")
+convert = Op(_convert, "cast")
+transfer = Op(_transfer, "transfer_to", rule=_transfer_rule, spans_devices=True)

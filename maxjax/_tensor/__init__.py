@@ -1,0 +1,1 @@
+"""The parts of `Tensor` and `Buffer`: operators, interchange, text, and lazy blocks."""

@@ -1,0 +1,118 @@
+"""Blocks and functions whose calls are deferred, or give Tensors whatever they are given."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+
+from maxjax._dispatch import mode
+from maxjax._dispatch.dispatcher import gives_arrays
+from maxjax._dispatch.lazy import LazyRecorder
+from maxjax._dispatch.storage import DTYPES, Handle
+from maxjax._kit.shapes import is_tensor, unwrapped
+from maxjax._types.defaults import setting
+from maxjax.errors import UsageError
+from maxjax.tensor import Tensor
+
+
+@contextmanager
+def lazy() -> Iterator[None]:
+    """Checks and records the ops of a block, and runs them only when their values are needed.
+
+    A tensor is computed, with just what it depends on, when it is awaited, read, or used after
+    the block. One that is dropped first is never computed.
+
+    Example:
+        >>> with F.lazy():
+        ...     x = Tensor.ones([2]) * 3
+        >>> x.real, x.tolist(), x.real
+        (False, [3.0, 3.0], True)
+    """
+    if mode.current_trace() is not None:
+        raise UsageError("F.lazy() cannot be used under jax.jit and the like, which defer already.")
+    if mode.current_recorder() is not None:
+        yield
+        return
+    with LazyRecorder().recording():
+        yield
+
+
+def functional(op: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a function of tensors callable as the ops of `F` are.
+
+    In the body every call gives a Tensor, whose values cannot be read: the body is recorded,
+    and run when it returns. Several results come back as a list.
+
+    Example:
+        >>> @F.functional
+        ... def centered(x):
+        ...     return x - x.mean()
+        >>> centered(jnp.array([1.0, 3.0]))
+        Array([-1.,  1.], dtype=float32)
+    """
+
+    def body(*args: Any, **kwargs: Any) -> Any:
+        current = mode.active() or mode.tensors()
+        if current.in_graph or not current.x64 or mode.current_trace() is not None:
+            with setting(mode.current, current._replace(in_graph=True)):
+                return _as_tensors(op(*args, **kwargs))
+        recorder = LazyRecorder()
+        with recorder.recording():
+            result = _as_tensors(op(*args, **kwargs))
+        stored = filter(None, (reference() for reference in recorder.stored))
+        for storage in (*stored, *(x._storage for x in _leaves(result) if _is_handle(x))):
+            storage.read()
+        return result
+
+    @functools.wraps(op)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return call_on_tensors(body, args, kwargs)
+
+    return wrapped
+
+
+def _is_handle(value: object) -> bool:
+    return isinstance(value, Handle)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    return jax.tree.leaves(tree, is_leaf=_is_handle)
+
+
+def _as_tensors(result: Any) -> Any:
+    if isinstance(result, Tensor):
+        return result
+    if isinstance(result, Handle):
+        return Tensor.from_graph_value(result)
+    if is_tensor(result):
+        return Tensor(result)
+    if isinstance(result, Mapping):
+        return {key: _as_tensors(value) for key, value in result.items()}
+    is_several = isinstance(result, Iterable) and not isinstance(result, str)
+    return list(map(_as_tensors, result)) if is_several else result
+
+
+def call_on_tensors(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Calls code that is written for Tensors, and returns what an op would for these arguments."""
+    args, kwargs = unwrapped(args), {name: unwrapped(x) for name, x in kwargs.items()}
+    leaves = _leaves((args, kwargs))
+    if any(isinstance(leaf, jax.Array) for leaf in leaves):
+        # What no tensor can hold, such as a random key, stays as it is.
+        args, kwargs = _map(
+            jax.Array, lambda x: Tensor(x) if x.dtype in DTYPES else x, (args, kwargs)
+        )
+    if not gives_arrays(leaves):
+        return mode.giving_tensors(function, *args, **kwargs)
+    with setting(mode.current, mode.Mode(mode.current_trace(), x64=False)):
+        result = function(*args, **kwargs)
+    return _map(Handle, lambda x: Tensor._over(x._storage).__jax_array__(), result)
+
+
+def _map(kind: type, convert: Callable[[Any], Any], tree: Any) -> Any:
+    return jax.tree.map(
+        lambda x: convert(x) if isinstance(x, kind) else x, tree, is_leaf=_is_handle
+    )

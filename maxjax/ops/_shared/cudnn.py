@@ -1,0 +1,222 @@
+"""cuDNN's attention, as primitives that take every transform.
+
+JAX's binding has no forward mode, no second derivative and only part of `vmap`, so it is called
+only while a program is lowered, after the transforms. cuDNN gives the result and the first
+reverse derivative. The plain definition gives all else.
+
+Each primitive takes arrays whose first axis is the batch. Last come the masks: none, what to
+keep, or that and a bias.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, Primitive
+from jax.interpreters import ad, batching, mlir
+
+from maxjax._kit.shapes import is_static
+
+_LONGEST_GRID = 2**16 - 1  # the batch and the heads are axes of a CUDA grid
+_WIDEST_GRADIENT = 128  # the head size up to which every card has a backward kernel
+_FAR_BELOW = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}  # as JAX hides a key from cuDNN
+
+
+class Attention(NamedTuple):
+    """A call but for its arrays. `plain` takes query, key, value, bias, keep and the options."""
+
+    plain: Callable[..., Array]
+    is_causal: bool
+    scale: float | Array  # an array only if the head size is symbolic
+    # JAX's binding needs the program's devices, which JAX keeps only if it finds that binding in
+    # the program. It searches a primitive's parameters too, so they hold one traced call.
+    traced: Jaxpr | None = None
+
+    def with_xla(self, query: Array, key: Array, value: Array, *masks: Array) -> Array:
+        keep, bias = (*masks, None, None)[:2]
+        return self.plain(query, key, value, bias, keep, self.is_causal, self.scale)
+
+    def with_cudnn(self, query: Array, key: Array, value: Array, *masks: Array) -> Array:
+        attend = functools.partial(
+            jax.nn.dot_product_attention,
+            is_causal=self.is_causal,
+            scale=self.scale,
+            implementation="cudnn",
+        )
+        if not masks:
+            return attend(query, key, value)
+        lengths = query.shape[1], key.shape[1]
+        keep = jnp.broadcast_to(masks[0], (*masks[0].shape[:2], *lengths))
+        if self.is_causal:
+            keep &= jnp.tri(*lengths, dtype=bool)
+        # cuDNN hides by adding, which a NaN in an unused part of a cache would survive.
+        key = jnp.where(keep.any((1, 2))[..., None, None], key, 0)
+        sees_nothing = ~keep.any(-1, keepdims=True)  # the caller replaces those rows
+        if len(masks) == 1:
+            return attend(query, key, value, mask=keep | sees_nothing)
+        # It takes a bias in 16 bits, so each row's largest, which matters most, is made 0.
+        bias = jnp.where(keep, masks[1], -jnp.inf)
+        bias = jnp.where(sees_nothing, 0, bias - bias.max(-1, keepdims=True))
+        bias = jnp.maximum(bias, _FAR_BELOW[query.dtype.name])
+        return attend(query, key, value, bias.astype(query.dtype))
+
+    def _suits_cudnn(self, operands: Sequence[Array]) -> bool:
+        query, key, value, *masks = operands
+        if query.dtype.name not in _FAR_BELOW or key.shape != value.shape:
+            return False
+        if not all(is_static(size) for x in operands for size in x.shape) or not self.scale > 0:
+            return False
+        if key.shape[1] == 1 or (masks and (query.shape[1] % 2 or key.shape[1] % 2)):
+            return False
+        meshes = [jax.typeof(x).sharding.mesh for x in operands]
+        meshes.append(jax.sharding.get_abstract_mesh())
+        return not any(m.explicit_axes or (m.auto_axes and m.manual_axes) for m in meshes)
+
+    def with_cudnn_if_possible(self, *operands: Array) -> Array:
+        if not self._suits_cudnn(operands):
+            return self.with_xla(*operands)
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+        try:
+            traced = jax.make_jaxpr(self.with_cudnn)(*types).jaxpr
+        except (RuntimeError, ValueError):  # it is not installed, or declines the head size
+            return self.with_xla(*operands)
+        # Under `shard_map`, JAX's own primitives would make their operands vary alike.
+        varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+        axes = frozenset().union(*varying)
+        alike = [
+            lax.pcast(x, tuple(axes - own), to="varying") if axes - own else x
+            for x, own in zip(operands, varying, strict=True)
+        ]
+        return _result_p.bind(*alike, call=self._replace(traced=traced))[0]
+
+
+def _result(attend: Callable[..., Array], *operands: Array) -> list[Array]:
+    return [attend(*operands)]
+
+
+def _tangent(attend: Callable[..., Array], *operands: Array) -> list[Array]:
+    """Takes query, key and value, their tangents, and the masks."""
+    return [jax.jvp(lambda *xs: attend(*xs, *operands[6:]), operands[:3], operands[3:6])[1]]
+
+
+def _gradients(attend: Callable[..., Array], *operands: Array) -> list[Array]:
+    """Takes query, key and value, the result's cotangent, and the masks."""
+    _, pull_back = jax.vjp(lambda *xs: attend(*xs, *operands[4:]), *operands[:3])
+    return list(pull_back(operands[3]))
+
+
+def _define(
+    compute: Callable[..., list[Array]],
+    *,
+    first_mask: int,
+    results: int,
+    has_kernel: Callable[[ShapedArray, ShapedArray], bool],
+) -> Primitive:
+    """Returns a primitive whose results have the types of its first operands."""
+    primitive = Primitive(f"attention{compute.__name__}")
+    primitive.multiple_results = True
+
+    def plain(*operands: Array, call: Attention) -> list[Array]:
+        return compute(call.with_xla, *operands)
+
+    def lower_for_cuda(
+        context: mlir.LoweringRuleContext, *values: mlir.ir.Value, call: Attention
+    ) -> Sequence[mlir.ir.Value]:
+        query, key, *_ = context.avals_in
+        assert isinstance(query, ShapedArray) and isinstance(key, ShapedArray)
+        fits = _can_launch(context.module_context, query) and has_kernel(query, key)
+        function = functools.partial(compute, call.with_cudnn if fits else call.with_xla)
+        return mlir.lower_fun(function, multiple_results=True)(context, *values)
+
+    primitive.def_impl(plain)
+    primitive.def_abstract_eval(lambda *types, call: types[:results])
+    mlir.register_lowering(primitive, mlir.lower_fun(plain, multiple_results=True))
+    mlir.register_lowering(primitive, lower_for_cuda, platform="cuda")
+    batching.primitive_batchers[primitive] = functools.partial(_batch, primitive, first_mask)
+    ad.primitive_jvps[primitive] = functools.partial(_plain_jvp, compute)
+    return primitive
+
+
+def _has_backward_kernel(query: ShapedArray, key: ShapedArray) -> bool:
+    are_even = query.shape[1] % 2 == key.shape[1] % 2 == 0  # JAX refuses others, even with no mask
+    return are_even and query.shape[3] <= _WIDEST_GRADIENT
+
+
+def _can_launch(module: mlir.ModuleContext, query: ShapedArray) -> bool:
+    """Decides what only the whole program shows."""
+    batch, _, heads, _ = query.shape
+    # JAX exports no call to cuDNN, and partitions one only if its operands are split alike.
+    if module.lowering_parameters.for_export or getattr(module.axis_context, "num_devices", 1) > 1:
+        return False
+    return is_static(batch) and batch > 0 and max(batch, heads) <= _LONGEST_GRID
+
+
+def _batch(
+    primitive: Primitive,
+    first_mask: int,
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    *,
+    call: Attention,
+) -> tuple[list[Array], list[int]]:
+    """Folds the mapped axis into the batch."""
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    stacks = [
+        x[None] if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+    batch = stacks[0].shape[1]
+    folded = [
+        x[0]
+        if position >= first_mask and x.shape[:2] == (1, 1)
+        else lax.collapse(jnp.broadcast_to(x, (size, batch, *x.shape[2:])), 0, 2)
+        for position, x in enumerate(stacks)
+    ]
+    results = primitive.bind(*folded, call=call)
+    return [x.reshape(size, batch, *x.shape[1:]) for x in results], [0] * len(results)
+
+
+def _plain_jvp(
+    compute: Callable[..., list[Array]],
+    operands: Sequence[Array],
+    tangents: Sequence[Array | ad.Zero],
+    *,
+    call: Attention,
+) -> tuple[list[Array], list[Array]]:
+    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+
+    def function(moved: dict[int, Array]) -> list[Array]:
+        return compute(call.with_xla, *(moved.get(i, x) for i, x in enumerate(operands)))
+
+    return jax.jvp(function, [{i: operands[i] for i in moving}], [moving])
+
+
+def _result_jvp(
+    operands: Sequence[Array], tangents: Sequence[Array | ad.Zero], *, call: Attention
+) -> tuple[list[Array], list[Array]]:
+    if not all(isinstance(tangent, ad.Zero) for tangent in tangents[3:]):  # a bias is learned
+        return _plain_jvp(_result, operands, tangents, call=call)
+    linear = map(ad.instantiate_zeros, tangents[:3])
+    tangent = _tangent_p.bind(*operands[:3], *linear, *operands[3:], call=call)
+    return _result_p.bind(*operands, call=call), tangent
+
+
+def _tangent_transpose(
+    cotangents: Sequence[Array | ad.Zero], *operands: Array, call: Attention
+) -> list[Array | None]:
+    cotangent, masks = ad.instantiate_zeros(cotangents[0]), operands[6:]
+    gradients = _gradients_p.bind(*operands[:3], cotangent, *masks, call=call)
+    pairs = zip(gradients, operands[3:6], strict=True)
+    wanted = [gradient if ad.is_undefined_primal(x) else None for gradient, x in pairs]
+    return [None] * 3 + wanted + [None] * len(masks)
+
+
+_result_p = _define(_result, first_mask=3, results=1, has_kernel=lambda *_: True)
+_tangent_p = _define(_tangent, first_mask=6, results=1, has_kernel=lambda *_: False)
+_gradients_p = _define(_gradients, first_mask=4, results=3, has_kernel=_has_backward_kernel)
+ad.primitive_jvps[_result_p] = _result_jvp
+ad.primitive_transposes[_tangent_p] = _tangent_transpose

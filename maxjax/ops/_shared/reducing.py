@@ -1,0 +1,115 @@
+"""What reductions, scans and segment ops share: their axes, and how they add up and divide."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from maxjax._kit.dtypes import allowed_dtype, index_dtype
+from maxjax._kit.roles import Axes
+from maxjax._kit.shapes import check_axes, is_static
+from maxjax.errors import OutOfRangeError, ShapeError
+from maxjax.ops._shared.nans import restore_nan
+from maxjax.ops._tuned.centring import by_suspicion
+
+
+class Reduction:
+    """The checked `axis` and `keepdims` of a reduction.
+
+    Attributes:
+        axes: The axes to reduce, in ascending order.
+        count: How many elements go into each element of the result.
+        shape: The result's shape.
+    """
+
+    def __init__(self, x: Array, axis: Axes, keepdims: bool) -> None:
+        if x.ndim == 0 and axis not in (None, ()):
+            raise OutOfRangeError(
+                f"axis {axis} is out of range: a rank-0 tensor has no axes.\nPass axis=None."
+            )
+        self.axes = tuple(range(x.ndim) if axis is None else sorted(check_axes(axis, x.ndim)))
+        self.count = math.prod(x.shape[i] for i in self.axes)
+        if not keepdims:
+            self.shape = tuple(size for i, size in enumerate(x.shape) if i not in self.axes)
+        elif axis is None:
+            self.shape = (1,)
+        else:
+            self.shape = tuple(1 if i in self.axes else size for i, size in enumerate(x.shape))
+
+    def check_not_empty(self) -> None:
+        if self.count == 0:
+            raise ShapeError(f"x has no elements along axes {list(self.axes)} to choose from.")
+
+    def sum(self, x: Array) -> Array:
+        """Adds up in the dtype of `x`, keeping its rank."""
+        return jnp.sum(x, self.axes, dtype=x.dtype, keepdims=True)
+
+    def mean(self, x: Array) -> Array:
+        """Averages floats, keeping the rank."""
+        return divide(self.sum(x), self.count)
+
+    def extreme(self, choose: Callable[..., Array], x: Array, initial: Any = None) -> Array:
+        """Applies `jnp.max` or `jnp.min`, keeping the rank. NaN wins."""
+        return restore_nan(choose(x, self.axes, keepdims=True, initial=initial), x, self.sum)
+
+    def finish(self, result: Array, dtype: Any) -> Array:
+        return result.reshape(self.shape).astype(dtype)
+
+
+def countable(x: Array) -> Array:
+    """Casts bools to integers, so that adding them up counts them."""
+    return x.astype(index_dtype()) if x.dtype == jnp.bool_ else x
+
+
+def divide(totals: Array, count: Any) -> Array:
+    """Divides floats by a count, correctly rounded."""
+    # XLA would multiply by the reciprocal, which makes the mean of 41 ones less than 1.
+    return totals / lax.optimization_barrier(jnp.full(totals.shape, count, totals.dtype))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def centre(x: Array, mean: Array, axes: tuple[int, ...]) -> Array:
+    """Returns the mean of `x` over axes, made exact where the values are all equal.
+
+    Its rounding error would be all of their spread, which a normalization scales up to 1.
+    """
+    return _common_value_or_mean(x, mean, axes)
+
+
+@centre.defjvp
+def _centre_jvp(
+    axes: tuple[int, ...], primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    return centre(*primals, axes), tangents[1]
+
+
+@by_suspicion
+def _common_value_or_mean(x: Array, mean: Array, axes: tuple[int, ...]) -> Array:
+    highest = jnp.max(x, axes, keepdims=True, initial=-math.inf)
+    lowest = jnp.min(x, axes, keepdims=True, initial=math.inf)
+    return jnp.where(highest == lowest, highest, mean)
+
+
+def integer_mean(x: Array, add_up: Callable[[Array], Array], count: Any) -> Array:
+    """Returns `add_up(x) / count` rounded toward zero, exact even if that total would overflow.
+
+    This is long division, on digits narrow enough that all of `x` can be added up. Most inputs
+    are a single digit.
+    """
+    wide = x.astype(allowed_dtype(np.uint64 if x.dtype.kind == "u" else np.int64))
+    count = jnp.maximum(jnp.asarray(count, wide.dtype), 1)
+    size_bits = int(x.size).bit_length() if is_static(x.size) else 40
+    digit_bits = max(8 * wide.dtype.itemsize - 2 - size_bits, 1)
+    top, *lower = reversed(range(0, 8 * x.dtype.itemsize, digit_bits))
+
+    quotient, remainder = jnp.divmod(add_up(wide >> top), count)
+    for shift in lower:
+        digits = (wide >> shift) & (2**digit_bits - 1)
+        digit, remainder = jnp.divmod((remainder << digit_bits) + add_up(digits), count)
+        quotient = (quotient << digit_bits) + digit
+    return jnp.where((quotient < 0) & (remainder > 0), quotient + 1, quotient).astype(x.dtype)
