@@ -10,6 +10,7 @@ import numpy as np
 
 from maxjax._dispatch import host, mode
 from maxjax._dispatch.define import call_op
+from maxjax._dispatch.handles import storage_of, view
 from maxjax._dispatch.storage import Hold, Storage, copy_of
 from maxjax._kit.moving import transfer
 from maxjax._kit.shapes import show
@@ -74,7 +75,7 @@ class Buffer(Readable):
         pinned: bool = False,
     ) -> None:
         zeros = _now(creation.zeros, shape, dtype=DType(dtype), device=device or CPU())
-        self._storage = zeros._storage
+        self._storage = storage_of(zeros)
 
     @staticmethod
     def zeros(shape: Sequence[int], dtype: Any, device: DeviceLike | None = None) -> Buffer:
@@ -98,13 +99,13 @@ class Buffer(Readable):
     @staticmethod
     def from_dlpack(array: Any, *, copy: bool | None = None) -> Buffer:
         """Returns a buffer that may share an array's memory, until it is first written to."""
-        buffer = Buffer._over(import_array(array))
+        buffer = view(Buffer, import_array(array))
         return buffer.copy() if copy else buffer
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The size of each axis."""
-        return self._sizes
+        return self._storage.value.shape
 
     @property
     def num_elements(self) -> int:
@@ -137,7 +138,7 @@ class Buffer(Readable):
     def copy(self, device: DeviceLike | None = None) -> Buffer:
         """Returns a copy, by default on the same device."""
         if device is None:
-            return Buffer._over(Storage(copy_of(self._storage.read()), Hold.OWNED))
+            return view(Buffer, Storage(copy_of(self._storage.read()), Hold.OWNED))
         return _now(call_op, transfer, self, DeviceRef.from_device(device))
 
     def view(self, dtype: Any, shape: Sequence[int] | None = None) -> Buffer:
@@ -161,7 +162,7 @@ class Buffer(Readable):
             raise ShapeError(
                 f"src has {source.num_elements} elements but the buffer has {self.num_elements}."
             )
-        source = Buffer._over(Storage(source._storage.snapshot()))
+        source = view(Buffer, Storage(storage_of(source).snapshot()))
         self[...] = _now(shaping.reshape, source.to(self._device), self.shape)
 
     def __getitem__(self, index: Any) -> Buffer:
@@ -181,9 +182,9 @@ class Buffer(Readable):
 def _now(op: Any, *args: Any, **kwargs: Any) -> Buffer:
     """Runs an op at once, even inside a graph: a buffer always has its values."""
     with setting(mode.current, mode.tensors()):
-        return Buffer._over(op(*args, **kwargs)._storage)
+        return view(Buffer, storage_of(op(*args, **kwargs)))
 
 
 def _uploaded(array: np.ndarray, device: DeviceLike | None) -> Buffer:
     placed = host.upload(array, DeviceRef.from_device(device or CPU()))
-    return Buffer._over(Storage(placed, Hold.OWNED))
+    return view(Buffer, Storage(placed, Hold.OWNED))

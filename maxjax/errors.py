@@ -1,5 +1,8 @@
 """The errors that maxjax raises. Each is also the built-in class that MAX raises."""
 
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
 import jax
 
 __all__ = [
@@ -72,3 +75,23 @@ class CompileError(MaxjaxError, RuntimeError):
 
 class LostValueError(MaxjaxError, jax.errors.JaxRuntimeError):
     """A tensor has no values: the call that was to give them failed, or a store took them."""
+
+
+_E = TypeVar("_E", bound=MaxjaxError)
+
+
+def blame(error: _E, op: str, operands: Iterable[str] = (), *, overrule: bool = False) -> _E:
+    """Tells an error its op, and that op's operands. The innermost op is kept unless overruled."""
+    error._op = op if overrule or not error._op else error._op
+    error._operands = error._operands or tuple(operands)
+    return error
+
+
+def reword(error: MaxjaxError, change: Callable[[str], str]) -> None:
+    error.args, error._operands = (tuple(map(change, x)) for x in (error.args, error._operands))
+
+
+def at_the_call(error: _E) -> _E:
+    """Drops the frames below the call, and JAX's note about having hidden its own."""
+    vars(error).pop("__notes__", None)
+    return error.with_traceback(None)

@@ -14,18 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax._dispatch import generator, host, mode
+from maxjax._dispatch import generator, host, mode, traced
 from maxjax._dispatch.define import call_op, composite, named_in_errors, op
+from maxjax._dispatch.handles import Handle, described, device_of, new_tensor, shape_of, storage_of
 from maxjax._dispatch.lazy import LazyRecorder
-from maxjax._dispatch.storage import Handle, Hold, Storage, is_sharded, location
+from maxjax._dispatch.storage import Hold, Storage, is_sharded, location
 from maxjax._kit.dtypes import check_integer, check_real, is_float, is_integer
 from maxjax._kit.op import Op
 from maxjax._kit.roles import DeviceLike, DTypeLike, Exact, Sizes
-from maxjax._kit.shapes import is_tensor, shape_of, show
+from maxjax._kit.shapes import is_tensor, show
 from maxjax._kit.sizes import check_broadcasts_to, check_not_negative
 from maxjax._tensor.contexts import call_on_tensors
 from maxjax._types.defaults import resolve_device, resolve_dtype
-from maxjax._types.tensor_type import TensorType
+from maxjax._types.device import DeviceRef
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
 from maxjax.graph._recorder import GraphRecorder
@@ -68,7 +69,7 @@ def set_seed(value: Any) -> None:
     if state is None:
         generator.set_state(_as_seed(value))
     elif isinstance(value, Handle):
-        call_op(_reseed, state, transfer_to(value, state._device))
+        call_op(_reseed, state, transfer_to(value, device_of(state)))
     else:
         call_op(_reseed, state, np.uint64(_as_seed(value) % 2**64))
 
@@ -183,8 +184,7 @@ def _draw_like(draw: Any, like: Any, *parameters: Any, key: Any) -> Any:
             f"like must be a tensor, an array or a TensorType, got {type(like).__name__}.\n"
             f"{draw.__name__} takes a shape."
         )
-    described = like._described if isinstance(like, Handle) else like
-    device = None if is_sharded(described) else location(described)
+    device = None if is_sharded(described(like)) else location(described(like))
     return draw(shape_of(like), *parameters, dtype=like.dtype, device=device, key=key)
 
 
@@ -212,14 +212,19 @@ def _graph_state(device: Any = None) -> Tensor | None:
     recorder = mode.current_recorder()
     if recorder is None or not isinstance(recorder.root, GraphRecorder):
         return None
-    words = TensorType(DType.uint32, [2], resolve_device(device))
-    return Tensor._over(recorder.root.feed("random state", words, generator.next_state))
+    return new_tensor(recorder.root.random_state(resolve_device(device)))
 
 
 def _key_for(key: Any, device: Any) -> tuple[Any, str | None]:
     """Returns the data of a draw's key, and the name of its generator."""
     if key is not None:
         return _given_key(key)
+    if (effects := traced.current_effects()) and effects.is_eager:
+        if not effects.random_state:
+            with jax.core.eval_context():
+                effects.random_state.append(_new_state(None))
+        drawn = mode.giving_tensors(call_op, _advance, new_tensor(effects.random_state[0]))[0]
+        return drawn if mode.active() else storage_of(drawn).read(), _THREEFRY
     if mode.current_trace() is not None:
         raise UsageError(
             "key is required under jax.jit and the like, where the global state would be read "
@@ -229,14 +234,17 @@ def _key_for(key: Any, device: Any) -> tuple[Any, str | None]:
     if recorder is None or isinstance(recorder, LazyRecorder):
         return generator.next_state(), _THREEFRY
     state = _graph_state(device)
-    if state is None:  # the body of a loop is recorded once, yet each pass needs its own key
-        words = host.upload(generator.next_state(), resolve_device(device))
-        state = Tensor._over(Storage(words, Hold.OWNED))
+    state = new_tensor(_new_state(resolve_device(device))) if state is None else state
     return call_op(_advance, state)[0], _THREEFRY
 
 
+def _new_state(device: DeviceRef | None) -> Storage:
+    """The body of a loop is traced once, yet each pass through it needs its own key."""
+    return Storage(host.upload(generator.next_state(), device), Hold.OWNED)
+
+
 def _given_key(key: Any) -> tuple[Any, str | None]:
-    value = key._described if isinstance(key, Handle) else key
+    value = described(key)
     if isinstance(value, Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
         if value.shape:
             raise ShapeError(f"key must be one key, got shape {show(value.shape)}.\nUse jax.vmap.")

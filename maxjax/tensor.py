@@ -12,13 +12,20 @@ import jax
 import numpy as np
 
 from maxjax._dispatch import mode
-from maxjax._dispatch.define import install
-from maxjax._dispatch.dispatcher import Dispatcher
+from maxjax._dispatch.calls import Symbol
+from maxjax._dispatch.handles import (
+    Handle,
+    is_mutable,
+    new_tensor,
+    register_result_type,
+    storage_of,
+    unwrapped,
+    view,
+)
 from maxjax._dispatch.lazy import LazySymbol
-from maxjax._dispatch.nodes import Symbol
-from maxjax._dispatch.storage import Handle, Storage
+from maxjax._dispatch.storage import Storage
 from maxjax._kit.packed import Packed
-from maxjax._kit.shapes import is_tensor, unwrapped
+from maxjax._kit.shapes import is_tensor
 from maxjax._tensor.display import panel, tensor_summary
 from maxjax._tensor.formatting import format_values
 from maxjax._tensor.interchange import Readable, import_array
@@ -87,9 +94,9 @@ class Tensor(Operators, Readable):
             )
         if storage is None:
             dtype = None if is_tensor(given) else dtype
-            self._storage = mode.giving_tensors(placement.constant, data, dtype, device)._storage
+            self._storage = storage_of(mode.giving_tensors(placement.constant, data, dtype, device))
         elif isinstance(storage, Buffer):
-            self._storage = storage.to(device or storage.device)._storage
+            self._storage = storage_of(storage.to(device or storage.device))
         else:
             raise UsageError(f"storage must be a Buffer, got {type(storage).__name__}.")
 
@@ -168,14 +175,14 @@ class Tensor(Operators, Readable):
             return array
         storage = import_array(array)
         storage.trace = storage.trace if isinstance(array, Handle) else mode.current_trace()
-        return Tensor._over(storage)
+        return new_tensor(storage)
 
     @classmethod
     def from_graph_value(cls, value: Any) -> Tensor:
         """Returns a graph's value as a tensor. Stores to it reach a `BufferValue`."""
         if not isinstance(value, Handle):
             raise UsageError(f"from_graph_value needs a graph value, got {type(value).__name__}.")
-        return Tensor._over(value._storage) if value._is_mutable else Tensor(value)
+        return new_tensor(storage_of(value)) if is_mutable(value) else Tensor(value)
 
     @property
     def real(self) -> bool:
@@ -202,7 +209,7 @@ class Tensor(Operators, Readable):
         if not self.real:
             raise UsageError("a tensor has no Buffer until it is real.\nUse `await tensor`.")
         self._storage.read()
-        return Buffer._over(self._storage)
+        return view(Buffer, self._storage)
 
     def num_elements(self) -> int:
         """Returns the number of elements."""
@@ -286,8 +293,8 @@ class Tensor(Operators, Readable):
         if isinstance(value, jax.core.Tracer):
             return f"Tensor(<traced>, shape={self.shape}, dtype={self.dtype})"
         if not self.real:
-            described = f"shape={self.shape}, dtype={self.dtype}, device={self._device}"
-            return f"Tensor(<unrealized>, {described})"
+            fields = f"shape={self.shape}, dtype={self.dtype}, device={self._device}"
+            return f"Tensor(<unrealized>, {fields})"
         values = format_values(self._peek(), indent=len("Tensor("))
         return f"Tensor({values}, dtype={self.dtype}, device={self.device})"
 
@@ -302,8 +309,8 @@ def _unflatten(_: None, leaves: Any) -> Tensor:
     """Pickles name this function."""
     (leaf,) = leaves
     # A Jacobian puts one tree in each leaf of another, and a tensor of a tensor is of no use.
-    return leaf if type(leaf) is Tensor else Tensor._over(Storage(leaf, trace=mode.current_trace()))
+    return leaf if type(leaf) is Tensor else new_tensor(Storage(leaf, trace=mode.current_trace()))
 
 
-jax.tree_util.register_pytree_node(Tensor, lambda x: ((x._storage.share(),), None), _unflatten)
-install(Dispatcher(Tensor))
+jax.tree_util.register_pytree_node(Tensor, lambda x: ((storage_of(x).share(),), None), _unflatten)
+register_result_type(Tensor)

@@ -1,57 +1,40 @@
-"""How an op is defined: `@op` for a function of arrays, `@composite` for a front to other ops.
-
-Neither knows how a call is carried out. They hand it to the `Dispatcher` that the layer above
-installs, which unwraps tensors and runs or records the op.
-"""
+"""How an op is defined: `@op` for a function of arrays, `@composite` for a front to other ops."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
+import jax
+
+from maxjax._dispatch import mode
+from maxjax._dispatch.dispatcher import dispatch
+from maxjax._dispatch.handles import Handle, unwrapped
 from maxjax._dispatch.overloads import Decorator
+from maxjax._dispatch.recorder import size_is_needed
 from maxjax._kit.op import Op
-from maxjax._kit.shapes import unwrapped
+from maxjax._kit.packed import unpack
+from maxjax._kit.shapes import as_size, is_tensor
+from maxjax._types.dim import Length, SymbolicDim
 from maxjax._types.habits import check_call
-from maxjax.errors import MaxjaxError
+from maxjax.errors import MaxjaxError, blame
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-class Dispatcher(Protocol):
-    tensor: Callable[[Any], Any]
-
-    def call(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-
-    def settle_size(self, argument: str, declared: Any, measure: Callable[[], Any]) -> Any: ...
+def call_op(definition: Op, *args: object) -> Any:
+    return dispatch(definition, args, {})
 
 
-_dispatcher: Dispatcher
-
-
-def install(dispatcher: Dispatcher) -> None:
-    global _dispatcher
-    _dispatcher = dispatcher
-
-
-def call_op(definition: Op, *args: Any) -> Any:
-    return _dispatcher.call(definition, args, {})
-
-
-def wrap_storage(storage: Any) -> Any:
-    """Returns the dispatcher's kind of tensor, for the layers below the one that defines it."""
-    return _dispatcher.tensor(storage)
-
-
-def op_with(*, name: str | None = None, **traits: Any) -> Decorator:
+def op_with(*, name: str | None = None, **fields: Any) -> Decorator:
     """`@op`, with any of the attributes of `Op`."""
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        definition = Op(function, name or function.__name__.lstrip("_"), **traits)
+    def decorate(function: Callable[..., object]) -> Callable[..., object]:
+        definition = Op(function, name or function.__name__.lstrip("_"), **fields)
 
         @functools.wraps(function)
-        def dispatched(*args: Any, **kwargs: Any) -> Any:
-            return _dispatcher.call(definition, args, kwargs)
+        def dispatched(*args: object, **kwargs: object) -> object:
+            return dispatch(definition, args, kwargs)
 
         return dispatched
 
@@ -61,8 +44,8 @@ def op_with(*, name: str | None = None, **traits: Any) -> Decorator:
 op = op_with()
 
 
-def named_in_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Puts a function's name on the errors of the ops that it calls."""
+def named_in_errors(function: Callable[_P, _R], *, overrule: bool = True) -> Callable[_P, _R]:
+    """Puts a function's name on its errors, and if it may `overrule` them, on those of its ops."""
 
     @functools.wraps(function)
     def front(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -74,7 +57,7 @@ def named_in_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
                 check_call(function, args, kwargs)
                 raise
         except MaxjaxError as error:
-            error._op = function.__name__
+            blame(error, function.__name__, overrule=overrule)
             raise
 
     return front
@@ -85,7 +68,7 @@ def named_in_errors(function: Callable[_P, _R]) -> Callable[_P, _R]:
 composite = cast(Decorator, named_in_errors)
 
 
-def settle_size(argument: str, declared: Any, measure: Callable[[], Any]) -> Any:
+def settle_size(argument: str, declared: object, measure: Callable[[], Any]) -> Length:
     """Returns the int or `Dim` for a size that a composite's caller may have left to the data.
 
     Args:
@@ -94,4 +77,16 @@ def settle_size(argument: str, declared: Any, measure: Callable[[], Any]) -> Any
             to the measured size; or None, which a graph refuses.
         measure: Gives the size: as a one-element tensor, by calling an op, or as an int or a dim.
     """
-    return _dispatcher.settle_size(argument, declared, measure)
+    recorder = mode.current_recorder()
+    if recorder is not None:
+        return recorder.settle_size(argument, declared, measure)
+    size = None if declared is None else as_size(declared)
+    if not (size is None or isinstance(size, SymbolicDim)):
+        return size
+    measured = measure()
+    if not is_tensor(measured):
+        return as_size(measured)
+    count = measured._storage.read() if isinstance(measured, Handle) else measured
+    if isinstance(count, jax.core.Tracer):
+        raise size_is_needed(argument, "as an int under jax.jit and the like")
+    return int(unpack(count).item())

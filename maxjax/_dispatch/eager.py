@@ -2,20 +2,23 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from maxjax._dispatch import host, mode
-from maxjax._kit.body import explaining, firm, run_body
+from maxjax._dispatch.recorder import unknown_dim
+from maxjax._kit.body import Data, Result, explaining, firm, run_body
 from maxjax._kit.checks import Report, collecting
 from maxjax._kit.dtypes import allowed_dtype
-from maxjax._kit.op import Op
+from maxjax._kit.op import Op, Statics
 from maxjax._kit.packed import unpack
 from maxjax._kit.signature import dims_in, signature_of
 from maxjax._types.device import DeviceRef, jax_device
-from maxjax.errors import ShapeError
+
+# A call's result, and the report of its run-time checks for the caller to raise.
+Outcome: TypeAlias = tuple[Result, Report | None]
 
 # An executable takes up to a dozen of a process's 65,530 memory maps.
 CACHE_SIZE = 2048
@@ -27,22 +30,15 @@ _LONG_INTEGERS = (np.dtype(np.int64), np.dtype(np.uint64))
 
 
 class _Executable(NamedTuple):
-    run: Callable[..., tuple[Any, Report | None]]
+    run: Callable[..., Outcome]
     long_integers: tuple[int, ...]  # the operands that may not survive narrowing
-
-
-def unknown_dim(dim: Any) -> ShapeError:
-    return ShapeError(
-        f"the dim {dim} has no size here.\n"
-        "A name gets its size from a graph's input types, from F.rebind or from an out_dim."
-    )
 
 
 @functools.lru_cache(maxsize=CACHE_SIZE)
 def _executable(
     op: Op,
-    statics: tuple[Any, ...],
-    types: tuple[Any, ...],
+    statics: Statics,
+    types: tuple[tuple[tuple[int, ...], np.dtype], ...],
     device: DeviceRef | None,
     x64: bool,
     donate: bool,
@@ -52,7 +48,7 @@ def _executable(
     for dim in dims_in(statics):
         raise unknown_dim(dim)
 
-    def program(*operands: Any) -> tuple[Any, Report | None]:
+    def program(*operands: Data) -> Outcome:
         with collecting() as found:
             result = run_body(op, statics, list(map(firm, operands)) if x64 else operands)
         return result, found.report()
@@ -71,8 +67,8 @@ def _executable(
 
 def executable_for(
     op: Op,
-    statics: tuple[Any, ...],
-    operands: Sequence[Any],
+    statics: Statics,
+    operands: Sequence[Data],
     device: DeviceRef | None,
     x64: bool,
     donate: bool,
@@ -83,13 +79,13 @@ def executable_for(
 
 def run(
     op: Op,
-    statics: tuple[Any, ...],
-    operands: Sequence[Any],
+    statics: Statics,
+    operands: Sequence[Data],
     device: DeviceRef | None,
     x64: bool,
     donate: bool = False,
-) -> tuple[Any, Report | None]:
-    """Returns the result, and the report of its run-time checks for the caller to raise.
+) -> Outcome:
+    """Runs a call.
 
     Args:
         device: Where the result goes, if not with the operands.
@@ -106,22 +102,22 @@ def run(
         with jax.enable_x64(True):
             return executable.run(*operands)
     for position in executable.long_integers:
-        check_narrows(operands[position], op, statics, position)
+        _check_narrows(operands[position], op, statics, position)
     return executable.run(*operands)
 
 
-def _is_placed(op: Op, operands: Sequence[Any], device: DeviceRef | None) -> bool:
+def _is_placed(op: Op, operands: Sequence[Data], device: DeviceRef | None) -> bool:
     """Whether a call is tied to single devices, and so cannot run on a mesh."""
     arrays = [x for x in jax.tree.leaves(operands) if isinstance(x, jax.Array) and x.committed]
     return op.spans_devices or bool(device) or any(x.sharding.num_devices == 1 for x in arrays)
 
 
-def check_narrows(x: Any, op: Op, statics: tuple[Any, ...], position: int) -> None:
+def _check_narrows(x: Data, op: Op, statics: Statics, position: int) -> None:
     if x.dtype != allowed_dtype(x.dtype) and not isinstance(x, jax.core.Tracer):
         name = signature_of(op.function).operand_parameters(statics)[position].name
         host.check_fits(x, allowed_dtype(x.dtype), name, host.X64_ADVICE)
 
 
-def _run_uncompiled(op: Op, statics: tuple[Any, ...], operands: Sequence[Any], x64: bool) -> Any:
+def _run_uncompiled(op: Op, statics: Statics, operands: Sequence[Data], x64: bool) -> Result:
     with jax.enable_x64(x64 or jax.enable_x64.value), explaining(op, statics, operands):
         return signature_of(op.function).call(op.function, statics, list(map(unpack, operands)))

@@ -17,11 +17,6 @@ def is_host_array(value: Any) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__array__")
 
 
-def holds_tracer(value: Any) -> bool:
-    items = value if isinstance(value, list | tuple) else [value]
-    return any(isinstance(item, jax.core.Tracer) for item in items)
-
-
 def is_torch(array: object) -> bool:
     return any(base.__module__ == "torch" for base in type(array).__mro__)
 

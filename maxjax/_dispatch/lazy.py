@@ -1,4 +1,4 @@
-"""The recorder of `F.lazy()`, whose nodes run one by one, eagerly, when a value is needed."""
+"""The recorder of `F.lazy()`, whose calls run one by one, eagerly, when a value is needed."""
 
 from __future__ import annotations
 
@@ -13,29 +13,32 @@ from typing import Any, cast
 import jax
 
 from maxjax._dispatch import eager, mode
+from maxjax._dispatch.calls import Call, Recorded, Symbol, expand
 from maxjax._dispatch.donation import exclusively
-from maxjax._dispatch.nodes import Node, SizeOperand, Symbol
-from maxjax._dispatch.recorder import Recorder, counts_behind, expand
-from maxjax._dispatch.storage import Handle, Storage, copy_of, location
-from maxjax._kit.body import at_the_call
+from maxjax._dispatch.handles import Handle
+from maxjax._dispatch.operands import Converted
+from maxjax._dispatch.recorder import Recorder
+from maxjax._dispatch.storage import Storage, copy_of, location
+from maxjax._ir.program import SizeOperand
+from maxjax._kit.body import Data, as_list
 from maxjax._kit.checks import Report
 from maxjax._kit.moving import copy
-from maxjax._kit.op import Op, Spec
-from maxjax._kit.packed import pack
+from maxjax._kit.op import Op, Spec, Statics
+from maxjax._kit.packed import Stored, pack
 from maxjax._kit.signature import map_sizes
-from maxjax._types.defaults import jax_default_device, setting
+from maxjax._types.defaults import jax_default_device, resolve_device, setting
 from maxjax._types.device import DeviceRef
-from maxjax._types.dim import evaluate, names_in
-from maxjax.errors import MaxjaxError, UsageError
+from maxjax._types.dim import Dim, evaluate, names_in
+from maxjax.errors import MaxjaxError, UsageError, at_the_call
 
 _realizing = threading.RLock()
 
 
 @dataclass(eq=False, slots=True, repr=False)
 class LazySymbol(Symbol):
-    """A lazy value. It drops its node once computed, which frees what only the node needed."""
+    """A lazy value. It drops its call once computed, which frees what only the call needed."""
 
-    node: Node | None = None
+    call: Call | None = None
     array: Any = None
     real: bool = False  # computed for the user, not only for a compiled model's sake
     exclusive: bool = False  # only a store reads it, so the store may donate it
@@ -61,14 +64,14 @@ class LazyRecorder(Recorder):
             self.value_of(self.effects.pop(0))
 
     def new_symbol(self, spec: Spec) -> LazySymbol:
-        return LazySymbol(spec.shape, spec.dtype, spec.device, self)
+        return LazySymbol(spec.shape, spec.dtype, resolve_device(spec.device), self)
 
-    def constant(self, array: Any) -> LazySymbol:
+    def constant(self, array: Data) -> LazySymbol:
         symbol = self.new_symbol(Spec(array.shape, array.dtype, location(array)))
         symbol.array = array
         return symbol
 
-    def read(self, storage: Storage) -> Any:
+    def read(self, storage: Storage) -> Recorded:
         value = storage.value
         is_foreign = isinstance(value, Symbol) and value.recorder is not self
         if is_foreign and (not isinstance(value, LazySymbol) or names_in(value.shape)):
@@ -76,30 +79,30 @@ class LazyRecorder(Recorder):
         return storage.snapshot()
 
     def record_update(
-        self, op: Op, statics: tuple[Any, ...], operands: Sequence[Any], device: DeviceRef | None
+        self, op: Op, statics: Statics, operands: Sequence[Converted], device: DeviceRef | None
     ) -> list[Symbol]:
         storages = [x._storage for x in operands if isinstance(x, Handle)]
         owned = [s.is_owned and storages.count(s) == 1 for s in storages[: op.updates]]
         results = super().record_update(op, statics, operands, device)
-        node = cast(Any, results[0]).node
+        inputs = cast(Any, results[0]).call.inputs
         for position in itertools.compress(range(op.updates), owned):
-            if not isinstance(node.inputs[position], LazySymbol):
-                node.inputs[position] = self.constant(node.inputs[position])
-            node.inputs[position].exclusive = True
+            if not isinstance(inputs[position], LazySymbol):
+                inputs[position] = self.constant(inputs[position])
+            inputs[position].exclusive = True
         return results
 
     def write(self, storage: Storage, symbol: Symbol) -> None:
         storage.replace(symbol)
         self.stored.append(weakref.ref(storage))
 
-    def keep(self, node: Node) -> None:
-        if node.op.has_effect:
-            self.effects.append(node.outputs[0])
-        for symbol in node.outputs:
+    def keep(self, call: Call) -> None:
+        if call.op.has_effect:
+            self.effects.append(call.outputs[0])
+        for symbol in call.outputs:
             assert isinstance(symbol, LazySymbol)
-            symbol.node = node
+            symbol.call = call
 
-    def value_of(self, symbol: Symbol) -> Any:
+    def value_of(self, symbol: Symbol) -> Stored:
         assert isinstance(symbol, LazySymbol)
         if self.is_open and not symbol.real:
             raise UsageError(
@@ -109,7 +112,7 @@ class LazyRecorder(Recorder):
         return realize(symbol)
 
 
-def realize(target: LazySymbol, *, reveal: bool = True) -> Any:
+def realize(target: LazySymbol, *, reveal: bool = True) -> Stored:
     """Computes a symbol and what it needs, without recursion. `reveal` makes their tensors real."""
     with _realizing, jax.core.eval_context():
         path = [(target, _needs(target))]
@@ -120,8 +123,8 @@ def realize(target: LazySymbol, *, reveal: bool = True) -> Any:
                 if need is not None:
                     path.append((need, _needs(need)))
                     continue
-                if symbol.node is not None:
-                    _run(symbol.node, reveal)
+                if symbol.call is not None:
+                    _run(symbol.call, reveal)
                 symbol.real |= reveal
                 path.pop()
         except MaxjaxError as error:
@@ -131,41 +134,43 @@ def realize(target: LazySymbol, *, reveal: bool = True) -> Any:
     return target.array
 
 
-def _counts(node: Node) -> dict[str, LazySymbol]:
-    return counts_behind(node.names, node.outputs[0].recorder.bindings)
+def _counts(call: Call) -> dict[str, LazySymbol]:
+    """Returns the counts that a call's named dims depend on."""
+    bindings = call.outputs[0].recorder.bindings
+    sources = names_in(expand(Dim(name), bindings) for name in call.names)
+    return {name: x for name in sources if isinstance(x := bindings.get(name), LazySymbol)}
 
 
 def _needs(symbol: LazySymbol) -> Iterator[LazySymbol]:
-    inputs = [*symbol.node.inputs, *_counts(symbol.node).values()] if symbol.node else []
+    inputs = [*symbol.call.inputs, *_counts(symbol.call).values()] if symbol.call else []
     return (x for x in inputs if isinstance(x, LazySymbol))
 
 
-def _run(node: Node, reveal: bool) -> None:
-    counts = {name: count.array.item() for name, count in _counts(node).items()}
-    bindings = node.outputs[0].recorder.bindings
+def _run(call: Call, reveal: bool) -> None:
+    counts = {name: count.array.item() for name, count in _counts(call).items()}
+    bindings = call.outputs[0].recorder.bindings
     statics, inputs = map_sizes(
-        (node.statics, tuple(node.inputs)), lambda dim: evaluate(expand(dim, bindings), counts)
+        (call.statics, tuple(call.inputs)), lambda dim: evaluate(expand(dim, bindings), counts)
     )
-    operands = [
+    operands: list[Any] = [
         x.array if isinstance(x, LazySymbol) else x.evaluate() if type(x) is SizeOperand else x
         for x in inputs
     ]
-    for position, x in enumerate(node.inputs[: node.op.updates]):
+    for position, x in enumerate(call.inputs[: call.op.updates]):
         packed = pack(operands[position])
         is_ours = packed is not operands[position] or getattr(x, "exclusive", False)
         operands[position] = packed if is_ours else copy_of(packed)
-    device = None if node.device == jax_default_device() else node.device
-    donated = list(map(Storage, operands[: node.op.updates]))
+    device = None if call.outputs[0].device == jax_default_device() else call.outputs[0].device
+    donated = list(map(Storage, operands[: call.op.updates]))
 
     def compute() -> Report | None:
-        result, report = eager.run(node.op, statics, operands, device, True, bool(donated))
+        result, report = eager.run(call.op, statics, operands, device, True, bool(donated))
         if report and not donated:
             report.raise_if_failed()
-        arrays = result if isinstance(result, list) else [result]
-        for symbol, array in zip(node.outputs, arrays, strict=True):
+        for symbol, array in zip(call.outputs, as_list(result), strict=True):
             assert isinstance(symbol, LazySymbol)
-            symbol.array, symbol.real, symbol.shape, symbol.node = array, reveal, array.shape, None
-        node.outputs = []
+            symbol.array, symbol.real, symbol.shape, symbol.call = array, reveal, array.shape, None
+        call.outputs = []
         return report
 
     report = exclusively(donated, compute) if donated else compute()
@@ -175,6 +180,6 @@ def _run(node: Node, reveal: bool) -> None:
 
 def _cancel_store(symbol: LazySymbol) -> None:
     """Lets a tensor keep its old value when what was to be stored in it cannot be computed."""
-    node = symbol.node
-    if node is not None and (position := node.outputs.index(symbol)) < node.op.updates:
-        symbol.node = Node(copy, (1, None), [node.inputs[position]], [symbol], node.device, (), "")
+    call = symbol.call
+    if call is not None and (position := call.outputs.index(symbol)) < call.op.updates:
+        symbol.call = Call(copy, (1, None), [call.inputs[position]], [symbol], (), "")

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import jax
 from jax.extend.core import get_opaque_trace_state
 
 if TYPE_CHECKING:
     from maxjax._dispatch.recorder import Recorder
+
+
+# A token for the user's innermost JAX transform, or None outside any.
+Trace: TypeAlias = object
 
 
 class Mode(NamedTuple):
@@ -21,7 +25,7 @@ class Mode(NamedTuple):
     and use it again outside.
     """
 
-    trace: Any = None
+    trace: Trace = None
     recorder: Recorder | None = None
     x64: bool = True  # 64-bit types are real, whatever the user's JAX setting
     in_graph: bool = False
@@ -34,8 +38,7 @@ with jax.core.eval_context():  # the import itself may happen under a transform
     _is_no_trace = get_opaque_trace_state().__eq__
 
 
-def current_trace() -> Any:
-    """Returns a token for the user's innermost JAX transform, or None outside any."""
+def current_trace() -> Trace:
     state = get_opaque_trace_state()
     return None if _is_no_trace(state) else state
 
@@ -77,7 +80,7 @@ def in_graph_context() -> bool:
     return mode is not None and mode.in_graph
 
 
-def giving_tensors(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def giving_tensors(function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     """Calls a function whose ops give Tensors, even from JAX arrays."""
     mode, trace = current.get(), current_trace()
     if mode is not None and mode.trace == trace:

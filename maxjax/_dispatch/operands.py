@@ -3,15 +3,16 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from maxjax._dispatch import host
-from maxjax._dispatch.nodes import SizeOperand
-from maxjax._dispatch.storage import DTYPES, Handle
+from maxjax._dispatch.handles import Handle, described, unwrapped
+from maxjax._dispatch.storage import DTYPES
+from maxjax._ir.program import SizeOperand
 from maxjax._kit.shapes import as_size
 from maxjax._kit.signature import Parameter
 from maxjax._types.defaults import resolve_dtype
@@ -20,12 +21,14 @@ from maxjax._types.shape import Shape
 from maxjax.dtype import DType
 from maxjax.errors import UsageError
 
+Converted: TypeAlias = Handle | jax.Array | np.ndarray | SizeOperand
+
 _SCALARS = (bool, int, float, complex)
 _TYPED = (Handle, jax.Array, np.ndarray)
 _NARROW_FLOATS = {d.dtype for d in DType if d.is_float8() or d is DType.float16}
 
 # The scalars that each dtype surely holds, which nearly all are.
-SAFE_SCALARS: dict[np.dtype, tuple[Any, Any]] = {
+SAFE_SCALARS: dict[np.dtype, tuple[float, float]] = {
     **{d.dtype: (np.iinfo(d.dtype).min, np.iinfo(d.dtype).max) for d in DType if d.is_integral()},
     **{DType[name].dtype: (-6e4, 6e4) for name in ("bfloat16", "float32", "float64")},
     DType.float16.dtype: (2**-14, 6e4),  # one range cannot leave out the tiny ones around 0
@@ -33,7 +36,7 @@ SAFE_SCALARS: dict[np.dtype, tuple[Any, Any]] = {
 
 
 @functools.cache
-def _kind(dtype: Any) -> int:
+def _kind(dtype: np.dtype) -> int:
     """Ranks bool, integer, float and complex."""
     kinds = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
     return next(rank for rank, kind in enumerate(kinds) if jnp.issubdtype(dtype, kind))
@@ -50,11 +53,8 @@ def _common_dtype(*dtypes: np.dtype) -> np.dtype | None:
 
 def convert_operands(
     operands: Sequence[Any], parameters: Sequence[Parameter], *, arrays_are_weak: bool, widens: bool
-) -> list[Any]:
-    """Returns the operands as handles, JAX arrays, NumPy arrays and size operands.
-
-    Python scalars take the dtype of their peers, and so do host arrays if `arrays_are_weak`.
-    """
+) -> list[Converted]:
+    """Python scalars take the dtype of their peers, and so do host arrays if `arrays_are_weak`."""
     converted = list(operands)
     scalars, arrays, dtypes = [], [], []
     for i, x in enumerate(operands):
@@ -62,7 +62,7 @@ def convert_operands(
             scalars.append(i)
         elif isinstance(x, Handle) or (type(x) is not np.ndarray and isinstance(x, jax.Array)):
             if parameters[i].is_peer:
-                dtypes.append((x._described if isinstance(x, Handle) else x).dtype)
+                dtypes.append(described(x).dtype)
         else:
             converted[i] = _plain(x, parameters[i])
             if parameters[i].is_peer:
@@ -70,7 +70,7 @@ def convert_operands(
     if not (arrays or scalars):
         return converted
     if not (dtypes and arrays_are_weak):
-        dtypes += [getattr(converted[i], "_described", converted[i]).dtype for i in arrays]
+        dtypes += [described(converted[i]).dtype for i in arrays]
         arrays = []
     target = _common_dtype(*dtypes) if dtypes else None
     for i in scalars:
@@ -79,21 +79,22 @@ def convert_operands(
         x, name = converted[i], parameters[i].name
         if isinstance(operands[i], np.generic):
             converted[i] = _scalar_beside(x.item(), target, name, widens)
-        elif isinstance(x, np.ndarray) and not isinstance(operands[i], Dim | Shape):
-            is_weak = target is not None and _kind(x.dtype) <= _kind(target)
-            converted[i] = _given_dtype(x, target, name, widens) if is_weak else x
+        elif isinstance(operands[i], Dim | Shape) or target is None:
+            continue
+        elif isinstance(x, np.ndarray) and _kind(x.dtype) <= _kind(target):
+            converted[i] = _given_dtype(x, target, name, widens)
     return converted
 
 
 def narrow_float_exceeded(
-    operands: Sequence[Any], parameters: Sequence[Parameter], compares: bool
+    operands: Sequence[object], parameters: Sequence[Parameter], compares: bool
 ) -> np.dtype | None:
     """Returns the peers' dtype, if a scalar among them is out of its range but not float32's.
 
     A comparison rounds a tiny scalar as a store would have, unless that gives 0.
     """
     peers = [x for x, parameter in zip(operands, parameters, strict=True) if parameter.is_peer]
-    dtypes = [getattr(x, "_described", x).dtype for x in peers if isinstance(x, _TYPED)]
+    dtypes = [described(x).dtype for x in peers if isinstance(x, _TYPED)]
     dtype = _common_dtype(*dtypes) if dtypes else None
     if dtype is None or dtype not in _NARROW_FLOATS:
         return None
@@ -104,7 +105,15 @@ def narrow_float_exceeded(
     return dtype if is_exceeded else None
 
 
-def _plain(x: Any, parameter: Parameter) -> Any:
+def as_weight(name: str, value: object) -> Handle | jax.Array | np.ndarray:
+    if isinstance(value := unwrapped(value), Handle | jax.Array):
+        return value
+    if not host.is_host_array(value):
+        raise UsageError(f"the weight {name!r} must be an array, got {type(value).__name__}.")
+    return host.as_numpy(value)
+
+
+def _plain(x: Any, parameter: Parameter) -> Converted:
     if type(x) is np.ndarray and x.dtype in DTYPES:
         return x.copy()  # the call may still be running when its caller refills the array
     if isinstance(x, Dim | Shape):
@@ -139,7 +148,7 @@ def _scalar_beside(x: Any, target: np.dtype | None, name: str, widens: bool) -> 
     return _given_dtype(x if _kind(target) < 2 or kind > 1 else float(x), target, name, widens)
 
 
-def _given_dtype(x: Any, target: Any, name: str, widens: bool) -> np.ndarray:
+def _given_dtype(x: object, target: np.dtype, name: str, widens: bool) -> np.ndarray:
     if target.kind in "iu":
         try:
             host.check_fits(x, target, name, "\nCast the other operand to a wider dtype.")

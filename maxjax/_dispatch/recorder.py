@@ -1,42 +1,42 @@
-"""Records calls as nodes. Graphs, lazy blocks and the bodies of control flow all build on it."""
+"""Records calls. Graphs, lazy blocks and the bodies of control flow all build on it."""
 
 import abc
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 
-from maxjax._dispatch.define import call_op
-from maxjax._dispatch.eager import unknown_dim
-from maxjax._dispatch.nodes import Node, SizeOperand, Symbol
-from maxjax._dispatch.storage import Handle, Storage, location
+from maxjax._dispatch.calls import Bindings, Call, Recorded, Symbol
+from maxjax._dispatch.handles import Handle
+from maxjax._dispatch.operands import Converted
+from maxjax._dispatch.storage import Storage, location
+from maxjax._ir.program import SizeOperand
+from maxjax._kit.body import as_list
 from maxjax._kit.inference import infer
-from maxjax._kit.moving import copy
-from maxjax._kit.op import Op, Spec
-from maxjax._kit.shapes import as_size, is_tensor
+from maxjax._kit.op import Op, Spec, Statics
+from maxjax._kit.packed import Stored
+from maxjax._kit.shapes import as_size
 from maxjax._kit.signature import dims_in
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceRef
-from maxjax._types.dim import Dim, SymbolicDim, evaluate, names_in
-from maxjax.errors import UsageError
+from maxjax._types.dim import Length, SymbolicDim, names_in
+from maxjax.errors import ShapeError, UsageError
 
 _serial_numbers = itertools.count()
 
 
 class Recorder(abc.ABC):
-    """Turns calls into nodes.
+    """Types calls, and keeps them in place of running them.
 
     Attributes:
-        bindings: What gives each named dim its size: another size, the symbol of a count that
-            depends on data, or None for a dim of an input.
+        x64: 64-bit types are real, whatever the user's JAX setting.
     """
 
     measures_unnamed_sizes = False
 
     def __init__(self, x64: bool = True) -> None:
-        self.bindings: dict[str, Any] = {}
+        self.bindings: Bindings = {}
         self.x64 = x64
 
     @property
@@ -45,66 +45,60 @@ class Recorder(abc.ABC):
         return self
 
     @abc.abstractmethod
-    def read(self, storage: Storage) -> Any:
-        """Returns what stands for a tensor's present value among a node's inputs."""
+    def read(self, storage: Storage) -> Recorded:
+        """Returns what stands for a tensor's present value among a call's inputs."""
 
     @abc.abstractmethod
     def write(self, storage: Storage, symbol: Symbol) -> None:
         """Makes a symbol the value of a tensor that is stored into."""
 
     @abc.abstractmethod
-    def keep(self, node: Node) -> None:
-        """Takes a new node."""
+    def keep(self, call: Call) -> None:
+        """Takes a new call."""
 
     @abc.abstractmethod
-    def value_of(self, symbol: Symbol) -> Any:
+    def value_of(self, symbol: Symbol) -> Stored:
         """Returns a symbol's array, or says why it has none."""
 
     def new_symbol(self, spec: Spec) -> Symbol:
-        return Symbol(spec.shape, spec.dtype, spec.device, self)
+        return Symbol(spec.shape, spec.dtype, resolve_device(spec.device), self)
 
-    def input_for(self, operand: Any, device: DeviceRef) -> Any:
-        """Returns what stands for an operand among the inputs of a node on `device`."""
+    def input_for(self, operand: Converted, device: DeviceRef) -> Recorded:
+        """Returns what stands for an operand among the inputs of a call on `device`."""
         return self.read(operand._storage) if isinstance(operand, Handle) else operand
 
     def record(
-        self, op: Op, statics: tuple[Any, ...], operands: Sequence[Any], device: DeviceRef | None
+        self,
+        op: Op,
+        statics: Statics,
+        operands: Sequence[Converted],
+        device: DeviceRef | None,
+        origin: str = "",
     ) -> Symbol | list[Symbol]:
         device = resolve_device(device)
-        if op.spans_devices:  # it runs outside any program, so its operands come out of one
-            is_value = (isinstance(x, Handle | jax.Array) for x in operands)
-            operands = [
-                x if ok else call_op(copy, x) for x, ok in zip(operands, is_value, strict=True)
-            ]
         inputs = [self.input_for(operand, device) for operand in operands]
         sizes = [size for x in inputs if isinstance(x, SizeOperand) for size in x.sizes]
         names = names_in([*dims_in(statics), *sizes])
-        self.check_bound(names)
-        specs = tuple(Spec(x.shape, x.dtype, location(x) or device) for x in inputs)
-        typed = infer(op, statics, specs, self.x64 or jax.enable_x64.value)
-        outputs = [
-            self.new_symbol(spec._replace(device=spec.device or device))
-            for spec in (typed if isinstance(typed, list) else [typed])
-        ]
-        self.keep(Node(op, statics, inputs, outputs, device, tuple(names), _callers_line()))
-        return outputs if isinstance(typed, list) else outputs[0]
-
-    def record_update(
-        self, op: Op, statics: tuple[Any, ...], operands: Sequence[Any], device: DeviceRef | None
-    ) -> list[Symbol]:
-        """Records an op that stores into its leading operands."""
-        results = self.record(op, statics, operands, device)
-        assert isinstance(results, list)
-        for destination, symbol in zip(operands[: op.updates], results, strict=False):
-            self.write(destination._storage, symbol)
-        return results
-
-    def check_bound(self, names: Iterable[str]) -> None:
         for name in names:
             if name not in self.bindings:
                 raise unknown_dim(name)
+        specs = tuple(Spec(x.shape, x.dtype, location(x) or device) for x in inputs)
+        typed = infer(op, statics, specs, self.x64 or jax.enable_x64.value)
+        outputs = [self.new_symbol(x._replace(device=x.device or device)) for x in as_list(typed)]
+        self.keep(Call(op, statics, inputs, outputs, tuple(names), origin or _callers_line()))
+        return outputs if isinstance(typed, list) else outputs[0]
 
-    def settle_size(self, argument: str, declared: Any, measure: Callable[[], Any]) -> Any:
+    def record_update(
+        self, op: Op, statics: Statics, operands: Sequence[Converted], device: DeviceRef | None
+    ) -> list[Symbol]:
+        """Records an op that stores into its leading operands."""
+        results = as_list(self.record(op, statics, operands, device))
+        for destination, symbol in zip(operands[: op.updates], results, strict=False):
+            assert isinstance(destination, Handle)
+            self.write(destination._storage, symbol)
+        return results
+
+    def settle_size(self, argument: str, declared: object, measure: Callable[[], object]) -> Length:
         if declared is None:
             if not self.measures_unnamed_sizes:
                 raise size_is_needed(argument, "in a graph: pass an int, or a name for it")
@@ -112,11 +106,11 @@ class Recorder(abc.ABC):
         size = as_size(declared)
         if isinstance(size, SymbolicDim) and size.name not in self.bindings:
             measured = measure()
-            is_count = is_tensor(measured)
-            self.bind(size.name, self.read(measured._storage) if is_count else as_size(measured))
+            count = self.read(measured._storage) if isinstance(measured, Handle) else None
+            self.bind(size.name, count if isinstance(count, Symbol) else as_size(measured))
         return size
 
-    def bind(self, name: str, size: Any) -> None:
+    def bind(self, name: str, size: Length | Symbol) -> None:
         self.bindings[name] = size
 
 
@@ -128,23 +122,11 @@ def size_is_needed(argument: str, where: str) -> UsageError:
     return UsageError(f"{argument} depends on the data, so it is required {where}.")
 
 
-def expand(size: Any, bindings: dict[str, Any]) -> Any:
-    """Rewrites a size in the dims of inputs and in counts, which are what a run knows."""
-
-    def source(name: str) -> Any:
-        bound = bindings.get(name)
-        return expand(bound, bindings) if isinstance(bound, Dim | int) else Dim(name)
-
-    names = names_in([size])
-    if not any(isinstance(bindings.get(name), Dim | int) for name in names):
-        return size
-    return as_size(evaluate(size, {name: source(name) for name in names}))
-
-
-def counts_behind(names: Iterable[str], bindings: dict[str, Any]) -> dict[str, Any]:
-    """Returns the symbols of the counts that named dims depend on, by name."""
-    sources = names_in(expand(Dim(name), bindings) for name in names)
-    return {name: bindings[name] for name in sources if isinstance(bindings.get(name), Symbol)}
+def unknown_dim(dim: object) -> ShapeError:
+    return ShapeError(
+        f"the dim {dim} has no size here.\n"
+        "A name gets its size from a graph's input types, from F.rebind or from an out_dim."
+    )
 
 
 def _callers_line() -> str:

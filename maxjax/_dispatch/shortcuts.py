@@ -5,28 +5,31 @@ call that it does not recognize takes the dispatcher's full route.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 
 from maxjax._dispatch import eager
+from maxjax._dispatch.handles import Handle
 from maxjax._dispatch.operands import SAFE_SCALARS
-from maxjax._dispatch.storage import Handle
-from maxjax._kit.checks import Report
-from maxjax._kit.op import Op
+from maxjax._kit.body import Data
+from maxjax._kit.op import Op, Statics
 from maxjax._types.defaults import chosen_dtype
+from maxjax._types.device import DeviceRef
+
+Key: TypeAlias = tuple[object, ...]
 
 _MOST_SHORTCUTS = 1024
 
 
 class Shortcut(NamedTuple):
-    executable: Callable[..., Any]
+    executable: Callable[..., eager.Outcome]
     x64: bool
     gives_tensors: bool
-    scalars: tuple[tuple[int, np.dtype, Any, Any], ...]  # position, dtype, and the range it takes
+    scalars: tuple[tuple[int, np.dtype, float, float], ...]  # position, dtype, and its safe range
 
-    def run(self, values: list[Any]) -> tuple[Any, Report | None]:
+    def run(self, values: list[Data]) -> eager.Outcome:
         if not self.x64:
             return self.executable(*values)
         with jax.enable_x64(True):
@@ -41,11 +44,11 @@ class Shortcut(NamedTuple):
         return True
 
 
-_known: dict[tuple[Any, ...], Shortcut] = {}
+_known: dict[Key, Shortcut] = {}
 find = _known.get
 
 
-def describe(operands: Sequence[Any], key: list[Any]) -> list[Any] | None:
+def describe(operands: Sequence[Any], key: list[object]) -> list[Data] | None:
     """Adds to `key` all that the route depends on, and returns the values; or None if unusual."""
     values = []
     for x in operands:
@@ -67,16 +70,17 @@ def describe(operands: Sequence[Any], key: list[Any]) -> list[Any] | None:
 
 
 def remember(
-    key: tuple[Any, ...],
+    key: Key,
     op: Op,
-    statics: tuple[Any, ...],
-    given: Sequence[Any],
-    values: Sequence[Any],
+    statics: Statics,
+    given: Sequence[object],
+    values: Sequence[Data],
+    device: DeviceRef | None,
     x64: bool,
     gives_tensors: bool,
 ) -> None:
     """Keeps the route of a call that has run on `values`, if no step of it looked at data."""
-    executable = eager.executable_for(op, statics, values, None, x64, op.updates > 0)
+    executable = eager.executable_for(op, statics, values, device, x64, op.updates > 0)
     if executable.long_integers and not x64:
         return
     scalars = []

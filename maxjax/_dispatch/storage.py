@@ -10,9 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxjax._dispatch.nodes import Symbol
-from maxjax._kit.packed import Packed, needs_packing, pack, unpack
-from maxjax._types.defaults import resolve_device
+from maxjax._dispatch.calls import Symbol
+from maxjax._kit.packed import Packed, Stored, needs_packing, pack, unpack
 from maxjax._types.device import DeviceRef, device_of
 from maxjax.dtype import DType
 from maxjax.errors import LostValueError, MaxjaxError
@@ -36,7 +35,7 @@ class Storage:
 
     __slots__ = ("__weakref__", "_hold", "lock", "trace", "value")
 
-    def __init__(self, value: Any, hold: Hold = Hold.SHARED, trace: Any = None) -> None:
+    def __init__(self, value: Any, hold: Hold = Hold.SHARED, trace: object = None) -> None:
         self.value = value
         self.trace = trace
         self.lock = _new_lock()
@@ -70,13 +69,13 @@ class Storage:
     def _array(self) -> Any:
         return self.value.bits if type(self.value) is Packed else self.value
 
-    def read(self) -> Any:
+    def read(self) -> Stored:
         """Returns the array or its packed bits, for a use that keeps no hold on it."""
         if isinstance(self.value, Symbol):
             self.value = self.value.recorder.value_of(self.value)
         return self.value
 
-    def snapshot(self) -> Any:
+    def snapshot(self) -> Any:  # whatever `value` may be
         """Returns the value as it is held, to be kept: no later write reaches it."""
         with self.lock:
             if self._hold is Hold.BORROWED:
@@ -84,7 +83,7 @@ class Storage:
             self._hold = Hold.SHARED
             return self.value
 
-    def share(self) -> Any:
+    def share(self) -> jax.Array:
         """Returns the array itself, to be kept."""
         with self.lock:
             value = self.read()
@@ -94,7 +93,7 @@ class Storage:
                 self._hold = Hold.SHARED
             return value
 
-    def claim(self, beside: Sequence[Any]) -> Any:
+    def claim(self, beside: Sequence[object]) -> Stored:
         """Returns the value in a form that may be donated to a call with these operands."""
         value = self.read()
         # XLA cannot also read an array that it is given to overwrite.
@@ -104,7 +103,7 @@ class Storage:
         self.replace(pack(value))
         return self.value
 
-    def replace(self, value: Any) -> None:
+    def replace(self, value: Stored | Symbol) -> None:
         """Takes a value that nothing else holds."""
         self.value, self._hold = value, Hold.OWNED
 
@@ -112,7 +111,7 @@ class Storage:
 _new_lock = type(threading.RLock())  # the class itself is quicker to call than its factory
 
 
-def copy_of(value: Any) -> Any:
+def copy_of(value: Stored) -> Stored:
     """Returns a copy that is complete, so that its source may be written to."""
     with jax.enable_x64(True):
         return jax.block_until_ready(jax.device_put(value, may_alias=False))
@@ -128,47 +127,10 @@ def explain_loss(error: Exception) -> None:
         ) from error
 
 
-class Handle:
-    """The base of `Tensor`, `Buffer` and the graph's values: a view of a `Storage`."""
-
-    __slots__ = ("__weakref__", "_storage")
-    _storage: Storage
-    _is_mutable = True
-
-    @classmethod
-    def _over(cls, storage: Storage) -> Any:
-        handle = object.__new__(cls)
-        handle._storage = storage
-        return handle
-
-    @property
-    def _described(self) -> Any:
-        """Something with this value's shape and dtype."""
-        return self._storage.value
-
-    @property
-    def _sizes(self) -> tuple[Any, ...]:
-        return self._described.shape
-
-    @property
-    def _device(self) -> DeviceRef:
-        return location(self._described) or resolve_device()
-
-    @property
-    def dtype(self) -> DType:
-        """The type of the elements."""
-        return DTYPES[self._described.dtype]
-
-    @property
-    def rank(self) -> int:
-        """The number of axes."""
-        return len(self._sizes)
-
-
 DTYPES: dict[np.dtype, DType] = {dtype.dtype: dtype for dtype in DType}
 
 
-def location(value: Any) -> DeviceRef | None:
+def location(value: object) -> DeviceRef | None:
     """Returns the device of an array, a symbol or a type, if it has one."""
     device = device_of(value.bits if type(value) is Packed else value)
     if device or isinstance(value, jax.Array):
@@ -177,6 +139,6 @@ def location(value: Any) -> DeviceRef | None:
     return named if isinstance(named, DeviceRef) else None
 
 
-def is_sharded(value: Any) -> bool:
-    is_placed = not isinstance(value, jax.core.Tracer) and hasattr(value, "sharding")
-    return is_placed and value.sharding.num_devices > 1
+def is_sharded(value: object) -> bool:
+    sharding = None if isinstance(value, jax.core.Tracer) else getattr(value, "sharding", None)
+    return sharding is not None and sharding.num_devices > 1

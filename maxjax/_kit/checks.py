@@ -8,17 +8,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from maxjax._kit.dtypes import index_dtype
 from maxjax._kit.shapes import is_static
 from maxjax._types.defaults import setting
-from maxjax.errors import MaxjaxError, OutOfRangeError
+from maxjax.errors import MaxjaxError, OutOfRangeError, blame
 
 
 class Check(NamedTuple):
@@ -42,9 +43,7 @@ class Report:
         if not number:
             return None
         check = self.checks[number - 1]
-        error = check.error(check.message.replace("{}", str(value)))
-        error._op = check.op
-        return error
+        return blame(check.error(check.message.replace("{}", str(value))), check.op)
 
     def raise_if_failed(self) -> None:
         if (error := self.failure()) is not None:
@@ -97,7 +96,7 @@ def collecting(op: str = "", *, enabled: bool = True) -> Iterator[Collector]:
 
 
 def require(
-    ok: Any, message: str, value: Any = 0, error: type[MaxjaxError] = OutOfRangeError
+    ok: ArrayLike, message: str, value: ArrayLike = 0, error: type[MaxjaxError] = OutOfRangeError
 ) -> None:
     """Fails the run unless all of `ok` is true.
 
@@ -112,13 +111,21 @@ def require(
     found.add(Check(error, found.op, message), ok, value)
 
 
+def absorb(report: Report) -> None:
+    """Makes the checks of a program that has run within this one its own."""
+    if (found := collector.get()) is not None:
+        failed, culprit = report.status.astype(index_dtype())
+        for number, check in enumerate(report.checks, 1):
+            found.add(check, failed != number, culprit)
+
+
 def none_failed() -> Array | None:
     """Returns whether every check so far has passed, or None if there was none."""
     found = collector.get()
     return None if found is None else found.passed
 
 
-def checked_indices(indices: Array, size: Any, axis: int, argument: str = "indices") -> Array:
+def checked_indices(indices: Array, size: int, axis: int, argument: str = "indices") -> Array:
     """Requires integer indices to be in [-size, size), and wraps the negative ones.
 
     A bad index becomes `size`, which `mode="fill"` reads as NaN and `mode="drop"` skips.

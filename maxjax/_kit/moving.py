@@ -5,6 +5,7 @@ from jax import Array
 
 from maxjax._kit.op import Op, Spec
 from maxjax._kit.roles import DeviceLike, DTypeLike, Exact
+from maxjax._kit.traits import VIEW
 from maxjax._types.device import DeviceRef, jax_device
 
 
@@ -24,6 +25,6 @@ def _transfer_rule(x: Spec, target: DeviceRef) -> Spec:
     return x._replace(device=target)
 
 
-copy = Op(_copy, "copy")
+copy = Op(_copy, "copy", axes=VIEW)
 convert = Op(_convert, "cast")
-transfer = Op(_transfer, "transfer_to", rule=_transfer_rule, spans_devices=True)
+transfer = Op(_transfer, "transfer_to", rule=_transfer_rule, axes=VIEW, spans_devices=True)

@@ -2,31 +2,57 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from maxjax._kit.shapes import as_size
+from maxjax._kit.traits import EXACT, Trait
+from maxjax._types.device import DeviceRef
+from maxjax._types.dim import Length
+from maxjax._types.tensor_type import Type
+
+# A call's arguments in the order of the op's parameters. An operand's place holds how many arrays
+# it has, and the arrays themselves travel in a list beside it.
+Statics: TypeAlias = tuple[object, ...]
+
+
+class Shaped(Protocol):
+    """An array, or anything that stands for one."""
+
+    @property
+    def shape(self) -> tuple[Length, ...]: ...
+    @property
+    def dtype(self) -> np.dtype: ...
 
 
 class Spec(NamedTuple):
-    """An array without data, for shape rules. Sizes are ints, or `Dim`s if not static."""
+    """An array without data, for shape rules."""
 
-    shape: tuple[Any, ...]
-    dtype: Any
-    device: Any = None  # a rule gives it only where it is not that of the operands
+    shape: tuple[Length, ...]
+    dtype: np.dtype
+    device: DeviceRef | None = None  # a rule gives it only where it is not that of the operands
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
 
 
+def spec_of(type: Type) -> Spec:
+    return Spec(tuple(map(as_size, type.shape)), type.dtype.dtype, type.device)
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
-    """A function of arrays, and what the dispatcher needs to know about it.
+    """A function of arrays, and what the dispatcher and the passes need to know about it.
 
     Attributes:
         function: The body. Its annotations give each parameter's role. It returns an array or
             a list of them.
-        name: The name in errors, printed graphs and profiles.
+        name: The name in errors, printed graphs and profiles. No code depends on it.
         rule: Gives the results' `Spec`s from the same arguments, with `Spec`s for operands.
             It is used when named dims are involved, and needed only where JAX cannot infer them.
+        axes: What the op does to its operands' axes.
         widens: A Python int that the other operands' dtype cannot hold stays an int64,
             where otherwise it is refused.
         updates: How many of the leading operands are stored into. Their memory is donated, and
@@ -35,13 +61,17 @@ class Op:
         has_effect: The op runs even if nothing uses its results. It has at least one.
         spans_devices: The operands and results may be on several devices. The body is not
             compiled, but runs between programs, and `rule` always gives the results' types.
+        by_stored_matrix: A faster op for when the last operand is a matrix as it lies in memory,
+            or the transpose of one. It takes that matrix, and then 0, or 1 for the transpose.
     """
 
     function: Callable[..., Any]
     name: str
-    rule: Callable[..., Any] | None = None
+    rule: Callable[..., Spec | list[Spec]] | None = None
+    axes: Trait = EXACT
     widens: bool = False
     updates: int = 0
     takes_packed: bool = False
     has_effect: bool = False
     spans_devices: bool = False
+    by_stored_matrix: "Op | None" = None

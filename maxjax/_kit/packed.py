@@ -5,7 +5,7 @@ those types is stored as unsigned integers, which it updates in place.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeAlias, cast
 
 import jax
 import numpy as np
@@ -23,32 +23,35 @@ class Packed:
     dtype: np.dtype = field(metadata={"static": True})
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[int, ...]:
         return self.bits.shape
 
     @property
-    def aval(self) -> Any:
+    def aval(self) -> object:
         return self.bits.aval, self.dtype
 
     @property
-    def sharding(self) -> Any:
+    def sharding(self) -> jax.sharding.Sharding:
         return self.bits.sharding
 
 
-def needs_packing(x: Array | Packed) -> bool:
+Stored: TypeAlias = Array | Packed
+
+
+def needs_packing(x: Stored) -> bool:
     return not isinstance(x, Packed) and x.dtype in _PACKED_DTYPES
 
 
-def pack(x: Any) -> Any:
+def pack(x: Stored) -> Stored:
     """Returns the form in which `x` is updated in place."""
-    if not needs_packing(x):
+    if isinstance(x, Packed) or not needs_packing(x):
         return x
     return Packed(lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}"), x.dtype)
 
 
-def unpack(x: Any) -> Array:
-    return lax.bitcast_convert_type(x.bits, x.dtype) if isinstance(x, Packed) else x
+def unpack(x: Stored | np.ndarray) -> Array:
+    return lax.bitcast_convert_type(x.bits, x.dtype) if isinstance(x, Packed) else cast(Array, x)
 
 
-def in_form_of(like: Any, x: Any) -> Any:
+def in_form_of(like: Stored, x: Stored) -> Stored:
     return pack(x) if isinstance(like, Packed) else unpack(x)

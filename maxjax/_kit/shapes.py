@@ -4,7 +4,6 @@ A size is an int, or symbolic: one of JAX's dims in an op's body, and a `Dim` in
 a composite. These functions take all three.
 """
 
-import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -28,17 +27,9 @@ def is_tensor(value: Any) -> bool:
     return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic)
 
 
-@functools.cache
-def _wraps_an_array(kind: type) -> bool:
-    return callable(getattr(kind, "__jax_array__", None)) and not hasattr(kind, "_storage")
-
-
-def unwrapped(value: Any) -> Any:
-    """Replaces another library's wrappers of JAX arrays, such as Flax's parameters, by those."""
-    kind: type = type(value)
-    if kind is list or kind is tuple:
-        return kind(map(unwrapped, value))
-    return value.__jax_array__() if _wraps_an_array(kind) else value
+def holds_tracer(value: object) -> bool:
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(isinstance(item, jax.core.Tracer) for item in items)
 
 
 def as_size(value: Any) -> Any:
@@ -47,13 +38,6 @@ def as_size(value: Any) -> Any:
         return value
     dim = Dim(value)
     return int(dim) if isinstance(dim, StaticDim) else dim
-
-
-def shape_of(value: Any) -> tuple[Any, ...]:
-    """Returns the sizes of a composite's argument."""
-    if hasattr(value, "_sizes"):
-        return value._sizes
-    return tuple(value.shape) if hasattr(value, "shape") else np.shape(value)
 
 
 class UndecidedSize(Exception):

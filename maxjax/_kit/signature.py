@@ -5,16 +5,15 @@ import inspect
 import operator
 import typing
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import jax
 import numpy as np
 
-from maxjax._dispatch import host
-from maxjax._dispatch.storage import Handle
 from maxjax._kit.dtypes import allowed_dtype
+from maxjax._kit.op import Statics
 from maxjax._kit.roles import Role
-from maxjax._kit.shapes import as_size, is_tensor
+from maxjax._kit.shapes import as_size, holds_tracer, is_tensor
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import Dim
 from maxjax._types.habits import check_call
@@ -22,36 +21,38 @@ from maxjax._types.shape import Shape
 from maxjax.dtype import DType
 from maxjax.errors import MaxjaxError, UsageError
 
+_T = TypeVar("_T")
+
 _SINGLE = (Role.OPERAND, Role.EXACT)
 _SEVERAL = (Role.OPERANDS, Role.EXACTS)
 
 
-def _integers(value: Any, convert: Callable[[Any], Any] = operator.index) -> Any:
+def _integers(value: Any, convert: Callable[..., object] = operator.index) -> object:
     if type(value) is int:
         return value
     if isinstance(value, Dim) or jax.export.is_symbolic_dim(value):
         return as_size(value)
-    if isinstance(value, Handle):
-        value = np.asarray(value._storage.read())
+    if hasattr(value, "to_numpy"):  # a tensor, which has no ndim
+        value = value.to_numpy()
     is_scalar = isinstance(value, str) or getattr(value, "ndim", None) == 0
     if isinstance(value, Iterable) and not is_scalar:
         return tuple([_integers(item, convert) for item in value])
     return convert(value)
 
 
-def _sizes(value: Any) -> tuple[Any, ...]:
+def _sizes(value: object) -> Statics:
     sizes = _integers(value, as_size)
     return sizes if isinstance(sizes, tuple) else (sizes,)
 
 
-def _integer(value: Any, convert: Callable[[Any], Any] = operator.index) -> Any:
+def _integer(value: object, convert: Callable[..., object] = operator.index) -> object:
     integer = _integers(value, convert)
     if isinstance(integer, tuple):
         raise TypeError
     return integer
 
 
-def _frozen(value: Any) -> Any:
+def _frozen(value: object) -> object:
     if isinstance(value, tuple | list):
         return tuple(map(_frozen, value)) if type(value) in (tuple, list, Shape) else value
     if isinstance(value, Dim):
@@ -64,7 +65,7 @@ def _frozen(value: Any) -> Any:
     return value
 
 
-_CONVERSIONS: dict[Role, tuple[Callable[[Any], Any], str]] = {
+_CONVERSIONS: dict[Role, tuple[Callable[..., object], str]] = {
     Role.SIZE: (lambda size: _integer(size, as_size), "an int, a name or a Dim"),
     Role.SIZES: (_sizes, "a sequence of ints, names or Dims"),
     Role.DTYPE: (lambda dtype: DType(dtype).dtype, "a DType"),
@@ -95,20 +96,21 @@ class Parameter(NamedTuple):
     is_peer: bool  # it lends its dtype to scalars, or takes the others'
 
 
-def _leaves(annotation: Any) -> set[Any]:
-    if typing.get_origin(annotation) is typing.Annotated:
-        return set(annotation.__metadata__)
+def _leaves(annotation: object) -> set[object]:
     parts = typing.get_args(annotation)
+    if typing.get_origin(annotation) is typing.Annotated:
+        return set(parts[1:])
     return set().union(*map(_leaves, parts)) if parts else {annotation}
 
 
-def _read_parameter(parameter: inspect.Parameter, annotation: Any) -> Parameter:
+def _read_parameter(parameter: inspect.Parameter, annotation: object) -> Parameter:
     leaves = _leaves(annotation)
     optional = type(None) in leaves or parameter.default is None
     leaves -= {type(None), ...}
     roles = [leaf for leaf in leaves if isinstance(leaf, Role)]
     is_single = annotation in (int, int | None)
-    plain = {int: Role.INTEGER if is_single else Role.INTEGERS, bool: Role.FLAG, float: Role.REAL}
+    plain: dict[object, Role] = {bool: Role.FLAG, float: Role.REAL}
+    plain[int] = Role.INTEGER if is_single else Role.INTEGERS
     fallback = plain.get(leaves.pop(), Role.OTHER) if len(leaves) == 1 else Role.OTHER
     role = roles[0] if roles else fallback
     return Parameter(parameter.name, role, optional, role in (Role.OPERAND, Role.OPERANDS))
@@ -123,22 +125,22 @@ class _Form(NamedTuple):
         moves: For each argument, its place in the call and in the signature, and its ready type.
     """
 
-    statics: list[Any]
-    defaults: list[Any]
+    statics: list[object]
+    defaults: list[object]
     moves: list[tuple[int, int, type | None, Parameter]]
 
 
 class Signature:
     """An op's parameters. In `statics`, an operand's place holds how many arrays it has."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self._function = function
         self._declared = inspect.signature(function)
         declared = self._declared.parameters.values()
         hints = typing.get_type_hints(function, include_extras=True)
         self.parameters = [_read_parameter(p, hints[p.name]) for p in declared]
         self._positional = sum(p.kind is not p.KEYWORD_ONLY for p in declared)
-        self._forms: dict[Any, _Form] = {}
+        self._forms: dict[tuple[object, ...], _Form] = {}
         roles = [parameter.role for parameter in self.parameters]
         self._device = roles.index(Role.DEVICE) if Role.DEVICE in roles else None
         # Most ops have nothing but operands, and their calls need no splitting.
@@ -165,9 +167,7 @@ class Signature:
                 form.statics[position] = _static(name, role, default)
         return form
 
-    def split(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], list[Any]]:
+    def split(self, args: Statics, kwargs: dict[str, object]) -> tuple[Statics, list[object]]:
         """Returns the statics and the operands."""
         if self._plain_statics and not kwargs and len(args) == len(self._plain_statics):
             return self._plain_statics, list(args)
@@ -177,7 +177,7 @@ class Signature:
             form = self._forms[spelling] = self._bind(len(args), kwargs)
         values = (*args, *kwargs.values(), *form.defaults)
         statics = form.statics.copy()
-        operands: list[Any] = []
+        operands: list[object] = []
         for source, position, ready, parameter in form.moves:
             value = values[source]
             if type(value) is ready:
@@ -195,25 +195,23 @@ class Signature:
                 statics[position] = _static(parameter.name, parameter.role, value)
         return tuple(statics), operands
 
-    def call(
-        self, function: Callable[..., Any], statics: tuple[Any, ...], operands: Sequence[Any]
-    ) -> Any:
+    def call(self, function: Callable[..., _T], statics: Statics, operands: Sequence[object]) -> _T:
         """Calls the op's body, or its shape rule."""
         remaining = iter(operands)
-        values: list[Any] = []
+        values: list[object] = []
         for (_, role, _, _), static in zip(self.parameters, statics, strict=True):
             if static is None:
                 values.append(None)
             elif role in _SINGLE:
                 values.append(next(remaining))
             elif role in _SEVERAL:
-                values.append([next(remaining) for _ in range(static)])
+                values.append([next(remaining) for _ in range(cast(int, static))])
             else:
                 values.append(allowed_dtype(static) if role is Role.DTYPE else static)
         named = zip(self.parameters[self._positional :], values[self._positional :], strict=True)
         return function(*values[: self._positional], **{p.name: value for p, value in named})
 
-    def operand_parameters(self, statics: tuple[Any, ...]) -> list[Parameter]:
+    def operand_parameters(self, statics: Statics) -> list[Parameter]:
         """Returns the parameter of each operand; those of a sequence are named with an index."""
         if self._plain_statics is not None:
             return self.parameters
@@ -224,36 +222,37 @@ class Signature:
             if parameter.role in _SINGLE:
                 found.append(parameter)
             elif parameter.role in _SEVERAL:
-                found += [parameter._replace(name=f"{parameter.name}[{i}]") for i in range(count)]
+                names = (f"{parameter.name}[{i}]" for i in range(cast(int, count)))
+                found += [parameter._replace(name=name) for name in names]
         return found
 
-    def options(self, statics: tuple[Any, ...]) -> dict[str, Any]:
+    def options(self, statics: Statics) -> dict[str, object]:
         """Returns the static arguments by name."""
         pairs = zip(self.parameters, statics, strict=True)
         return {p.name: value for p, value in pairs if p.role not in _SINGLE + _SEVERAL}
 
-    def device(self, statics: tuple[Any, ...]) -> DeviceRef | None:
+    def device(self, statics: Statics) -> DeviceRef | None:
         """Returns where the caller asked for the result."""
-        return None if self._device is None else statics[self._device]
+        return None if self._device is None else cast(DeviceRef | None, statics[self._device])
 
 
 signature_of = functools.lru_cache(maxsize=1024)(Signature)
 
 
-def _listed(name: str, value: Any) -> list[Any]:
+def _listed(name: str, value: object) -> list[object]:
     if type(value) is not list and (is_tensor(value) or not isinstance(value, Iterable)):
         raise UsageError(f"{name} must be a sequence of tensors, got {type(value).__name__}.")
     return list(value)
 
 
-def _static(name: str, role: Role, value: Any) -> Any:
+def _static(name: str, role: Role, value: object) -> object:
     convert, needed = _CONVERSIONS[role]
     try:
         return convert(value)
     except (TypeError, ValueError) as error:
         if isinstance(error, MaxjaxError) and not isinstance(error, UsageError):
             raise
-    if host.holds_tracer(value):
+    if holds_tracer(value):
         raise UsageError(
             f"{name} must be {needed}, got a traced value.\n"
             "It fixes what is compiled: under jax.jit, mark it with static_argnums."
@@ -266,18 +265,26 @@ def _static(name: str, role: Role, value: Any) -> Any:
     raise UsageError(f"{name} must be {needed}, got {value!r}.")
 
 
-def map_sizes(static: Any, convert: Callable[[Dim], Any]) -> Any:
+class MapsSizes(Protocol):
+    """What an object's own `map_sizes` method applies to each of its parts that may hold dims."""
+
+    def __call__(self, part: _T, /) -> _T: ...
+
+
+def map_sizes(static: _T, convert: Callable[[Dim], object]) -> _T:
     """Returns static arguments with each `Dim` in them converted."""
-    if isinstance(static, Dim):
-        return convert(static)
-    if hasattr(static, "map_sizes"):
-        return static.map_sizes(lambda part: map_sizes(part, convert))
-    if type(static) is tuple:
-        return tuple([map_sizes(item, convert) for item in static])
-    return static
+
+    def mapped(part: Any) -> Any:
+        if type(part) is tuple:
+            return tuple([item if type(item) is int else mapped(item) for item in part])
+        if isinstance(part, Dim):
+            return convert(part)
+        return part.map_sizes(mapped) if hasattr(part, "map_sizes") else part
+
+    return mapped(static)
 
 
-def dims_in(static: Any) -> list[Dim]:
+def dims_in(static: object) -> list[Dim]:
     """Returns the distinct dims in static arguments."""
     found: dict[Dim, None] = {}
     map_sizes(static, found.setdefault)

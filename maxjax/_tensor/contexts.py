@@ -9,12 +9,20 @@ import jax
 
 from maxjax._dispatch import mode
 from maxjax._dispatch.dispatcher import gives_arrays
+from maxjax._dispatch.handles import (
+    Handle,
+    is_mutable,
+    is_result_type,
+    new_tensor,
+    storage_of,
+    unwrapped,
+)
 from maxjax._dispatch.lazy import LazyRecorder
-from maxjax._dispatch.storage import DTYPES, Handle
-from maxjax._kit.shapes import is_tensor, unwrapped
+from maxjax._dispatch.storage import DTYPES
+from maxjax._kit.shapes import is_tensor
 from maxjax._types.defaults import setting
 from maxjax.errors import UsageError
-from maxjax.tensor import Tensor
+from maxjax.ops.placement import constant
 
 
 @contextmanager
@@ -62,7 +70,7 @@ def functional(op: Callable[..., Any]) -> Callable[..., Any]:
         with recorder.recording():
             result = _as_tensors(op(*args, **kwargs))
         stored = filter(None, (reference() for reference in recorder.stored))
-        for storage in (*stored, *(x._storage for x in _leaves(result) if _is_handle(x))):
+        for storage in (*stored, *(storage_of(x) for x in _leaves(result) if _is_handle(x))):
             storage.read()
         return result
 
@@ -81,13 +89,15 @@ def _leaves(tree: Any) -> list[Any]:
     return jax.tree.leaves(tree, is_leaf=_is_handle)
 
 
+def _as_tensor(value: object) -> Handle:
+    return mode.giving_tensors(constant, value)
+
+
 def _as_tensors(result: Any) -> Any:
-    if isinstance(result, Tensor):
-        return result
-    if isinstance(result, Handle):
-        return Tensor.from_graph_value(result)
+    if is_mutable(result):
+        return result if is_result_type(result) else new_tensor(storage_of(result))
     if is_tensor(result):
-        return Tensor(result)
+        return _as_tensor(result)
     if isinstance(result, Mapping):
         return {key: _as_tensors(value) for key, value in result.items()}
     is_several = isinstance(result, Iterable) and not isinstance(result, str)
@@ -103,13 +113,13 @@ def call_on_tensors(
     if any(isinstance(leaf, jax.Array) for leaf in leaves):
         # What no tensor can hold, such as a random key, stays as it is.
         args, kwargs = _map(
-            jax.Array, lambda x: Tensor(x) if x.dtype in DTYPES else x, (args, kwargs)
+            jax.Array, lambda x: _as_tensor(x) if x.dtype in DTYPES else x, (args, kwargs)
         )
     if not gives_arrays(leaves):
         return mode.giving_tensors(function, *args, **kwargs)
     with setting(mode.current, mode.Mode(mode.current_trace(), x64=False)):
         result = function(*args, **kwargs)
-    return _map(Handle, lambda x: Tensor._over(x._storage).__jax_array__(), result)
+    return _map(Handle, lambda x: new_tensor(storage_of(x)).__jax_array__(), result)
 
 
 def _map(kind: type, convert: Callable[[Any], Any], tree: Any) -> Any:

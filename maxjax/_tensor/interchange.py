@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from maxjax._dispatch import host
-from maxjax._dispatch.storage import Handle, Hold, Storage, explain_loss
+from maxjax._dispatch.handles import Handle, storage_of, unwrapped
+from maxjax._dispatch.storage import Hold, Storage, explain_loss
 from maxjax._kit.packed import unpack
-from maxjax._kit.shapes import show, unwrapped
+from maxjax._kit.shapes import show
 from maxjax._types.device import Device
 from maxjax._types.habits import ARRAY_HABITS, missing_attribute
 from maxjax.errors import LostValueError, UsageError
@@ -110,7 +111,7 @@ def _fetched(array: jax.Array) -> np.ndarray:
 def import_array(array: Any) -> Storage:
     """Returns storage for any DLPack array, in the array's own memory where JAX can use that."""
     if isinstance(array, Handle):
-        return array._storage
+        return storage_of(array)
     if isinstance(array := unwrapped(array), jax.Array):
         return Storage(array)
     if not hasattr(array, "__dlpack__"):

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from maxjax._dispatch import host, mode
-from maxjax._dispatch.storage import DTYPES, Handle, location
+from maxjax._dispatch.handles import Handle
+from maxjax._dispatch.storage import DTYPES, location
 from maxjax._kit.roles import Axes
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceLike

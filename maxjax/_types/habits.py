@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec, TypeVar
 
-from maxjax.errors import UsageError
+from maxjax.errors import UsageError, blame
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -95,7 +95,7 @@ def explains_bad_calls(method: Callable[_P, _R]) -> Callable[_P, _R]:
                 check_call(method, args, kwargs)
             except UsageError as error:
                 is_constructor = method.__name__ == "__init__"
-                error._op = type(args[0]).__name__ if is_constructor else method.__name__
+                blame(error, type(args[0]).__name__ if is_constructor else method.__name__)
                 raise
             raise
 

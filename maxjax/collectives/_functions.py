@@ -7,7 +7,8 @@ import jax
 from jax import Array
 
 from maxjax._dispatch.define import call_op, composite
-from maxjax._dispatch.storage import Handle, is_sharded, location
+from maxjax._dispatch.handles import Handle, described, device_of
+from maxjax._dispatch.storage import is_sharded, location
 from maxjax._kit.moving import copy
 from maxjax._kit.roles import Operand, Operands
 from maxjax._kit.shapes import is_static, is_tensor
@@ -152,7 +153,7 @@ def _check_not_mapped(inputs: list[Any]) -> None:
 
 def _device(x: Any, name: str) -> DeviceRef | None:
     """Returns a tensor's device, or None if a JAX transform hides it."""
-    value = x._described if isinstance(x, Handle) else x
+    value: Any = described(x)
     if isinstance(value, jax.core.Tracer):
         return traced_device(value)
     if is_sharded(value):
@@ -165,7 +166,7 @@ def _device(x: Any, name: str) -> DeviceRef | None:
 
 def _target(device_or_buffer: Any) -> DeviceRef:
     if isinstance(device_or_buffer, Handle):
-        return device_or_buffer._device
+        return device_of(device_or_buffer)
     return DeviceRef.from_device(device_or_buffer)
 
 

@@ -7,17 +7,24 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from maxjax._dispatch import eager, host, mode
+from maxjax._dispatch import host, mode
 from maxjax._dispatch.define import call_op
+from maxjax._dispatch.handles import (
+    Handle,
+    described,
+    is_graph_buffer,
+    is_mutable,
+    shape_of,
+    storage_of,
+    unwrapped,
+)
 from maxjax._dispatch.operands import convert_operands
-from maxjax._dispatch.storage import Handle, Hold, Storage, is_sharded, location
-from maxjax._kit.body import at_the_call
+from maxjax._dispatch.storage import Storage, is_sharded, location
 from maxjax._kit.dtypes import is_float
 from maxjax._kit.op import Op
-from maxjax._kit.shapes import unwrapped
 from maxjax._kit.signature import map_sizes, signature_of
 from maxjax._types.defaults import setting
-from maxjax._types.device import Device, DeviceLike, DeviceRef, accelerator_count, jax_device
+from maxjax._types.device import DeviceLike, DeviceRef, accelerator_count
 from maxjax._types.dim import evaluate, names_in
 from maxjax._types.tensor_type import TensorType
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
@@ -34,10 +41,8 @@ from maxjax.custom._forms import (
 from maxjax.custom._refs import operands_written
 from maxjax.custom._registry import Registration, look_up
 from maxjax.custom._running import is_64_bit
-from maxjax.driver import Buffer
-from maxjax.errors import ArgumentError, DeviceError, MaxjaxError, UsageError
+from maxjax.errors import ArgumentError, DeviceError, MaxjaxError, UsageError, at_the_call, blame
 from maxjax.ops.stores import check_destination
-from maxjax.tensor import Tensor
 
 OutType = TensorType | jax.ShapeDtypeStruct
 
@@ -75,19 +80,15 @@ def custom(
         call = _prepare(registration, device, values, out_types, parameters)
         if registration.writes:
             raise UsageError("it writes to its operands.\nUse F.inplace_custom.")
-        results = _run_directly(call, values)
-        if results is not None:
-            return results
         for position, x in enumerate(values):
-            if isinstance(x, Handle) and x._is_mutable and not isinstance(x, Tensor | Buffer):
+            if is_graph_buffer(x):
                 raise UsageError(
                     f"values[{position}] is a buffer.\n"
                     "Read it with buffer[...], or use F.inplace_custom."
                 )
         return _dispatch(call, call.op, with_scalars_typed(values), ())
     except MaxjaxError as error:
-        error._op = name
-        raise at_the_call(error)  # noqa: B904
+        raise at_the_call(blame(error, name, overrule=True))  # noqa: B904
 
 
 def inplace_custom(
@@ -115,7 +116,7 @@ def inplace_custom(
         values = with_scalars_typed(unwrapped(as_sequence("values", values)))
         out_types = () if out_types is None else out_types
         call = _prepare(registration, device, values, out_types, parameters)
-        if not any(isinstance(x, Handle) and x._is_mutable for x in values):
+        if not any(is_mutable(x) for x in values):
             raise UsageError(
                 "values holds nothing that can be stored into.\n"
                 "Pass a Tensor, or in a graph an input that has a BufferType."
@@ -128,8 +129,7 @@ def inplace_custom(
         op = op_for(registration, call.parameters, counts, writes, call.on_gpu, call.x64)
         return _dispatch(call, op, values, writes)
     except MaxjaxError as error:
-        error._op = name
-        raise at_the_call(error)  # noqa: B904
+        raise at_the_call(blame(error, name, overrule=True))  # noqa: B904
 
 
 class _Call(NamedTuple):
@@ -142,17 +142,13 @@ class _Call(NamedTuple):
     on_gpu: bool
     x64: bool
     misplaced: str | None  # what is wrong with the outputs' devices
-    is_narrow: bool  # no output has a 64-bit type
 
 
 def _prepare(
     registration: Registration, device: Any, values: Sequence[Any], out_types: Any, parameters: Any
 ) -> _Call:
-    if isinstance(device, Device):
-        device = device._ref
-    elif device is not None:  # a sharded jax.Array gives its sharding as its device
-        is_spread = isinstance(device, jax.sharding.Sharding)
-        device = None if is_spread else DeviceRef.from_device(device)
+    is_open = device is None or isinstance(device, jax.sharding.Sharding)  # a sharded array's
+    device = None if is_open else DeviceRef.from_device(device)
     frozen, x64 = freeze_parameters(parameters), jax.enable_x64.value
     return _cached_call(registration, device, len(values), check_out_types(out_types), frozen, x64)
 
@@ -174,56 +170,22 @@ def _cached_call(
         for position, out_type in enumerate(out_types)
         if device and isinstance(out_type, TensorType) and out_type.device != device
     )
-    is_narrow = not any(map(is_64_bit, outputs.dtypes))
-    return _Call(op, outputs, parameters, device, on_gpu, x64, next(misplaced, None), is_narrow)
-
-
-@functools.cache
-def _sharding_of(device: DeviceRef) -> Any:
-    return jax.sharding.make_single_device_sharding(jax_device(device))
-
-
-def _run_directly(call: _Call, values: Sequence[Any]) -> list[Any] | None:
-    """Runs the usual eager call, whose operands are all of one kind and where they should be.
-
-    It needs none of the dispatcher's conversions, which cost more than a small kernel does.
-    """
-    if not (values and call.device and call.is_narrow) or call.misplaced:
-        return None
-    if mode.active() is not None or mode.current_trace() is not None:
-        return None
-    gives_tensors = type(values[0]) is Tensor
-    sharding, arrays = _sharding_of(call.device), []
-    for x in values:
-        if gives_tensors:
-            if type(x) is not Tensor:
-                return None
-            x = x._storage.value
-        if not isinstance(x, jax.Array) or x.sharding != sharding or x.dtype.itemsize > 4:
-            return None
-        arrays.append(x)
-    results, report = eager.run(call.op, (0, len(arrays), call.outputs, None), arrays, None, False)
-    if report is not None:
-        report.raise_if_failed()
-    return [Tensor._over(Storage(x, Hold.OWNED)) for x in results] if gives_tensors else results
+    return _Call(op, outputs, parameters, device, on_gpu, x64, next(misplaced, None))
 
 
 def _dispatch(call: _Call, op: Op, values: Sequence[Any], writes: tuple[int, ...]) -> list[Any]:
     if call.misplaced and mode.current_trace() is None:
         raise DeviceError(f"{call.misplaced}\nMove the result afterwards, with F.transfer_to.")
-    is_placed = bool(writes) or any(is_sharded(getattr(x, "_described", x)) for x in values)
+    is_placed = bool(writes) or any(is_sharded(described(x)) for x in values)
     buffers = [values[position] for position in writes]
     others = [x for position, x in enumerate(values) if position not in writes]
-    results = call_op(op, buffers, others, call.outputs, None if is_placed else call.device)
-    return results[len(results) - len(call.outputs.shapes) :]
+    return call_op(op, buffers, others, call.outputs, None if is_placed else call.device)
 
 
 def with_scalars_typed(values: Sequence[Any]) -> Sequence[Any]:
     if not any(type(x) is float for x in values):
         return values
-    dtypes = (
-        getattr(x, "_described", x).dtype for x in values if isinstance(x, Handle | jax.Array)
-    )
+    dtypes = (described(x).dtype for x in values if isinstance(x, Handle | jax.Array))
     dtype: Any = next(filter(is_float, dtypes), np.dtype(np.float32))
     return [host.cast_quietly(x, dtype) if type(x) is float else x for x in values]
 
@@ -232,12 +194,11 @@ def _find_writes(registration: Registration, call: _Call, values: Sequence[Any])
     """Returns the operands that a kernel writes. The rest need not be copied, or be buffers."""
     roles = signature_of(call.op.function).operand_parameters((0, len(values), None, None))
     operands = convert_operands(values, roles, arrays_are_weak=False, widens=False)
-    described = [getattr(x, "_described", x) for x in operands]
-    types = Outputs(tuple(tuple(x.shape) for x in described), tuple(x.dtype for x in described))
+    types = Outputs(tuple(map(shape_of, operands)), tuple(described(x).dtype for x in operands))
     may_widen = mode.current_trace() is None
     found = _traced_writes(registration, call.parameters, types, call.outputs, call.x64, may_widen)
     if found is None:
-        return tuple(i for i, x in enumerate(values) if isinstance(x, Handle) and x._is_mutable)
+        return tuple(i for i, x in enumerate(values) if is_mutable(x))
     return found
 
 
@@ -270,12 +231,12 @@ def _check_destinations(
     for position in writes:
         x = values[position]
         check_destination(x, f"values[{position}]")
-        first = first_use.setdefault(x._storage, position)
+        first = first_use.setdefault(storage_of(x), position)
         if first != position:
             raise ArgumentError(
                 f"values[{first}] and values[{position}] are one buffer, and both are written."
             )
-        place = None if is_sharded(x._described) else location(x._described)
+        place = None if is_sharded(described(x)) else location(described(x))
         if device and place and place != device:
             raise DeviceError(
                 f"values[{position}] is on {place}, but device is {device}.\n"

@@ -18,7 +18,7 @@ from maxjax.custom._forms import Outputs, as_sequence, check_out_types, freeze_p
 from maxjax.custom._refs import operands_written
 from maxjax.custom._registry import Function, Registration, check_arguments, look_up
 from maxjax.custom._running import Launch, as_list, is_64_bit
-from maxjax.errors import MaxjaxError, UsageError
+from maxjax.errors import MaxjaxError, UsageError, blame
 from maxjax.tensor import Tensor
 
 
@@ -72,7 +72,7 @@ def check(
             launch = _launch(registration, arrays, outputs, thaw(freeze_parameters(parameters)))
             _check(launch, arrays, {"rtol": rtol, "atol": atol}, cuda)
     except MaxjaxError as error:
-        error._op = name
+        blame(error, name, overrule=True)
         raise
 
 

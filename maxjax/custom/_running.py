@@ -20,7 +20,7 @@ from maxjax._kit.shapes import is_static, show
 from maxjax.custom._cuda import try_for_cuda
 from maxjax.custom._refs import run_kernel
 from maxjax.custom._registry import Function, Registration, keywords_for
-from maxjax.errors import ArgumentError, DeviceError, DTypeError, ShapeError, UsageError
+from maxjax.errors import ArgumentError, DeviceError, DTypeError, ShapeError, UsageError, blame
 
 _warned: weakref.WeakSet[Registration] = weakref.WeakSet()
 
@@ -145,7 +145,9 @@ class Launch:
         as_bits = {x.dtype for x in operands if isinstance(x, Packed)}
         if not self.registration.moves_only or self.outputs:
             as_bits = set()
-        arrays = [pack(x).bits if x.dtype in as_bits else unpack(x) for x in operands]
+        arrays = [
+            jax.tree.leaves(pack(x))[0] if x.dtype in as_bits else unpack(x) for x in operands
+        ]
         supplied = keywords_for(function, out_types=list(self.outputs), interpret=interpret)
         with jax.enable_x64(self.x64), _true_float32():
             results = as_list(function(*arrays, **{**supplied, **self.parameters}))
@@ -180,7 +182,7 @@ class Launch:
     def _jvp(self, reference: Function | None, operands: Any, tangents: Any) -> Any:
         if reference is None:
             error = UsageError("it has no derivative.\nRegister it with a gradient or a reference.")
-            error._op = self.registration.name
+            blame(error, self.registration.name, overrule=True)
             raise error
         return jax.jvp(reference, operands, tangents)
 
@@ -201,7 +203,7 @@ class Launch:
                 f"its gradient must give None or an array for each operand, of shapes "
                 f"{[x.shape for x in operands]}, got {shapes}."
             )
-            error._op = self.registration.name
+            blame(error, self.registration.name, overrule=True)
             raise error
         return tuple(
             None if g is None or not is_inexact(x.dtype) else jnp.asarray(g, x.dtype)

@@ -7,18 +7,17 @@ from typing import Any
 
 import jax
 
-from maxjax._dispatch.blocks import Block
 from maxjax._kit.checks import Check
 from maxjax._kit.packed import Packed, pack
 from maxjax._kit.portable import exporting
 from maxjax._kit.shapes import UndecidedSize
 from maxjax._types.defaults import setting
-from maxjax._types.dim import Dim, evaluate, names_in
+from maxjax._types.dim import Dim, Length, evaluate, names_in
 from maxjax.engine._constraints import Assumptions
 from maxjax.engine._model_file import SavedModel
 from maxjax.engine._plan import Plan
 from maxjax.engine._restore import SavedProgram, as_dtype
-from maxjax.engine._stages import Count, Program
+from maxjax.engine._stages import Compiled, Counting
 from maxjax.errors import CompileError, MaxjaxError
 
 _PLATFORMS = ("cpu", "cuda")
@@ -28,25 +27,24 @@ _LOCATIONS_LOCK = threading.Lock()
 
 
 def export(plan: Plan) -> SavedModel:
-    program = _only_program(plan)
-    if isinstance(program, SavedProgram):
-        return program.saved
-    assumptions = Assumptions(names_in(dim for type in plan.input_types for dim in type.shape))
-    steps = list(_steps_in(program.block))
-    for step in steps:
-        if step.op.name == "print":
+    model, stage = plan.interface, _only_stage(plan)
+    if isinstance(stage, SavedProgram):
+        return stage.saved
+    sizes: list[Length] = [dim for type in model.input_types for dim in type.shape]
+    assumptions = Assumptions(names_in(sizes))
+    for node in stage.program.walk():
+        if node.op.has_effect:
             raise CompileError(
                 "the graph prints, which calls back into Python, so it cannot be saved.\n"
-                f"Remove the call at {step.origin}."
+                f"Remove the call at {node.origin}."
             )
-    shapes = [type.shape for type in plan.input_types]
-    shapes += [shape for step in steps for shape in step.shapes]
+        sizes += [size for value in node.outputs for size in value.shape]
     try:
-        for size in dict.fromkeys(size for shape in shapes for size in shape):
+        for size in dict.fromkeys(sizes):
             assumptions.assume(Dim(0), Dim(size))
         while True:
             try:
-                return _export_under(assumptions, plan, program)
+                return _export_under(assumptions, plan, stage)
             except UndecidedSize as undecided:
                 sides = map(assumptions.to_dim, (undecided.small, undecided.large))
                 if not assumptions.assume(*sides):
@@ -55,14 +53,14 @@ def export(plan: Plan) -> SavedModel:
         raise _refusal(error, assumptions) from error
 
 
-def _only_program(plan: Plan) -> Program:
+def _only_stage(plan: Plan) -> Compiled:
     for stage in plan.stages:
-        if isinstance(stage, Count):
+        if isinstance(stage, Counting):
             raise CompileError(
                 f"the size {stage.name} depends on data, so the graph is not one program and "
                 "cannot be saved.\nGive that op a fixed out_dim, or save the parts around it."
             )
-    programs = [stage for stage in plan.stages if isinstance(stage, Program)]
+    programs = [stage for stage in plan.stages if isinstance(stage, Compiled)]
     if len(plan.stages) > 1 or len(plan.stages) > len(programs):
         raise CompileError(
             "the graph spans devices, so it is not one program and cannot be saved.\n"
@@ -71,17 +69,6 @@ def _only_program(plan: Plan) -> Program:
     if not programs:
         raise CompileError("the graph has no output and makes no store: there is nothing to save.")
     return programs[0]
-
-
-def _steps_in(static: Any) -> Iterator[Any]:
-    """Yields a block's steps, with those of its branches and loops."""
-    if isinstance(static, Block):
-        for step in static.steps:
-            yield step
-            yield from _steps_in(step.statics)
-    elif type(static) is tuple:
-        for item in static:
-            yield from _steps_in(item)
 
 
 @contextmanager
@@ -102,12 +89,14 @@ def _refusal(error: Exception, assumptions: Assumptions) -> CompileError:
     return CompileError(f"the graph cannot be saved: {assumptions.reworded(cause)}{advice}")
 
 
-def _export_under(assumptions: Assumptions, plan: Plan, program: Program) -> SavedModel:
-    count = len(plan.input_types)
+def _export_under(assumptions: Assumptions, plan: Plan, program: Compiled) -> SavedModel:
+    model = plan.interface
+    count = len(model.input_types)
+    hidden = [] if plan.random_state is None else [plan.random_state]
     written = sorted(set(plan.states.values()))
-    weight_slots = [slot for slot in program.inputs if slot >= count and slot not in plan.feeds]
+    weight_slots = [slot for slot in program.inputs if slot >= count and slot not in hidden]
     weights = [plan.constants[slot] for slot in weight_slots]
-    slots = [*range(count), *weight_slots, *plan.feeds]
+    slots = [*range(count), *weight_slots, *hidden]
     finals = {plan.states[slot]: slot for slot in program.outputs if slot in plan.states}
     run = program.function(assumptions.dims)
     checks: list[Check] = []
@@ -115,7 +104,7 @@ def _export_under(assumptions: Assumptions, plan: Plan, program: Program) -> Sav
     def flat(*arguments: Any) -> list[Any]:
         values = dict(zip(slots, arguments, strict=True))
         for position in written:
-            dtype = plan.input_types[position].dtype.dtype
+            dtype = model.input_types[position].dtype.dtype
             if values[position].dtype != dtype:
                 values[position] = Packed(values[position], dtype)
         results, report = run(*map(values.__getitem__, program.inputs))
@@ -131,22 +120,22 @@ def _export_under(assumptions: Assumptions, plan: Plan, program: Program) -> Sav
     with jax.enable_x64(True), _without_source_locations():
         specs = [
             jax.ShapeDtypeStruct([evaluate(d, assumptions.dims) for d in t.shape], t.dtype.dtype)
-            for t in plan.input_types
+            for t in model.input_types
         ]
         for position in written:
             (specs[position],) = jax.tree.leaves(jax.eval_shape(pack, specs[position]))
         specs += [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
-        specs += [_RANDOM_STATE] * len(plan.feeds)
+        specs += [_RANDOM_STATE] * len(hidden)
         with setting(exporting, True):
             exported = jax.export.export(jax.jit(flat), platforms=_PLATFORMS)(*specs)
     return SavedModel(
-        name=str(plan.name),
-        input_types=plan.input_types,
-        output_types=plan.output_types,
+        name=model.name,
+        input_types=model.input_types,
+        output_types=model.output_types,
         written=written,
         constraints=assumptions.constraints,
         checks=[c._replace(message=assumptions.reworded(c.message, "{%s}")) for c in checks],
-        draws=bool(plan.feeds),
+        draws=bool(hidden),
         program=exported,
         weights=weights,
     )

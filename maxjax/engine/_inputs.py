@@ -8,25 +8,26 @@ import jax
 import numpy as np
 
 from maxjax._dispatch import host
-from maxjax._dispatch.storage import Handle, is_sharded, location
+from maxjax._dispatch.handles import Handle, storage_of, unwrapped
+from maxjax._dispatch.storage import is_sharded, location
+from maxjax._kit.body import Data
 from maxjax._kit.dtypes import allowed_dtype
-from maxjax._kit.shapes import show, unwrapped
+from maxjax._kit.shapes import show
 from maxjax._types.device import DeviceRef, jax_device
-from maxjax._types.dim import SymbolicDim, evaluate
+from maxjax._types.dim import SymbolicDim, evaluate, names_in
 from maxjax._types.tensor_type import Type
 from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError
 
 
-def input_value(argument: Any, type: Type, position: int) -> Any:
+def input_value(argument: Any, type: Type, position: int) -> Data:
     """Returns an argument as an array, or packed bits, of the input's dtype."""
     dtype, argument = type.dtype.dtype, unwrapped(argument)
+    value: Data
     if isinstance(argument, Handle):
-        value = argument._storage.read()
+        value = storage_of(argument).read()
     elif isinstance(argument, jax.Array):
         value = argument
-        if value.dtype != dtype and value.dtype == allowed_dtype(
-            dtype
-        ):  # JAX could not make it wider
+        if dtype != value.dtype == allowed_dtype(dtype):  # JAX could not make it wider
             with jax.enable_x64(True):
                 value = value.astype(dtype)
     elif isinstance(argument, int | float | complex | np.generic):
@@ -77,9 +78,19 @@ def check_destinations(arguments: Sequence[Any], written: Sequence[int]) -> None
                 f"the model writes to input {position}, so it must be a Buffer or a Tensor, "
                 f"got {type(argument).__name__}.\nWrap it, and read the result from the wrapper."
             )
-        first = seen.setdefault(argument._storage, position)
+        first = seen.setdefault(storage_of(argument), position)
         if first != position:
             raise UsageError(f"inputs {first} and {position} are one buffer, and both are written.")
+
+
+def check_solvable(types: Sequence[Type]) -> None:
+    dims = [dim for type in types for dim in type.shape]
+    for name in names_in(dims):
+        if name not in dims:
+            raise ShapeError(
+                f"the dim {name} appears in the input types only within expressions.\n"
+                "Give some input an axis of just that size."
+            )
 
 
 def bind_sizes(types: Sequence[Type], shapes: Sequence[Sequence[int]]) -> dict[str, int]:

@@ -13,10 +13,10 @@ from typing import Any
 
 import jax
 
-from maxjax._dispatch import mode
+from maxjax._dispatch import generator, mode
 from maxjax._dispatch.donation import exclusively
+from maxjax._dispatch.handles import storage_of, view
 from maxjax._dispatch.storage import Hold, Storage, explain_loss
-from maxjax._kit.body import at_the_call
 from maxjax._types.device import Device
 from maxjax._types.dim import StaticDim
 from maxjax._types.tensor_type import Type
@@ -25,8 +25,8 @@ from maxjax.dtype import DType
 from maxjax.engine import _inputs, _model_file
 from maxjax.engine._export import export
 from maxjax.engine._plan import Plan
-from maxjax.engine._stages import CACHED_SIZES, Program
-from maxjax.errors import MaxjaxError, UsageError
+from maxjax.engine._stages import CACHED_SIZES, Compiled
+from maxjax.errors import MaxjaxError, UsageError, at_the_call, blame
 
 _COMPILES_BEFORE_WARNING = 16
 
@@ -53,14 +53,15 @@ class Model:
     """
 
     def __init__(self, plan: Plan) -> None:
+        self._interface = interface = plan.interface
         self._plan = plan
         self._written = sorted(set(plan.states.values()))
         self._sizes = functools.lru_cache(CACHED_SIZES)(
-            functools.partial(_inputs.bind_sizes, plan.input_types)
+            functools.partial(_inputs.bind_sizes, interface.input_types)
         )
-        watch = _RecompileWatch(plan.name)
+        watch = _RecompileWatch(interface.name)
         for stage in plan.stages:
-            if isinstance(stage, Program):
+            if isinstance(stage, Compiled):
                 stage.on_compile = watch
 
     def execute(self, *args: Any) -> list[Buffer]:
@@ -75,10 +76,9 @@ class Model:
                 before that check have been made, and later ones have not.
         """
         try:
-            return [Buffer._over(Storage(array, Hold.OWNED)) for array in self._run(args)]
+            return [view(Buffer, Storage(array, Hold.OWNED)) for array in self._run(args)]
         except MaxjaxError as error:
-            error._op = error._op or self._plan.name
-            raise at_the_call(error)  # noqa: B904
+            raise at_the_call(blame(error, self._interface.name))  # noqa: B904
         except (RuntimeError, ValueError) as error:
             explain_loss(error)
             raise
@@ -96,11 +96,11 @@ class Model:
         return self.execute(*args, *map(kwargs.get, names))
 
     def _run(self, arguments: Sequence[Any]) -> list[Any]:
-        plan, count = self._plan, len(arguments)
-        if count != len(plan.input_types):
+        wanted, count = len(self._interface.input_types), len(arguments)
+        if count != wanted:
             is_list = count == 1 and isinstance(arguments[0], list | tuple)
             raise UsageError(
-                f"the model takes {len(plan.input_types)} inputs, got {count}."
+                f"the model takes {wanted} inputs, got {count}."
                 + ("\nPass each by itself: model(*inputs)." if is_list else "")
             )
         if mode.current_trace() is not None:
@@ -111,26 +111,26 @@ class Model:
         if not self._written:
             return self._run_stages(arguments)
         _inputs.check_destinations(arguments, self._written)
-        storages = [arguments[position]._storage for position in self._written]
+        storages = [storage_of(arguments[position]) for position in self._written]
         return exclusively(storages, lambda: self._run_stages(arguments))
 
     def _run_stages(self, arguments: Sequence[Any]) -> list[Any]:
         plan, count = self._plan, len(arguments)
         values = plan.constants.copy()
         values[:count] = given = list(
-            map(_inputs.input_value, arguments, plan.input_types, range(count))
+            map(_inputs.input_value, arguments, self._interface.input_types, range(count))
         )
         sizes = self._sizes(tuple([value.shape for value in given])).copy()
         for position in self._written:
-            values[position] = arguments[position]._storage.claim(beside=given)
-        for slot, (_, provide) in plan.feeds.items():
-            values[slot] = provide()
+            values[position] = storage_of(arguments[position]).claim(beside=given)
+        if plan.random_state is not None:
+            values[plan.random_state] = generator.next_state()
         with jax.enable_x64(True), mode.off_mesh():
             for stage, released in zip(plan.stages, plan.released, strict=True):
                 report = stage.run(values, sizes)
                 for slot in stage.outputs:
                     if slot in plan.states:
-                        arguments[plan.states[slot]]._storage.replace(values[slot])
+                        storage_of(arguments[plan.states[slot]]).replace(values[slot])
                 if report is not None:
                     report.raise_if_failed()
                 for slot in released:
@@ -153,31 +153,31 @@ class Model:
     @property
     def input_metadata(self) -> list[TensorSpec]:
         """The name, dtype and shape of each input."""
-        return _specs("input", self._plan.input_types)
+        return _specs("input", self._interface.input_types)
 
     @property
     def output_metadata(self) -> list[TensorSpec]:
         """The name, dtype and shape of each output."""
-        return _specs("output", self._plan.output_types)
+        return _specs("output", self._interface.output_types)
 
     @property
     def input_devices(self) -> list[Device]:
         """The device of each input."""
-        return [type.device.to_device() for type in self._plan.input_types]
+        return [type.device.to_device() for type in self._interface.input_types]
 
     @property
     def output_devices(self) -> list[Device]:
         """The device of each output."""
-        return [type.device.to_device() for type in self._plan.output_types]
+        return [type.device.to_device() for type in self._interface.output_types]
 
     @property
     def devices(self) -> list[Device]:
         """The devices that the model uses."""
-        working = [s.device.to_device() for s in self._plan.stages if isinstance(s, Program)]
+        working = [s.device.to_device() for s in self._plan.stages if isinstance(s, Compiled)]
         return list(dict.fromkeys([*self.input_devices, *working, *self.output_devices]))
 
     def __repr__(self) -> str:
-        return f"Model({self._plan.name!r}, inputs={self.input_metadata})"
+        return f"Model({self._interface.name!r}, inputs={self.input_metadata})"
 
 
 def _specs(prefix: str, types: Sequence[Type]) -> list[TensorSpec]:

@@ -1,177 +1,140 @@
-"""Cuts a graph into stages: only at a size that depends on data, and between devices."""
+"""Runs the passes on a program, and lays out its stages and the slots that they share."""
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from maxjax._dispatch.blocks import Block, live_nodes
-from maxjax._dispatch.nodes import Node, Symbol
-from maxjax._dispatch.recorder import counts_behind, expand
-from maxjax._kit.signature import map_sizes
-from maxjax._types.device import DeviceRef
-from maxjax._types.dim import names_in
+import jax
+
+from maxjax._dispatch import mode
+from maxjax._ir.program import Kind, Node, Program, Value
+from maxjax._kit.body import Data
+from maxjax._passes.cutting import Count, buffer_states, cut, used_by
+from maxjax._passes.folding import Precompute, fold_constants, fold_moves
+from maxjax._passes.layouts import settle_layouts
+from maxjax._passes.outputs import copy_outputs
+from maxjax._passes.pruning import prune
 from maxjax._types.tensor_type import TensorType, Type
-from maxjax.engine._folding import fold_constants, fold_moves
-from maxjax.engine._layouts import settle_layouts
-from maxjax.engine._stages import Count, Exchange, Program, Stage
+from maxjax.engine._stages import Compiled, Counting, Exchange, Slots, Stage
 from maxjax.engine._weights import place
-from maxjax.graph import Graph
+from maxjax.graph._recorder import Constant
 
 
-@dataclass
-class Plan:
-    """All that a model needs to run. The first slots are the inputs.
+def passes(precompute: Precompute) -> list[Callable[[Program], Program]]:
+    return [
+        prune,
+        functools.partial(fold_moves, precompute=precompute),
+        functools.partial(fold_constants, precompute=precompute),
+        functools.partial(fold_moves, precompute=precompute),  # of what was just folded
+        settle_layouts,
+        copy_outputs,
+    ]
 
-    Attributes:
-        constants: The slots as each run starts: weights and constants, and None elsewhere.
-        feeds: The slots of hidden inputs, with their names and what gives their values.
-        states: For each slot that holds a written buffer at some point, that input's position.
-        released: For each stage, the slots that nothing after it needs.
-    """
+
+class Interface(NamedTuple):
+    """A model as its caller sees it."""
 
     name: str
     input_types: Sequence[Type]
     output_types: Sequence[TensorType]
-    constants: list[Any]
-    feeds: dict[int, tuple[str, Callable[[], Any]]]
+
+
+@dataclass
+class Plan:
+    """All that a run needs. The first slots are the arguments.
+
+    Attributes:
+        constants: The slots as each run starts: weights and constants, and None elsewhere.
+        random_state: The slot that starts as the process's random state, if the program draws.
+        states: For each slot that holds a written buffer at some point, that argument's position.
+        released: For each stage, the slots that nothing after it needs.
+    """
+
+    interface: Interface
+    constants: Slots
+    random_state: int | None
     stages: Sequence[Stage]
     outputs: Sequence[int]
     states: dict[int, int]
     released: Sequence[Sequence[int]]
 
 
-@dataclass
-class _Cut:
-    """Nodes that run as one program, or one node between devices, or a count to read."""
+def make_plan(
+    interface: Interface, program: Program, sources: dict[Value, Constant], check_indices: bool
+) -> Plan:
+    """Compiles a program, whose weights and constants are in `sources`."""
+    arrays: dict[Value, Data] = {}
 
-    nodes: list[Node] = field(default_factory=list)
-    count: tuple[str, Symbol] | None = None
+    def lay_out(interface: Interface, program: Program, check_indices: bool) -> Plan:
+        for value in program.values_of(Kind.WEIGHT, Kind.CONSTANT):
+            if value not in arrays:
+                arrays[value] = place(sources[value], value.device)
+        return _lay_out(interface, program, arrays, check_indices)
 
-    def stores(self) -> bool:
-        return any(node.op.updates for node in self.nodes)
+    def precompute(part: Program) -> bool:
+        results = _run_now(lay_out(Interface("fold", (), ()), part, check_indices=True))
+        arrays.update(zip(part.outputs, results or (), strict=False))
+        return results is not None
 
-    def made(self) -> dict[Symbol, None]:
-        return dict.fromkeys(symbol for node in self.nodes for symbol in node.outputs)
-
-    def needed(self) -> list[Symbol]:
-        if self.count:
-            return [self.count[1]]
-        made = self.made()
-        used = (x for node in self.nodes for x in node.inputs if isinstance(x, Symbol))
-        return list(dict.fromkeys(x for x in used if x not in made))
-
-
-def _cut(nodes: Sequence[Node], bindings: dict[str, Any]) -> Iterator[_Cut]:
-    """Keeps a program open on each device, until something outside it needs one of its values."""
-    programs: dict[DeviceRef, _Cut] = {}
-    makers: dict[Symbol, _Cut] = {}
-    counts = {symbol: name for name, symbol in bindings.items() if isinstance(symbol, Symbol)}
-    for node in nodes:
-        if node.op.spans_devices:
-            for x in node.inputs:
-                if isinstance(x, Symbol) and x in makers and programs.get(x.device) is makers[x]:
-                    yield programs.pop(x.device)
-            yield _Cut([node])
-        else:
-            # A store is made only if the checks before it pass, and whatever those after it find.
-            for device, other in list(programs.items()):
-                if device != node.device and (node.op.updates or other.stores()):
-                    yield programs.pop(device)
-            program = programs.setdefault(node.device, _Cut())
-            program.nodes.append(node)
-            makers.update(dict.fromkeys(node.outputs, program))
-        for symbol in filter(counts.__contains__, node.outputs):
-            if node.device in programs:
-                yield programs.pop(node.device)
-            yield _Cut(count=(counts[symbol], symbol))
-    yield from programs.values()
+    with jax.core.eval_context():
+        for run_pass in passes(precompute):
+            program = run_pass(program)
+        return lay_out(interface, program, check_indices)
 
 
-def _buffer_states(graph: Graph, nodes: Sequence[Node]) -> dict[Symbol, int]:
-    """Traces each written input back from its last store to the input itself."""
-    replaced = {
-        new: old
-        for node in nodes
-        for old, new in zip(node.inputs[: node.op.updates], node.outputs, strict=False)
-    }
-    states = {}
-    for position, state in enumerate(graph._final_states):
-        while state in replaced:
-            states[state] = states[replaced[state]] = position
-            state = replaced[state]
-    return states
+def _run_now(plan: Plan) -> list[Data] | None:
+    """Returns a plan's outputs, unless it prints, calls back or fails a check."""
+    values = plan.constants.copy()
+    with jax.enable_x64(True), mode.off_mesh():
+        for stage in plan.stages:
+            if isinstance(stage, Compiled) and stage.has_effects(values):
+                return None
+            if (report := stage.run(values, {})) and report.failure():
+                return None
+    return [values[slot] for slot in plan.outputs]
 
 
-def make_plan(graph: Graph, weights: Mapping[Symbol, Any], check_indices: bool) -> Plan:
-    recorder, outputs = graph._recorder, graph._finished_outputs()
-    bindings = recorder.bindings
+def _lay_out(
+    interface: Interface, program: Program, arrays: dict[Value, Data], check_indices: bool
+) -> Plan:
+    name = re.sub(r"\W", "_", interface.name, flags=re.ASCII)
+    arguments = program.values_of(Kind.ARGUMENT, Kind.BUFFER)
+    slots = {value: slot for slot, value in enumerate(arguments)}
 
-    def counts(node: Node) -> Any:
-        named = names_in(size for symbol in node.outputs for size in symbol.shape)
-        return counts_behind([*node.names, *named], bindings).values()
+    def slots_of(values: Iterable[Value]) -> list[int]:
+        return [slots.setdefault(value, len(slots)) for value in values]
 
-    nodes = live_nodes(recorder.nodes, [*outputs, *graph._final_states], counts)
-    used = {x for node in nodes for x in node.inputs if isinstance(x, Symbol)}
-    sources = {**recorder.constants, **weights}
-    known = {symbol: place(sources[symbol], symbol.device) for symbol in sources if symbol in used}
-    measured = [size for size in bindings.values() if isinstance(size, Symbol)]
-    nodes = fold_moves(nodes, known)
-    nodes = fold_constants(nodes, known, {*outputs, *graph._final_states, *measured})
-    nodes = fold_moves(nodes, known)
-    nodes = list(settle_layouts(nodes, [*known, *graph._inputs]))
-    states = _buffer_states(graph, nodes)
-
-    cuts = list(_cut(nodes, bindings))
-    needs = [cut.needed() for cut in cuts]
-    last_use = {symbol: number for number, needed in enumerate(needs) for symbol in needed}
-    last_use.update(
-        dict.fromkeys([*outputs, *(s for s in graph._final_states if s in states)], len(cuts))
-    )
-    slots = {symbol: slot for slot, symbol in enumerate(graph._inputs)}
-
-    def slots_of(symbols: Sequence[Symbol]) -> list[int]:
-        return [slots.setdefault(symbol, len(slots)) for symbol in symbols]
-
+    parts = cut(program)
     stages: list[Stage] = []
-    for number, (cut, needed) in enumerate(zip(cuts, needs, strict=True)):
-        if cut.count:
-            stages.append(Count(cut.count[0], slots_of(needed)[0]))
-        elif (first := cut.nodes[0]).op.spans_devices:
-            statics = map_sizes(first.statics, lambda dim: expand(dim, bindings))
-            stages.append(
-                Exchange(first.op, statics, slots_of(first.inputs), slots_of(first.outputs))
-            )
+    for part in parts:
+        inputs = slots_of(used_by(part))
+        if isinstance(part, Count):
+            stages.append(Counting(part.name, inputs[0]))
+        elif isinstance(part, Node):
+            stages.append(Exchange(part, inputs, slots_of(part.outputs)))
         else:
-            results = [symbol for symbol in cut.made() if symbol in last_use]
-            stored = {x for node in cut.nodes for x in node.inputs[: node.op.updates]}
-            donated = [
-                position
-                for position, symbol in enumerate(needed)
-                if symbol in states and symbol in stored and last_use[symbol] == number
-            ]
-            block = Block.of(needed, cut.nodes, results, bindings)
-            name = re.sub(r"\W", "_", str(graph.name), flags=re.ASCII)
-            ends = slots_of(needed), slots_of(results)
-            stages.append(Program(name, block, first.device, *ends, donated, check_indices))
-
+            ends = inputs, slots_of(part.outputs)
+            stages.append(Compiled(name, part, part.nodes[0].device, *ends, check_indices))
+    outputs = slots_of(program.outputs)
+    known = {value: arrays[value] for value in program.values_of(Kind.WEIGHT, Kind.CONSTANT)}
+    released: list[list[int]] = [[] for _ in parts]
+    for value, number in {x: n for n, part in enumerate(parts) for x in used_by(part)}.items():
+        if value not in known and value not in program.outputs:
+            released[number].append(slots[value])
     return Plan(
-        name=graph.name,
-        input_types=graph._input_types,
-        output_types=graph.output_types,
-        constants=[known.get(symbol) for symbol in slots],
-        feeds={
-            slots[feed.symbol]: (name, feed.provide)
-            for name, feed in recorder.feeds.items()
-            if feed.symbol in slots
-        },
+        interface,
+        constants=[known.get(value) for value in slots],
+        random_state=next(map(slots.get, program.values_of(Kind.RANDOM_STATE)), None),
         stages=stages,
-        outputs=slots_of(outputs),
-        states={slots[symbol]: position for symbol, position in states.items() if symbol in slots},
-        released=[
-            [slots[s] for s in needed if last_use[s] == number and s not in known]
-            for number, needed in enumerate(needs)
-        ],
+        outputs=outputs,
+        states={
+            slots[state]: slots[buffer]
+            for state, buffer in buffer_states(program).items()
+            if state in slots and buffer in arguments
+        },
+        released=released,
     )

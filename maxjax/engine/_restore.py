@@ -1,41 +1,39 @@
 """Runs a saved model: a plan whose one stage is the program from the file."""
 
 import re
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 from jax import Array, lax
 
-from maxjax._dispatch import generator
-from maxjax._dispatch.blocks import Block
+from maxjax._ir.program import Program
 from maxjax._kit.checks import Report
-from maxjax._kit.packed import Packed
+from maxjax._kit.packed import Packed, Stored
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import names_in
 from maxjax.engine._model_file import SavedModel
-from maxjax.engine._plan import Plan
-from maxjax.engine._stages import Program
+from maxjax.engine._plan import Interface, Plan
+from maxjax.engine._stages import Compiled, Function
 
 
-def as_dtype(value: Any, dtype: np.dtype) -> Array:
+def as_dtype(value: Stored, dtype: np.dtype) -> Array:
     """Returns the bits of an array, packed or not, in a dtype of the same width."""
     bits = value.bits if isinstance(value, Packed) else value
     return bits if bits.dtype == dtype else lax.bitcast_convert_type(bits, dtype)
 
 
-class SavedProgram(Program):
+class SavedProgram(Compiled):
     """Its slots are the program's arguments, and then its results."""
 
     def __init__(self, saved: SavedModel, device: DeviceRef) -> None:
         count = len(saved.program.in_avals)
         results = range(count, count + len(saved.output_types) + len(saved.written))
         name = saved.program.fun_name
-        super().__init__(name, Block((), ()), device, range(count), results, saved.written, True)
-        self.saved = saved
+        super().__init__(name, Program((), (), ()), device, range(count), results, True)
+        self.saved, self.donated = saved, list(saved.written)
         self.names = names_in(dim for type in saved.input_types for dim in type.shape)
 
-    def function(self, sizes: dict[str, Any]) -> Callable[..., tuple[list[Any], Report | None]]:
+    def function(self, sizes: Mapping[str, int]) -> Function:
         saved = self.saved
         for constraint in saved.constraints:
             constraint.check(sizes)
@@ -45,7 +43,7 @@ class SavedProgram(Program):
 
         checks = tuple(check._replace(message=with_sizes(check.message)) for check in saved.checks)
 
-        def program(*arguments: Any) -> tuple[list[Any], Report | None]:
+        def program(*arguments: Stored) -> tuple[list[Stored], Report | None]:
             dtypes = (aval.dtype for aval in saved.program.in_avals)
             results = list(saved.program.call(*map(as_dtype, arguments, dtypes)))
             for index, position in enumerate(saved.written, len(saved.output_types)):
@@ -66,11 +64,9 @@ def restore(saved: SavedModel, device: DeviceRef) -> Plan:
     )
     constants = [None] * len(saved.input_types) + list(saved.weights)
     return Plan(
-        name=saved.name,
-        input_types=saved.input_types,
-        output_types=saved.output_types,
+        Interface(saved.name, saved.input_types, saved.output_types),
         constants=constants + [None] * (saved.draws + len(program.outputs)),
-        feeds={len(constants): ("random state", generator.next_state)} if saved.draws else {},
+        random_state=len(constants) if saved.draws else None,
         stages=[program],
         outputs=outputs,
         states=dict(zip(states, saved.written, strict=True)),

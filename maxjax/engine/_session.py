@@ -11,12 +11,13 @@ from maxjax._types.defaults import resolve_device
 from maxjax._types.device import CPU, Device, DeviceLike, DeviceRef
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
 from maxjax.engine import _model_file
+from maxjax.engine._inputs import check_solvable
 from maxjax.engine._model import Model
-from maxjax.engine._plan import make_plan
+from maxjax.engine._plan import Interface, make_plan
 from maxjax.engine._restore import restore
 from maxjax.engine._weights import find_weights
-from maxjax.errors import ArgumentError, ShapeError, UsageError
-from maxjax.graph import Graph
+from maxjax.errors import ArgumentError, UsageError
+from maxjax.graph.graph import Graph, frozen
 
 
 class InferenceSession:
@@ -85,10 +86,8 @@ class InferenceSession:
         if not isinstance(model, Graph):
             advice = "\nFor a Module, use module.compile(*input_types)." * hasattr(model, "forward")
             raise UsageError(f"load needs a Graph or a path, got {type(model).__name__}.{advice}")
-        if model._unsolved:
-            raise ShapeError(
-                f"the dim {model._unsolved[0]} appears in the input types only within "
-                "expressions.\nGive some input an axis of just that size."
-            )
-        weights = find_weights(model._recorder.weights, weights_registry or {})
-        return Model(make_plan(model, weights, self._check_indices))
+        graph = frozen(model)
+        check_solvable(graph.input_types)
+        sources = graph.constants | find_weights(graph.program, weights_registry or {})
+        interface = Interface(graph.name, graph.input_types, graph.output_types)
+        return Model(make_plan(interface, graph.program, sources, self._check_indices))

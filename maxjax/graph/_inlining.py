@@ -1,86 +1,79 @@
-"""Calls one graph from another, by recording its nodes again."""
+"""Calls one graph from another, by recording its program again."""
 
 from collections.abc import Sequence
-from typing import Any
 
-from maxjax._dispatch.nodes import Symbol
-from maxjax._dispatch.recorder import Recorder, expand, unnamed_size
-from maxjax._dispatch.storage import Handle, Storage
+from maxjax._dispatch.calls import Symbol
+from maxjax._dispatch.handles import Handle, device_of, new_tensor, shape_of, storage_of
+from maxjax._dispatch.operands import Converted
+from maxjax._dispatch.recorder import Recorder, unnamed_size
+from maxjax._dispatch.storage import Storage
+from maxjax._ir.program import Kind, Literal, Use, Value
+from maxjax._kit.body import as_list
+from maxjax._kit.op import spec_of
 from maxjax._kit.shapes import as_size
 from maxjax._kit.signature import map_sizes
-from maxjax._types.dim import Dim, SymbolicDim, evaluate, names_in
+from maxjax._types.dim import Dim, Length, SymbolicDim, evaluate, names_in
 from maxjax._types.tensor_type import BufferType, TensorType
 from maxjax.errors import ArgumentError, UsageError
-from maxjax.graph._recorder import GraphRecorder, spec_of
-from maxjax.graph.graph import Graph
+from maxjax.graph._recorder import GraphRecorder
+from maxjax.graph.graph import FrozenGraph
 from maxjax.ops.stores import check_destination
-from maxjax.tensor import Tensor
 
 
 def inline(
-    graph: Graph, arguments: Sequence[Any], prefix: str, recorder: Recorder, root: GraphRecorder
-) -> list[Tensor]:
-    source, outputs = graph._recorder, graph._finished_outputs()
-    sizes = _match_inputs(graph, arguments)
-    counts = {s: name for name, s in source.bindings.items() if isinstance(s, Symbol)}
-    for name in counts.values():
-        sizes[name] = Dim(unnamed_size() if name in recorder.bindings else name)
+    graph: FrozenGraph, args: Sequence[Handle], prefix: str, recorder: Recorder, root: GraphRecorder
+) -> list[Handle]:
+    program, sizes = graph.program, _match_inputs(graph, args)
+    counts = {}
+    for name, value in program.counts:
+        counts[value.id] = unnamed_size() if name in recorder.bindings else name
+        sizes[name] = Dim(counts[value.id])
 
-    def renamed(dim: Dim) -> Any:
-        return as_size(evaluate(expand(dim, source.bindings), sizes))
+    given = iter(map(storage_of, args))
+    storages: dict[int, Storage] = {}
+    for value, kind, name in program.inputs:
+        if kind is Kind.WEIGHT:
+            storages[value.id] = Storage(root.weight(prefix + name, value.type))
+        elif kind is Kind.CONSTANT:
+            storages[value.id] = Storage(root.capture(graph.constants[value], value.device))
+        else:
+            is_state = kind is Kind.RANDOM_STATE
+            storages[value.id] = root.random_state(value.device) if is_state else next(given)
+    symbols: dict[int, Symbol] = {id: recorder.read(x) for id, x in storages.items()}  # type: ignore
 
-    # Each piece of state: the caller's storage, and the subgraph's first and last symbols for it.
-    states = list(
-        zip([x._storage for x in arguments], graph._inputs, graph._final_states, strict=True)
-    )
-    for name, feed in source.feeds.items():
-        storage = root.feed(name, _type_of(feed.symbol), feed.provide)
-        states.append((storage, feed.symbol, feed.storage.value))
-    values = {first: recorder.read(storage) for storage, first, _ in states}
-    values.update(source.constants)
-    for name, symbol in source.weights.items():
-        values[symbol] = root.weight(prefix + name, _type_of(symbol))
+    def operand(x: Use) -> Converted:
+        if isinstance(x, Value):
+            return new_tensor(Storage(symbols[x.id]))
+        return x.evaluate() if isinstance(x, Literal) else x
 
-    for node in source.nodes:
-        statics, inputs = map_sizes((node.statics, tuple(node.inputs)), renamed)
-        operands = [_tensor(values[x]) if isinstance(x, Symbol) else x for x in inputs]
-        results = recorder.record(node.op, statics, operands, node.device)
-        for old, new in zip(
-            node.outputs, results if type(results) is list else [results], strict=True
-        ):
-            values[old] = new
-            if old in counts:
-                recorder.bind(sizes[counts[old]].name, new)
-    for storage, first, last in states:
-        if last is not first:
-            recorder.write(storage, values[last])
-    return [_tensor(values[symbol]) for symbol in outputs]
+    for node in map_sizes(program.nodes, lambda dim: as_size(evaluate(dim, sizes))):
+        operands = list(map(operand, node.inputs))
+        results = recorder.record(node.op, node.statics, operands, node.device, node.origin)
+        for value, symbol in zip(node.outputs, as_list(results), strict=True):
+            symbols[value.id] = symbol
+            if value.id in counts:
+                recorder.bind(counts[value.id], symbol)
+    for first, last in program.stores:
+        recorder.write(storages[first.id], symbols[last.id])
+    return [new_tensor(Storage(symbols[value.id])) for value in program.outputs]
 
 
-def _tensor(value: Any) -> Tensor:
-    return Tensor._over(Storage(value))
-
-
-def _type_of(symbol: Symbol) -> TensorType:
-    return TensorType(symbol.dtype, symbol.shape, symbol.device)
-
-
-def _match_inputs(graph: Graph, arguments: Sequence[Any]) -> dict[str, Any]:
+def _match_inputs(graph: FrozenGraph, arguments: Sequence[Handle]) -> dict[str, Length]:
     """Checks the arguments, and returns the caller's size for each of the subgraph's names."""
-    types = graph._input_types
+    types = graph.input_types
     if len(arguments) != len(types):
         raise ArgumentError(f"{graph.name!r} takes {len(types)} inputs, got {len(arguments)}.")
-    sizes: dict[str, Any] = {}
+    sizes: dict[str, Length] = {}
     for position, (declared, argument) in enumerate(zip(types, arguments, strict=True)):
         if isinstance(declared, BufferType):
             check_destination(argument, f"input {position}")
         elif not isinstance(argument, Handle):
             raise UsageError(f"input {position} must be a tensor, got {type(argument).__name__}.")
-        for dim, size in zip(declared.shape, argument._sizes, strict=False):
+        for dim, size in zip(declared.shape, shape_of(argument), strict=False):
             if isinstance(dim, SymbolicDim):
                 sizes.setdefault(dim.name, size)
     for position, (declared, argument) in enumerate(zip(types, arguments, strict=True)):
-        given = TensorType(argument.dtype, argument._sizes, argument._device)
+        given = TensorType(argument.dtype, shape_of(argument), device_of(argument))
         is_bound = sizes.keys() >= set(names_in(declared.shape))
         shape = tuple(evaluate(dim, sizes) for dim in declared.shape) if is_bound else None
         if spec_of(given) != (shape, declared.dtype.dtype, declared.device):

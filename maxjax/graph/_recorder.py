@@ -1,49 +1,51 @@
-"""The recorder behind a `Graph`: it keeps every node, and what the nodes take from outside."""
+"""The recorder behind a `Graph`: it keeps every call, and what the calls take from outside."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NoReturn
 
 import jax
 import numpy as np
 
 from maxjax._dispatch import mode
-from maxjax._dispatch.blocks import LITERAL_SIZE
+from maxjax._dispatch.calls import LITERAL_SIZE, Call, Recorded, Symbol, freeze
 from maxjax._dispatch.lazy import LazySymbol
-from maxjax._dispatch.nodes import Node, Symbol
+from maxjax._dispatch.operands import Converted
 from maxjax._dispatch.recorder import Recorder
 from maxjax._dispatch.storage import Storage, location
+from maxjax._ir.program import Kind, Program, Value
+from maxjax._kit.body import Data
 from maxjax._kit.op import Spec
-from maxjax._kit.shapes import as_size
+from maxjax._kit.shapes import show
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import names_in
-from maxjax._types.tensor_type import Type
 from maxjax.errors import ArgumentError, NoGraphError, ShapeError, UsageError
 
+if TYPE_CHECKING:
+    from maxjax.graph.graph import Graph
 
-class Feed(NamedTuple):
-    """A hidden input, whose value a model asks for on each call."""
-
-    storage: Storage
-    symbol: Symbol
-    provide: Callable[[], Any]
-
-
-def spec_of(type: Type) -> Spec:
-    return Spec(tuple(map(as_size, type.shape)), type.dtype.dtype, type.device)
+Constant = Data | LazySymbol  # a lazy one is computed at load
 
 
 class GraphRecorder(Recorder):
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph = graph
-        self.nodes: list[Node] = []
-        self.constants: dict[Symbol, Any] = {}  # arrays, and lazy symbols to compute at load
-        self.weights: dict[str, Symbol] = {}
-        self.feeds: dict[str, Feed] = {}
-        self._captured: dict[tuple[int, DeviceRef], Symbol] = {}
+        self.calls: list[Call] = []
+        self._inputs: dict[Symbol, tuple[Kind, str]] = {}
+        self._states: dict[Symbol, Storage] = {}  # of the inputs that may be stored into
+        self._weights: dict[str, Symbol] = {}
+        self._constants: dict[tuple[int, DeviceRef], tuple[Symbol, Constant]] = {}
+        self._random_state: Storage | None = None
+
+    def add_input(self, spec: Spec, kind: Kind, name: str = "") -> Storage:
+        storage = Storage(symbol := self.new_symbol(spec))
+        self._inputs[symbol] = kind, name
+        if kind in (Kind.BUFFER, Kind.RANDOM_STATE):
+            self._states[symbol] = storage
+        return storage
 
     def read(self, storage: Storage) -> Symbol:
         value = storage.value
@@ -56,22 +58,23 @@ class GraphRecorder(Recorder):
             )
         if names_in(value.shape):
             storage.read()
-        return self.capture(storage.snapshot(), resolve_device())
+        value = storage.snapshot()
+        return self.capture(value, location(value) or resolve_device())
 
-    def input_for(self, operand: Any, device: DeviceRef) -> Any:
-        is_large = isinstance(operand, np.ndarray) and operand.size > LITERAL_SIZE
-        if is_large or isinstance(operand, jax.Array):
-            return self.capture(operand, device, follows=not getattr(operand, "committed", False))
+    def input_for(self, operand: Converted, device: DeviceRef) -> Recorded:
+        if isinstance(operand, jax.Array):
+            return self.capture(operand, (operand.committed and location(operand)) or device)
+        if isinstance(operand, np.ndarray) and operand.size > LITERAL_SIZE:
+            return self.capture(operand, device)
         return super().input_for(operand, device)
 
-    def capture(self, value: Any, device: DeviceRef, follows: bool = False) -> Symbol:
-        """Makes a constant of a value from outside: on its own device, unless it `follows`."""
-        device = device if follows else location(value) or device
+    def capture(self, value: Constant, device: DeviceRef) -> Symbol:
+        """Makes a constant of a value from outside."""
         key = (id(value), device)
-        if key not in self._captured:
-            self._captured[key] = self.new_symbol(Spec(value.shape, value.dtype, device))
-            self.constants[self._captured[key]] = value
-        return self._captured[key]
+        if key not in self._constants:
+            storage = self.add_input(Spec(value.shape, value.dtype, device), Kind.CONSTANT)
+            self._constants[key] = storage.value, value
+        return self._constants[key][0]
 
     def write(self, storage: Storage, symbol: Symbol) -> None:
         if not (isinstance(storage.value, Symbol) and storage.value.recorder is self):
@@ -81,31 +84,40 @@ class GraphRecorder(Recorder):
             )
         storage.value = symbol
 
-    def keep(self, node: Node) -> None:
-        self.nodes.append(node)
+    def keep(self, call: Call) -> None:
+        self.calls.append(call)
 
-    def value_of(self, symbol: Symbol) -> Any:
+    def value_of(self, symbol: Symbol) -> NoReturn:
         raise UsageError(
             f"this tensor is symbolic: it belongs to {self}, and has no values to read.\n"
             "Make it an output and run the model, or branch with F.where or F.cond."
         )
 
-    def weight(self, name: str, type: Type) -> Symbol:
+    def weight(self, name: str, spec: Spec) -> Symbol:
         """Returns the value that is supplied under `name` at load."""
-        spec = spec_of(type)
         if names_in(spec.shape):
-            raise ShapeError(f"the weight {name!r} needs a static shape, got {type.shape}.")
-        symbol = self.weights.setdefault(name, self.new_symbol(spec))
+            raise ShapeError(f"the weight {name!r} needs a static shape, got {show(spec.shape)}.")
+        if name not in self._weights:
+            self._weights[name] = self.add_input(spec, Kind.WEIGHT, name).value
+        symbol = self._weights[name]
         if (symbol.shape, symbol.dtype, symbol.device) != spec:
             raise ArgumentError(f"{self} already has a weight {name!r} of another type.")
         return symbol
 
-    def feed(self, name: str, type: Type, provide: Callable[[], Any]) -> Storage:
-        """Returns state that starts each run as `provide()`, such as a random key."""
-        if name not in self.feeds:
-            symbol = self.new_symbol(spec_of(type))
-            self.feeds[name] = Feed(Storage(symbol), symbol, provide)
-        return self.feeds[name].storage
+    def random_state(self, device: DeviceRef) -> Storage:
+        """Returns the state of the graph's draws, which each run takes from the process's."""
+        if self._random_state is None:
+            words = Spec((2,), np.dtype(np.uint32), device)
+            self._random_state = self.add_input(words, Kind.RANDOM_STATE)
+        return self._random_state
+
+    def freeze(self, outputs: Sequence[Symbol]) -> tuple[Program, dict[Value, Constant]]:
+        """Returns the program so far, and the arrays of its constants."""
+        inputs = [(symbol, *source) for symbol, source in self._inputs.items()]
+        stores = [(first, storage.value) for first, storage in self._states.items()]
+        program = freeze(inputs, self.calls, outputs, self.bindings, stores)
+        arrays = (array for _, array in self._constants.values())
+        return program, dict(zip(program.values_of(Kind.CONSTANT), arrays, strict=True))
 
     def __str__(self) -> str:
         return f"the graph {self.graph.name!r}"

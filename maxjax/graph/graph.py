@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextvars import Token
-from typing import Any
+from typing import Any, NamedTuple
 
 from maxjax._dispatch import mode
+from maxjax._dispatch.calls import Symbol
 from maxjax._dispatch.define import call_op
-from maxjax._dispatch.nodes import Symbol
+from maxjax._dispatch.handles import Handle, storage_of, view
 from maxjax._dispatch.storage import Storage
+from maxjax._ir.printing import listing
+from maxjax._ir.program import Kind, Program, Value
 from maxjax._kit.moving import copy
+from maxjax._kit.op import spec_of
 from maxjax._tensor.display import panel
-from maxjax._types.dim import SymbolicDim, names_in
+from maxjax._types.dim import names_in
 from maxjax._types.tensor_type import BufferType, TensorType, Type, check_type
 from maxjax.custom._extensions import load_extensions
-from maxjax.errors import ArgumentError, MaxjaxError, UsageError
-from maxjax.graph._listing import listing
-from maxjax.graph._recorder import GraphRecorder, current_graph_recorder, spec_of
+from maxjax.errors import ArgumentError, MaxjaxError, UsageError, blame
+from maxjax.graph._recorder import Constant, GraphRecorder, current_graph_recorder
 from maxjax.graph.value import BufferValue, TensorValue
 from maxjax.graph.weight import Weight
+from maxjax.ops.control_flow import as_values
 
 __all__ = ["Graph"]
 
@@ -83,14 +87,14 @@ class Graph:
         self._weights: dict[str, Weight] = {}
         self._outputs: list[Symbol] | None = None
         self._input_types = [check_type(t, f"input_types[{i}]") for i, t in enumerate(input_types)]
-        self._inputs = [self._recorder.new_symbol(spec_of(t)) for t in self._input_types]
         self.inputs: tuple[Any, ...] = tuple(
-            (BufferValue if isinstance(type, BufferType) else TensorValue)._over(Storage(symbol))
-            for type, symbol in zip(self._input_types, self._inputs, strict=True)
+            view(BufferValue, self._recorder.add_input(spec_of(type), Kind.BUFFER))
+            if isinstance(type, BufferType)
+            else view(TensorValue, self._recorder.add_input(spec_of(type), Kind.ARGUMENT))
+            for type in self._input_types
         )
         dims = [dim for type in self._input_types for dim in type.shape]
         self._recorder.bindings.update(dict.fromkeys(names_in(dims)))
-        self._unsolved = sorted(set(names_in(dims)) - {d for d in dims if type(d) is SymbolicDim})
         if forward is not None:
             with self:
                 self.output(*as_values(forward(*self.inputs, *args, **kwargs)))
@@ -114,16 +118,12 @@ class Graph:
                 if isinstance(value, list | tuple):
                     raise UsageError("output takes each value by itself: graph.output(*values).")
                 try:
-                    # A copy, free unless it is needed, so that no output is also something else.
-                    outputs.append(call_op(copy, value)._storage.value)
+                    tensor = value if isinstance(value, Handle) else call_op(copy, value)
+                    outputs.append(self._recorder.read(storage_of(tensor)))
                 except MaxjaxError as error:
-                    error._op = f"output {position}"
+                    blame(error, f"output {position}", overrule=True)
                     raise
         self._outputs = outputs
-
-    @property
-    def _final_states(self) -> list[Symbol]:
-        return [value._storage.value for value in self.inputs]
 
     def _finished_outputs(self) -> list[Symbol]:
         if self._outputs is None:
@@ -141,7 +141,7 @@ class Graph:
         """Adds a weight, as its first use would, and returns its value."""
         if self._weights.setdefault(weight.name, weight) is not weight:
             raise ArgumentError(f"the graph {self.name!r} has another weight {weight.name!r}.")
-        return TensorValue._over(Storage(self._recorder.weight(weight.name, weight.type)))
+        return view(TensorValue, Storage(self._recorder.weight(weight.name, spec_of(weight.type))))
 
     def add_subgraph(
         self, name: str, forward: Callable[..., Any] | None = None, input_types: Iterable[Type] = ()
@@ -150,20 +150,22 @@ class Graph:
         return Graph(name, forward, input_types)
 
     def __repr__(self) -> str:
-        return listing(self.name, self._inputs, self._input_types, self._recorder, self._outputs)
+        program, _ = self._recorder.freeze(self._outputs or [])
+        return listing(program, self.name, is_finished=self._outputs is not None)
 
     def _repr_html_(self) -> str:
         return panel("Graph", str(self.name), repr(self))
 
 
-def as_values(result: Any) -> list[Any]:
-    """Returns what a function gave as a list: None is no value, and an iterable is several."""
-    if result is None:
-        return []
-    if isinstance(result, Mapping):
-        raise UsageError(
-            f"values must come one by one or in a list, got {type(result).__name__}.\n"
-            "Use list(result.values())."
-        )
-    is_several = isinstance(result, Iterable) and not hasattr(result, "dtype")
-    return list(result) if is_several else [result]
+class FrozenGraph(NamedTuple):
+    name: str
+    input_types: list[Type]
+    output_types: list[TensorType]
+    program: Program
+    constants: dict[Value, Constant]
+
+
+def frozen(graph: Graph) -> FrozenGraph:
+    """Returns a finished graph as it is now: stores and prints may still follow its output."""
+    recorded = graph._recorder.freeze(graph._finished_outputs())
+    return FrozenGraph(str(graph.name), graph._input_types, graph.output_types, *recorded)

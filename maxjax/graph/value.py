@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, cast, runtime_checkable
 
 import numpy as np
 
 from maxjax._dispatch import mode
-from maxjax._dispatch.storage import Handle
+from maxjax._dispatch.handles import Handle, storage_of, view
 from maxjax._tensor.operators import Operators
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import Dim
@@ -90,8 +90,8 @@ class Value(Handle):
             return missing_attribute(self, name, _HABITS)
 
     def __repr__(self) -> str:
-        described = f"dtype={self.dtype!r}, shape={Shape(self._sizes)!r}, device={self.device}"
-        return f"{type(self).__name__}({described})"
+        fields = f"dtype={self.dtype!r}, shape={Shape(self._sizes)!r}, device={self.device}"
+        return f"{type(self).__name__}({fields})"
 
 
 class TensorValue(Value, Operators):
@@ -114,10 +114,10 @@ class TensorValue(Value, Operators):
                 f"TensorValue needs a tensor, a Dim or a Shape, got {type(value).__name__}.\n"
                 "For numbers and arrays, use ops.constant."
             )
-        self._storage = mode.giving_tensors(placement.constant, value)._storage
+        self._storage = storage_of(mode.giving_tensors(placement.constant, value))
 
     def _apply(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Self:
-        return TensorValue._over(super()._apply(op, *args, **kwargs)._storage)
+        return cast(Self, view(TensorValue, storage_of(super()._apply(op, *args, **kwargs))))
 
     def transpose(self, dim_1: int, dim_2: int) -> Self:
         """As `F.transpose`."""
@@ -131,7 +131,7 @@ class BufferValue(Value):
 
     def __init__(self, value: Any) -> None:
         stores.check_destination(value, "value")
-        self._storage = value._storage
+        self._storage = storage_of(value)
 
     @property
     def shape(self) -> Shape:
@@ -144,7 +144,7 @@ class BufferValue(Value):
         return BufferType(self.dtype, self._sizes, self._device)
 
     def __getitem__(self, index: Any) -> TensorValue:
-        return TensorValue._over(mode.giving_tensors(slicing.slice_tensor, self, index)._storage)
+        return view(TensorValue, storage_of(mode.giving_tensors(slicing.slice_tensor, self, index)))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         stores.store(self, value, index, broadcast=True)

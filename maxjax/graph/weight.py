@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from maxjax._dispatch.define import named_in_errors
+from maxjax._dispatch.handles import new_tensor
 from maxjax._dispatch.storage import Storage
+from maxjax._kit.op import Spec, spec_of
 from maxjax._types.device import DeviceLike
 from maxjax._types.shape import ShapeLike
 from maxjax._types.tensor_type import TensorType, check_type
 from maxjax.errors import ArgumentError
-from maxjax.graph._recorder import current_graph_recorder, spec_of
+from maxjax.graph._recorder import current_graph_recorder
 from maxjax.graph.value import TensorValue
 from maxjax.tensor import Tensor
 
@@ -43,7 +45,7 @@ class Weight(TensorValue):
         self._spec = spec_of(TensorType(dtype, shape, device))
 
     @property
-    def _described(self) -> Any:
+    def _described(self) -> Spec:
         return self._spec
 
     @property
@@ -67,5 +69,5 @@ def constant_external(name: str, type: TensorType) -> Tensor:
         >>> model()[0].tolist()
         [2, 4]
     """
-    symbol = current_graph_recorder(f"the weight {name!r}").weight(name, check_type(type, "type"))
-    return Tensor._over(Storage(symbol))
+    recorder = current_graph_recorder(f"the weight {name!r}")
+    return new_tensor(Storage(recorder.weight(name, spec_of(check_type(type, "type")))))

@@ -3,7 +3,8 @@
 import operator
 from typing import Any
 
-from maxjax._kit.shapes import is_tensor, shape_of, show
+from maxjax._dispatch.handles import shape_of
+from maxjax._kit.shapes import is_tensor, show
 from maxjax.errors import ArgumentError, ShapeError, UsageError
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from maxjax._dispatch import mode
-from maxjax._dispatch.storage import Handle
+from maxjax._dispatch.dispatcher import gives_arrays
+from maxjax._dispatch.handles import Handle, new_tensor, storage_of
 from maxjax._types.tensor_type import Type
 from maxjax.engine import InferenceSession, Model
 from maxjax.graph import Graph
@@ -34,8 +34,8 @@ class CompiledModule:
         self.model: Model = InferenceSession().load(graph)
 
     def __call__(self, *inputs: Any) -> Any:
-        results = [Tensor._over(buffer._storage) for buffer in self.model.execute(*inputs)]
-        if mode.active() is None and any(isinstance(x, jax.Array) for x in inputs):
+        results = [new_tensor(storage_of(buffer)) for buffer in self.model.execute(*inputs)]
+        if gives_arrays(inputs):
             return jax.tree.unflatten(self._form, [tensor.__jax_array__() for tensor in results])
         return jax.tree.unflatten(self._form, results)
 

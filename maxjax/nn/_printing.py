@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any
 
+from maxjax._dispatch.handles import described
 from maxjax._kit.shapes import is_tensor
 
 _WIDTH = 80
@@ -14,7 +15,7 @@ _INDENT = "    "
 def _entries(value: Any) -> Iterable[Any]:
     """A layer cannot tell its sizes once `jax.tree.map` has put other things in its leaves."""
     own = list(getattr(value, "local_parameters", ()))
-    if all(is_tensor(parameter._described) for _, parameter in own):
+    if all(is_tensor(described(parameter)) for _, parameter in own):
         return value.__rich_repr__()
     return [*own, *value.children]
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from maxjax._dispatch.storage import Handle
+from maxjax._dispatch.handles import Handle
 from maxjax.tensor import Tensor
 
 _PLAIN = frozenset({type(None), bool, int, float, str})

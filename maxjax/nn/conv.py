@@ -5,8 +5,9 @@ from typing import Any
 
 from maxjax import functional as F
 from maxjax import random
+from maxjax._dispatch.handles import shape_of
 from maxjax._kit.roles import Ints
-from maxjax._kit.shapes import is_tensor, shape_of, show
+from maxjax._kit.shapes import is_tensor, show
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.habits import explains_bad_calls
 from maxjax._types.layouts import ConvInputLayout, FilterLayout

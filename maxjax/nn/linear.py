@@ -5,7 +5,8 @@ from typing import Any
 
 from maxjax import functional as F
 from maxjax import random
-from maxjax._kit.shapes import is_tensor, shape_of
+from maxjax._dispatch.handles import shape_of
+from maxjax._kit.shapes import is_tensor
 from maxjax._types.dim import Dim, DimLike
 from maxjax._types.habits import explains_bad_calls
 from maxjax.nn._checks import check_axis_size, count

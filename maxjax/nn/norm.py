@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 
 from maxjax import functional as F
-from maxjax._dispatch.storage import Handle
-from maxjax._kit.shapes import shape_of
+from maxjax._dispatch.handles import Handle, shape_of
 from maxjax._types.dim import Dim, DimLike
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError

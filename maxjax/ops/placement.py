@@ -6,9 +6,10 @@ import jax
 import numpy as np
 
 from maxjax._dispatch import host, mode
-from maxjax._dispatch.define import call_op, composite, wrap_storage
+from maxjax._dispatch.define import call_op, composite
+from maxjax._dispatch.handles import Handle, described, new_tensor, storage_of
 from maxjax._dispatch.lazy import LazyRecorder, LazySymbol
-from maxjax._dispatch.storage import Handle, Hold, Storage, is_sharded, location
+from maxjax._dispatch.storage import Hold, Storage, is_sharded, location
 from maxjax._kit.moving import copy, transfer
 from maxjax._kit.roles import DeviceLike, DTypeLike, Operand
 from maxjax._types.defaults import chosen_device, resolve_device, resolve_dtype
@@ -60,31 +61,31 @@ def _place(array: np.ndarray, device: DeviceRef | None) -> Any:
     device = device or chosen_device.get()
     current, trace, recorder = mode.active(), mode.current_trace(), mode.current_recorder()
     if isinstance(recorder, LazyRecorder):
-        return wrap_storage(Storage(recorder.constant(host.upload(array, device)), Hold.OWNED))
+        return new_tensor(Storage(recorder.constant(host.upload(array, device)), Hold.OWNED))
     if recorder is not None:
         return call_op(copy, array, resolve_device(device))
     if trace is None and (current is None or current.x64):
-        return wrap_storage(Storage(host.upload(array, device), Hold.OWNED))
+        return new_tensor(Storage(host.upload(array, device), Hold.OWNED))
     narrow = host.narrowed(array, "value")
     narrow = (
         narrow if trace is not None or not device else jax.device_put(narrow, jax_device(device))
     )
-    return narrow if current is None else wrap_storage(Storage(narrow, trace=trace))
+    return narrow if current is None else new_tensor(Storage(narrow, trace=trace))
 
 
 def _same(x: Any) -> Any:
     """Returns another tensor with the value of `x`. A store to either leaves the other alone."""
     trace, recorder = mode.current_trace(), mode.current_recorder()
     if not isinstance(x, Handle):
-        return x if mode.active() is None else wrap_storage(Storage(x, trace=trace))
+        return x if mode.active() is None else new_tensor(Storage(x, trace=trace))
     if recorder is not None:
-        return wrap_storage(Storage(recorder.read(x._storage), trace=trace))
-    return wrap_storage(Storage(x._storage.snapshot(), trace=trace))
+        return new_tensor(Storage(recorder.read(storage_of(x)), trace=trace))
+    return new_tensor(Storage(storage_of(x).snapshot(), trace=trace))
 
 
 def is_on(x: Any, device: DeviceRef) -> bool:
     """Whether all of a tensor or a JAX array is on a device."""
-    value = x._described if isinstance(x, Handle) else x
+    value = described(x)
     return location(value) == device and not is_sharded(value)
 
 
@@ -103,7 +104,7 @@ def transfer_to(x: Operand, device: DeviceLike) -> jax.Array:
     if is_on(x, target):
         is_bare = isinstance(x, jax.Array) and mode.active() is None
         return jax.device_put(x, jax_device(target)) if is_bare else _same(x)
-    value = x._described if isinstance(x, Handle) else x
+    value = described(x)
     if isinstance(value, LazySymbol) and not value.real and mode.current_recorder() is None:
         with jax.core.eval_context(), LazyRecorder().recording():
             return call_op(transfer, x, target)

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from maxjax._dispatch.define import op
+from maxjax._dispatch.define import op, op_with
 from maxjax._kit.dtypes import at_least_float32, promote
 from maxjax._kit.op import Op
 from maxjax._kit.roles import Ints, Operand
@@ -25,7 +25,12 @@ from maxjax.ops._shared.rereading import rereading
 from maxjax.ops._tuned import row_product, vector_product
 
 
-@op
+def _stored_product(x: Operand, matrix: Operand, axis: int) -> Array:
+    """`matmul` by a matrix that is known to be no view (axis 0), or by its transpose (axis 1)."""
+    return _contract_axes(x, matrix, (x.ndim - 1,), (1,)) if axis else _times_stored(x, matrix)
+
+
+@op_with(by_stored_matrix=Op(_stored_product, "matmul"))
 def matmul(lhs: Operand, rhs: Operand) -> Array:
     """Multiplies matrices on the last two axes, and broadcasts the others.
 
@@ -68,14 +73,6 @@ def _contract_axes(
 ) -> Array:
     lhs, rhs = promote(lhs, rhs)
     return vector_product.tensordot(lhs, rhs, lhs_axes, rhs_axes).astype(lhs.dtype)
-
-
-def _stored_product(x: Operand, matrix: Operand, axis: int) -> Array:
-    return _contract_axes(x, matrix, (x.ndim - 1,), (1,)) if axis else _times_stored(x, matrix)
-
-
-# `matmul` by a matrix that is known to be no view (axis 0), or by the transpose of one (axis 1).
-stored_product = Op(_stored_product, "matmul")
 
 
 @row_product.by_swap

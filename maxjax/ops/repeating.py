@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array, lax
 
 from maxjax._dispatch.define import composite, op, op_with, settle_size
+from maxjax._dispatch.handles import shape_of
 from maxjax._kit.checks import require
 from maxjax._kit.choices import check_choice
 from maxjax._kit.dtypes import check_integer, check_real, index_dtype, is_complex, is_inexact
 from maxjax._kit.op import Spec
 from maxjax._kit.roles import Exact, Operand, Size, Sizes
-from maxjax._kit.shapes import as_size, at_most, check_axis, is_tensor, shape_of, show
+from maxjax._kit.shapes import as_size, at_most, check_axis, is_tensor, show
 from maxjax._kit.sizes import check_not_negative, may_equal, with_size
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._shared.numbers import on_host
@@ -73,8 +74,8 @@ def repeat_interleave(
             "repeats is a tensor, so out_dim must give or name the new size.\n"
             'Pass, say, out_dim="total".'
         )
-    total = settle_size("out_dim", out_dim, lambda: _total_count(repeats, shape[index]))
-    return _repeat_each(x, repeats, axis, total)
+    size = settle_size("out_dim", out_dim, lambda: _total_count(repeats, shape[index]))
+    return _repeat_each(x, repeats, axis, size)
 
 
 def _settle_total(out_dim: Any, total: Any) -> Any:

@@ -10,12 +10,14 @@ import numpy as np
 from jax import Array, lax
 
 from maxjax._dispatch.define import composite, op, op_with, settle_size
+from maxjax._dispatch.handles import shape_of
 from maxjax._kit.checks import require
 from maxjax._kit.dtypes import check_integer
 from maxjax._kit.op import Spec
 from maxjax._kit.roles import Exact, Operand, Sizes
-from maxjax._kit.shapes import as_size, check_axes, check_axis, is_tensor, shape_of, show
+from maxjax._kit.shapes import as_size, check_axes, check_axis, is_tensor, show
 from maxjax._kit.sizes import check_broadcasts_to, check_not_negative, may_equal
+from maxjax._kit.traits import RESHAPES, VIEW
 from maxjax._types.dim import Dim, names_in
 from maxjax._types.layouts import FilterLayout
 from maxjax.errors import ArgumentError, ShapeError, UsageError
@@ -58,12 +60,12 @@ def _reshaped(old: tuple[Any, ...], shape: tuple[Any, ...]) -> tuple[Any, ...]:
     return new
 
 
-@op_with(rule=lambda x, shape: Spec(_reshaped(x.shape, shape), x.dtype))
+@op_with(rule=lambda x, shape: Spec(_reshaped(x.shape, shape), x.dtype), axes=RESHAPES)
 def _reshape(x: Operand, shape: Sizes) -> Array:
     return lax.reshape(x, _reshaped(x.shape, shape))
 
 
-@op
+@op_with(axes=RESHAPES)
 def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Array:
     """Merges the axes from `start_dim` to `end_dim`, both included. Rank 0 gives shape `[1]`.
 
@@ -79,7 +81,7 @@ def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Array:
     return lax.reshape(x, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
-@op
+@op_with(axes=VIEW)
 def squeeze(x: Operand, axis: int) -> Array:
     """Removes one axis, which must have size 1.
 
@@ -93,7 +95,7 @@ def squeeze(x: Operand, axis: int) -> Array:
     return lax.squeeze(x, [index])
 
 
-@op
+@op_with(axes=VIEW)
 def unsqueeze(x: Operand, axis: int) -> Array:
     """Inserts an axis of size 1, which is `axis` of the result: -1 appends it.
 
@@ -104,7 +106,7 @@ def unsqueeze(x: Operand, axis: int) -> Array:
     return lax.expand_dims(x, [check_axis(axis, x.ndim + 1)])
 
 
-@op
+@op_with(axes=VIEW)
 def transpose(x: Operand, axis_1: int, axis_2: int) -> Array:
     """Swaps two axes. A rank-0 tensor takes 0 and -1, and is unchanged.
 
@@ -117,7 +119,7 @@ def transpose(x: Operand, axis_1: int, axis_2: int) -> Array:
     return x if first == second else jnp.swapaxes(x, first, second)
 
 
-@op
+@op_with(axes=VIEW)
 def permute(x: Operand, dims: Sequence[int]) -> Array:
     """Reorders the axes: axis `i` of the result is axis `dims[i]` of `x`.
 
@@ -231,7 +233,7 @@ def _rebind_rule(x: Any, shape: tuple[Any, ...], message: str) -> Spec:
     return Spec(shape, x.dtype)
 
 
-@op_with(rule=_rebind_rule)
+@op_with(rule=_rebind_rule, axes=RESHAPES)
 def _rebind(x: Operand, shape: Sizes, message: str) -> Array:
     return lax.reshape(x, _rebind_rule(x, shape, message).shape)
 

@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax._dispatch.define import composite, op_with
+from maxjax._dispatch.handles import shape_of
 from maxjax._kit.checks import none_failed, require
 from maxjax._kit.dtypes import index_dtype, is_inexact
 from maxjax._kit.op import Op, Spec
 from maxjax._kit.packed import in_form_of
 from maxjax._kit.roles import Exact, Exacts, Operand
-from maxjax._kit.shapes import at_most, broadcast_shapes, is_static, shape_of, show
+from maxjax._kit.shapes import at_most, broadcast_shapes, is_static, show
 from maxjax.errors import DTypeError, OutOfRangeError, ShapeError
 from maxjax.ops._shared.window import (
     From,

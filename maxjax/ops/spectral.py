@@ -1,7 +1,7 @@
 """The inverse real Fourier transform, and the window function that goes with it."""
 
 import enum
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -89,7 +89,7 @@ def irfft(
         bins = lax.complex(*parts)
     axis %= bins.ndim
     norm = Normalization(normalization).value
-    return jnp.fft.irfft(bins, signal.shape[axis], axis, norm).astype(signal.dtype)
+    return jnp.fft.irfft(bins, cast(int, signal.shape[axis]), axis, norm).astype(signal.dtype)
 
 
 @op

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 
 from maxjax._dispatch import mode
-from maxjax._dispatch.define import call_op, named_in_errors, wrap_storage
-from maxjax._dispatch.storage import Handle, Hold, Storage
-from maxjax._kit.shapes import shape_of, unwrapped
+from maxjax._dispatch.define import call_op, named_in_errors
+from maxjax._dispatch.handles import Handle, is_mutable, new_tensor, shape_of, storage_of, unwrapped
+from maxjax._dispatch.storage import Hold, Storage
 from maxjax.errors import UsageError
 from maxjax.ops._shared.window import plan_window
 from maxjax.ops.slicing import write_window
@@ -53,7 +53,7 @@ def buffer_store_slice(destination: Any, source: Any, indices: Any) -> None:
 
 
 def check_destination(destination: Any, argument: str = "destination") -> None:
-    if isinstance(destination, Handle) and destination._is_mutable:
+    if is_mutable(destination):
         return
     if isinstance(destination, Handle):
         advice = "Declare the input with a BufferType, or make one with ops.buffer_create."
@@ -66,13 +66,13 @@ def check_destination(destination: Any, argument: str = "destination") -> None:
 def store(destination: Any, source: Any, indices: Any, *, broadcast: bool = False) -> None:
     check_destination(destination)
     source, indices = unwrapped(source), unwrapped(indices)
-    planned = plan_window(destination._sizes, indices, stored=shape_of(source))
-    storage, is_whole = destination._storage, planned[0].shape == destination._sizes
+    planned = plan_window(shape_of(destination), indices, stored=shape_of(source))
+    storage, is_whole = storage_of(destination), planned[0].shape == shape_of(destination)
     if is_whole and mode.current_recorder() is None and storage.is_lost:
         lost = storage.value
         with jax.enable_x64(True):
             blank = jax.numpy.zeros(lost.shape, lost.dtype, device=lost.sharding)
-        destination = wrap_storage(Storage(blank, Hold.OWNED))
+        destination = new_tensor(Storage(blank, Hold.OWNED))
     mode.giving_tensors(call_op, write_window, destination, source, *planned, broadcast)
-    if destination._storage is not storage:
-        storage.replace(destination._storage.value)
+    if storage_of(destination) is not storage:
+        storage.replace(storage_of(destination).value)

@@ -8,7 +8,7 @@ import pytest
 from maxjax import BufferType, DeviceRef, Dim, DType, Graph, InferenceSession, Tensor, TensorType
 from maxjax import functional as F
 from maxjax.collectives import Signals
-from maxjax.engine._stages import Program
+from maxjax.engine._stages import Compiled
 from maxjax.graph import Weight, ops
 from tests.collectives.ranks import IDS, assert_on, cpus, draws, tensors_on, types_on
 
@@ -47,7 +47,7 @@ def test_each_device_runs_its_own_work_on_its_own_weights(monkeypatch):
 
     registry = {f"w{i}": weight for i, weight in zip(IDS, weights, strict=True)}
     model = load(layer, types_on([x], [0]), weights_registry=registry)
-    places, run = [], Program.run
+    places, run = [], Compiled.run
 
     def watched(program, values, sizes):
         report = run(program, values, sizes)
@@ -55,7 +55,7 @@ def test_each_device_runs_its_own_work_on_its_own_weights(monkeypatch):
         places.append({device.id for slot in slots for device in values[slot].devices()})
         return report
 
-    monkeypatch.setattr(Program, "run", watched)
+    monkeypatch.setattr(Compiled, "run", watched)
     (x_on_0,) = tensors_on([x], [0])
     with jax.transfer_guard("disallow"):
         results = model(x_on_0)

@@ -9,7 +9,6 @@ from maxjax import DType, Graph, InferenceSession, Tensor, custom
 from maxjax import functional as F
 from maxjax.driver import CPU
 from maxjax.graph import ops
-from maxjax.ops.products import stored_product
 from tests.support import compile_graph, tensor_type
 
 pytestmark = pytest.mark.bulk
@@ -24,8 +23,8 @@ def load(forward):
 
 
 def steps(model):
-    blocks = [stage.block for stage in model._plan.stages if hasattr(stage, "block")]
-    return [step for block in blocks for step in block.steps]
+    programs = [stage.program for stage in model._plan.stages if hasattr(stage, "program")]
+    return [node for program in programs for node in program.nodes]
 
 
 def ops_run(model):
@@ -126,7 +125,7 @@ def test_loading_under_a_mesh():
 
 def test_a_folded_weight_is_moved_at_load():
     model = load(lambda x, a, b: x.to(CPU(1)) @ (a + b).to(CPU(1)))
-    assert sum(not hasattr(stage, "block") for stage in model._plan.stages) == 1
+    assert sum(not hasattr(stage, "program") for stage in model._plan.stages) == 1
     np.testing.assert_array_equal(model(X)[0], X @ (A + B))
 
 
@@ -143,6 +142,6 @@ def test_a_folded_weight_is_moved_at_load():
 )
 def test_a_product_learns_how_its_weight_lies(view, want, axis):
     model = load(lambda x, a, b: x @ view(a))
-    axes = [step.statics[-1] for step in steps(model) if step.op is stored_product]
+    axes = [node.attrs["axis"] for node in steps(model) if "axis" in node.attrs]
     assert axes == ([] if axis is None else [axis])
     np.testing.assert_array_equal(model(X)[0], X @ want)

@@ -124,9 +124,9 @@ def test_weights(in_bfloat16):
     assert_same(model(A)[0], A * np.float32([1, 2, 3]) + 1)
     assert len(model._plan.stages) == 1 and "'scale'" in repr(scale)
     for registry, message in [
-        ({"scales": 0}, "'scale' is missing.*\nIt has 'scales'"),
-        ({"scale": A[0]}, r"is float32\[3\], but the graph needs bfloat16\[3\]"),
-        ({"scale": [1, 2, 3]}, "must be an array"),
+        ({"scales": 0}, "'scale' is missing.*\n.*match no parameter: 'scales'"),
+        ({**weights, "scale": A[0]}, r"is float32\[3\], which .* parameter of bfloat16\[3\]"),
+        ({**weights, "scale": [1, 2, 3]}, "must be an array"),
     ]:
         with pytest.raises(MaxjaxError, match=message):
             InferenceSession().load(graph, weights_registry=registry)

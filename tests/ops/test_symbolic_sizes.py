@@ -33,15 +33,8 @@ FIXED = {
     "conv2d_transpose": (2, 4, 5),
 }
 
-sizes_become_arrays = pytest.mark.xfail(
-    strict=True, reason="`unwrapped` takes a symbolic size for a wrapper of an array"
-)
-DRAWS = {"uniform_like", "gaussian_like", "normal_like"}
 
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[sizes_become_arrays] * (n in DRAWS)) for n in SAMPLES]
-)
+@pytest.mark.parametrize("name", SAMPLES)
 def test_every_op_and_its_gradient_can_be_traced(name):
     function, *operands = SAMPLES[name]
     floats = [i for i, x in enumerate(operands) if x.dtype.kind == "f"]
@@ -60,7 +53,6 @@ def test_every_op_and_its_gradient_can_be_traced(name):
         jax.eval_shape(traced, *map(symbolic_type, operands))
 
 
-@sizes_become_arrays
 def test_a_symbolic_size_is_taken_as_an_argument():
     (n,) = export.symbolic_shape("n")
 

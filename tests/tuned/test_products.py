@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from maxjax import functional as F
-from maxjax.ops.products import stored_product
+from maxjax.ops.products import _stored_product
 
 
 def whole_numbers(*shape, dtype=np.float32):
@@ -58,7 +58,7 @@ def test_rows_through_a_linear_layer(both, shape, axis, dtype):
 def test_a_row_times_a_stored_matrix(both, monkeypatch, shape, dtype, version):
     monkeypatch.setattr(jax, "__version_info__", version)
     x, weight = whole_numbers(*shape, dtype=dtype), spoiled_weight(shape[-1], 1025, dtype=dtype)
-    check(both(lambda x, w: stored_product.function(x, w, 0), x, weight), x, weight, (-1, 0))
+    check(both(lambda x, w: _stored_product(x, w, 0), x, weight), x, weight, (-1, 0))
 
 
 def test_a_batch_of_rows_is_a_matrix_product(both):

@@ -10,7 +10,7 @@ from maxjax._types.tensor_type import BufferType, check_type
 from maxjax.errors import ArgumentError, UsageError
 from maxjax.graph._inlining import inline
 from maxjax.graph._recorder import current_graph_recorder
-from maxjax.graph.graph import Graph
+from maxjax.graph.graph import Graph, frozen
 from maxjax.graph.ops._values import as_value, on_values
 from maxjax.graph.shape import Shape, ShapeLike
 from maxjax.graph.value import BufferValue, TensorValue
@@ -38,7 +38,7 @@ def call(graph: Graph, *args: Any, prefix: str = "") -> list[TensorValue]:
     assert recorder is not None
     if not isinstance(graph, Graph):
         raise UsageError(f"graph must be a Graph, got {type(graph).__name__}.")
-    return as_value(inline(graph, args, prefix, recorder, root))
+    return as_value(inline(frozen(graph), args, prefix, recorder, root))
 
 
 def shape_to_tensor(shape: ShapeLike) -> TensorValue:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from maxjax._dispatch import mode
+from maxjax._dispatch.handles import storage_of, view
 from maxjax.graph.value import TensorValue
 from maxjax.tensor import Tensor
 
@@ -12,7 +13,7 @@ from maxjax.tensor import Tensor
 def as_value(result: Any) -> Any:
     if isinstance(result, list):
         return list(map(as_value, result))
-    return TensorValue._over(result._storage) if isinstance(result, Tensor) else result
+    return view(TensorValue, storage_of(result)) if isinstance(result, Tensor) else result
 
 
 def on_values(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,49 +1,57 @@
-"""The ops behind `cond` and `while_loop`: they run recorded blocks under `lax`'s control flow."""
+"""The ops behind `cond` and `while_loop`: they run programs under `lax`'s control flow."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from maxjax._dispatch.blocks import Block
+from maxjax._dispatch.traced import Traced
+from maxjax._ir.program import Program
+from maxjax._ir.tracing import trace
 from maxjax._kit.checks import collector
 from maxjax._kit.op import Op, Spec
-from maxjax._kit.packed import in_form_of, unpack
+from maxjax._kit.packed import Stored, in_form_of, unpack
 from maxjax._kit.roles import DeviceLike, Exact, Operands
 
-# The results are the stored tensors' new values, the user's own results, and an empty array:
-# an op that only prints still needs one.
-ResultTypes = tuple[tuple[tuple[Any, ...], Any], ...]
+_R = TypeVar("_R")
+
+# It takes the stored tensors, the captured ones and a loop's values, and gives the stored tensors'
+# new values and then its own results.
+Body: TypeAlias = Program | Traced
+_Status: TypeAlias = Array | None
+_Checked: TypeAlias = Callable[..., tuple[_Status, _R]]
 
 
-def _threading_checks(control: Callable[..., Any]) -> Any:
+def _threading_checks(control: Callable[[_Status, _Checked[_R]], tuple[_Status, _R]]) -> _R:
     """Carries the status of the run-time checks through a branch or a loop.
 
-    `control(status, traced)` returns the last status and its result, where
-    `traced(status, function, *args)` does the same for a function that may make checks.
+    `control(status, checked)` returns the last status and its result, where
+    `checked(status, function, *args)` does the same for a function that may make checks.
     """
     found = collector.get()
     if found is None:
         return control(None, lambda status, function, *args: (None, function(*args)))[1]
 
-    def traced(status: Array, function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+    def checked(status: Array, function: Callable[..., _R], *args: object) -> tuple[Array, _R]:
         found.resume(status)
         result = function(*args)
         return found.status(), result
 
-    status, result = control(found.status(), traced)
+    status, result = control(found.status(), checked)
     found.resume(status if found.checks else None)
     return result
 
 
 def _run(
-    block: Block, states: Sequence[Any], arguments: Sequence[Any]
-) -> tuple[list[Any], list[Any]]:
-    results = block.run([*states, *arguments])
+    body: Body, states: Sequence[Stored], arguments: Sequence[Stored]
+) -> tuple[list[Stored], list[Array]]:
+    operands = [*states, *arguments]
+    results = trace(body, operands) if isinstance(body, Program) else body.run(operands)
     return list(map(in_form_of, states, results)), list(map(unpack, results[len(states) :]))
 
 
@@ -51,51 +59,55 @@ def _cond(
     states: Operands,
     captured: Operands,
     pred: Exact,
-    blocks: tuple[Block, Block],
-    types: ResultTypes,
+    then_fn: Body,
+    else_fn: Body,
     device: DeviceLike | None,
-) -> list[Any]:
-    def control(status: Any, traced: Callable[..., Any]) -> Any:
-        branches = [functools.partial(traced, status, _run, b) for b in blocks]
+) -> list[Stored]:
+    def control(status: _Status, checked: _Checked[_R]) -> tuple[_Status, _R]:
+        branches = [functools.partial(checked, status, _run, f) for f in (then_fn, else_fn)]
         return lax.cond(pred.reshape(()), *branches, states, captured)
 
-    new_states, results = _threading_checks(control)
-    return [*new_states, *results, jnp.zeros(0, bool)]
+    return _flat(*_threading_checks(control))
 
 
 def _while_loop(
     states: Operands,
     captured: Operands,
     initial_values: Operands,
-    blocks: tuple[Block, Block],
-    types: ResultTypes,
+    predicate: Body,
+    body: Body,
     device: DeviceLike | None,
-) -> list[Any]:
-    predicate, body = blocks
-
+) -> list[Stored]:
     # The predicate's verdict is carried, so that it too may store and make checks.
-    def test(states: list[Any], values: list[Any]) -> tuple[Any, ...]:
+    def test(states: list[Stored], values: list[Array]) -> tuple[Array, list[Stored], list[Array]]:
         states, (verdict,) = _run(predicate, states, [*captured, *values])
         return verdict.reshape(()), states, values
 
-    def step(_: Array, states: list[Any], values: list[Any]) -> tuple[Any, ...]:
+    def step(_: Array, states: list[Stored], values: list[Array]) -> tuple[object, ...]:
         states, results = _run(body, states, [*captured, *values])
         return test(states, jax.tree.map(lambda new, old: new.astype(old.dtype), results, values))
 
-    def control(status: Any, traced: Callable[..., Any]) -> Any:
+    def control(status: Any, checked: _Checked[Any]) -> tuple[_Status, Any]:
         return lax.while_loop(
-            lambda carry: carry[1][0] if status is None else carry[1][0] & (carry[0][0] == 0),
-            lambda carry: traced(carry[0], step, *carry[1]),
-            traced(status, test, states, list(map(unpack, initial_values))),
+            lambda carry: carry[1][0] & (carry[0] is None or carry[0][0] == 0),
+            lambda carry: checked(carry[0], step, *carry[1]),
+            checked(status, test, states, list(map(unpack, initial_values))),
         )
 
-    _, new_states, results = _threading_checks(control)
-    return [*new_states, *results, jnp.zeros(0, bool)]
+    return _flat(*_threading_checks(control)[1:])
 
 
-def _rule(states: list[Spec], *arguments: Any) -> list[Spec]:
-    *_, types, _ = arguments
-    return [*states, *(Spec(*type) for type in types), Spec((0,), jnp.dtype(bool))]
+def _flat(states: list[Stored], results: list[Array]) -> list[Stored]:
+    """Adds an empty array, since an op that only prints still needs a result."""
+    return [*states, *results, jnp.zeros(0, bool)]
+
+
+def _rule(
+    states: list[Spec], captured: object, operand: object, first: Body, last: Body, device: object
+) -> list[Spec]:
+    assert isinstance(last, Program)  # a function of arrays is never recorded
+    results = (Spec(value.shape, value.dtype) for value in last.outputs[len(states) :])
+    return [*states, *results, Spec((0,), np.dtype(bool))]
 
 
 COND = Op(_cond, "cond", rule=_rule, takes_packed=True)

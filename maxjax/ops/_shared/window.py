@@ -14,9 +14,10 @@ import numpy as np
 from jax import Array
 
 from maxjax._dispatch.define import op, settle_size
+from maxjax._dispatch.handles import shape_of
 from maxjax._kit.dtypes import check_integer, index_dtype
 from maxjax._kit.roles import Exacts, Size
-from maxjax._kit.shapes import as_size, is_static, is_tensor, shape_of, show
+from maxjax._kit.shapes import as_size, is_static, is_tensor, show
 from maxjax._types.dim import Dim, evaluate, names_in
 from maxjax.errors import ArgumentError, OutOfRangeError, UsageError
 

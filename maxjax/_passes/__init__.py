@@ -1,0 +1,1 @@
+"""The compiler. Each pass takes a `Program` and returns one; `engine/_plan.py` lists them."""

@@ -1,0 +1,87 @@
+"""Moves work on weights out of every run, and into the load."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection
+from typing import TypeAlias
+
+from maxjax._ir.program import Input, Kind, Program, Value
+from maxjax._passes.pruning import prune
+
+# Runs a program of weights and constants, and keeps its outputs as constants. It returns False if
+# the work has to stay in the run, because it has an effect or fails a check.
+Precompute: TypeAlias = Callable[[Program], bool]
+
+# Work on smaller weights costs a run less than compiling it apart would cost the load.
+_LARGE = 2**16
+
+
+def fold_moves(program: Program, precompute: Precompute) -> Program:
+    """Moves weights to the devices that use them."""
+    known = set(program.values_of(Kind.WEIGHT, Kind.CONSTANT))
+    moved: list[Value] = []
+    for node in program.nodes:
+        if node.op.spans_devices and node.op.axes.is_view and known.issuperset(node.inputs):
+            moved += node.outputs
+            known.update(node.outputs)
+    return _fold(program, moved, precompute)
+
+
+def fold_constants(program: Program, precompute: Precompute) -> Program:
+    """Computes what depends on weights alone, in no more memory than they take themselves."""
+    sources = _large_sources(program)
+    room = {x: _bytes(x) for x in program.values_of(Kind.WEIGHT, Kind.CONSTANT)}
+    counts = {value for _, value in program.counts}
+    needed = {*program.outputs, *counts, *(last for _, last in program.stores)}
+    folded: list[Value] = []
+    for node in reversed(program.nodes):
+        wanted = [x for x in node.outputs if x in needed]
+        is_constant = wanted and counts.isdisjoint(wanted) and wanted[0] in sources
+        is_work = is_constant and not node.op.axes.is_view
+        if is_work and _take_room(room, sources[wanted[0]], sum(map(_bytes, wanted))):
+            folded += wanted
+        elif wanted or node.op.has_effect:
+            needed.update(node.values)
+    return _fold(program, folded[::-1], precompute)
+
+
+def _fold(program: Program, values: list[Value], precompute: Precompute) -> Program:
+    if not values:
+        return program
+    known = tuple(x for x in program.inputs if x.kind in (Kind.WEIGHT, Kind.CONSTANT))
+    pure = tuple(node for node in program.nodes if not node.op.has_effect)
+    if not precompute(prune(Program(known, pure, tuple(values)))):
+        return program
+    inputs = (*program.inputs, *(Input(value, Kind.CONSTANT) for value in values))
+    folded = set(values)
+    nodes = tuple(node for node in program.nodes if folded.isdisjoint(node.outputs))
+    return prune(dataclasses.replace(program, inputs=inputs, nodes=nodes))
+
+
+def _take_room(room: dict[Value, int], weights: Collection[Value], size: int) -> bool:
+    """Charges a result's bytes to the weights that it comes from, if they have that many left."""
+    if not 0 < size <= sum(room[x] for x in weights):
+        return False
+    for weight in weights:
+        taken = min(size, room[weight])
+        room[weight] -= taken
+        size -= taken
+    return True
+
+
+def _large_sources(program: Program) -> dict[Value, tuple[Value, ...]]:
+    """Returns the values that are the same in every run, each with the large inputs behind it."""
+    sources: dict[Value, tuple[Value, ...]] = {
+        x: (x,) if math.prod(map(int, x.shape)) >= _LARGE else ()
+        for x in program.values_of(Kind.WEIGHT, Kind.CONSTANT)
+    }
+    for node in program.nodes:
+        is_pure = not (node.op.has_effect or node.op.updates or node.op.spans_devices)
+        if is_pure and all(x in sources for x in node.values) and not node.names:
+            behind = dict.fromkeys(weight for x in node.values for weight in sources[x])
+            sources.update(dict.fromkeys(node.outputs, tuple(behind)))
+    return sources
+
+
+def _bytes(value: Value) -> int:
+    return math.prod(map(int, value.shape)) * value.dtype.itemsize
