@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from maxjax._dispatch import host, mode
 from maxjax._dispatch.define import call_op
-from maxjax._dispatch.handles import storage_of, view
+from maxjax._dispatch.handles import Handle, storage_of, view
 from maxjax._dispatch.storage import Hold, Storage, copy_of
 from maxjax._kit.moving import transfer
 from maxjax._kit.shapes import show
 from maxjax._tensor.interchange import Readable, import_array
+from maxjax._types.arrays import ArrayLike, DLPackArray, TensorLike
 from maxjax._types.defaults import setting
 from maxjax._types.device import (
     CPU,
@@ -26,7 +26,7 @@ from maxjax._types.device import (
     accelerator_architecture_name,
     accelerator_count,
 )
-from maxjax.dtype import DType
+from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
 from maxjax.ops import creation, shaping, slicing, stores
 
@@ -40,15 +40,6 @@ __all__ = [
     "accelerator_architecture_name",
     "accelerator_count",
 ]
-
-
-@runtime_checkable
-class DLPackArray(Protocol):
-    """An array of any library that exports DLPack."""
-
-    def __dlpack__(self, *, stream: Any = None) -> Any: ...
-
-    def __dlpack_device__(self) -> Any: ...
 
 
 class Buffer(Readable):
@@ -69,7 +60,7 @@ class Buffer(Readable):
 
     def __init__(
         self,
-        dtype: Any,
+        dtype: DTypeLike,
         shape: Sequence[int],
         device: DeviceLike | None = None,
         pinned: bool = False,
@@ -78,12 +69,12 @@ class Buffer(Readable):
         self._storage = storage_of(zeros)
 
     @staticmethod
-    def zeros(shape: Sequence[int], dtype: Any, device: DeviceLike | None = None) -> Buffer:
+    def zeros(shape: Sequence[int], dtype: DTypeLike, device: DeviceLike | None = None) -> Buffer:
         """Returns a buffer of zeros, by default on the CPU."""
         return Buffer(dtype, shape, device)
 
     @staticmethod
-    def scalar(value: Any, dtype: Any, device: DeviceLike | None = None) -> Buffer:
+    def scalar(value: TensorLike, dtype: DTypeLike, device: DeviceLike | None = None) -> Buffer:
         """Returns a rank-0 buffer."""
         return _uploaded(host.from_python(value, DType(dtype).dtype, "value"), device)
 
@@ -97,7 +88,7 @@ class Buffer(Readable):
         return _uploaded(host.as_numpy(arr), None)
 
     @staticmethod
-    def from_dlpack(array: Any, *, copy: bool | None = None) -> Buffer:
+    def from_dlpack(array: ArrayLike, *, copy: bool | None = None) -> Buffer:
         """Returns a buffer that may share an array's memory, until it is first written to."""
         buffer = view(Buffer, import_array(array))
         return buffer.copy() if copy else buffer
@@ -109,7 +100,6 @@ class Buffer(Readable):
 
     @property
     def num_elements(self) -> int:
-        """The number of elements."""
         return math.prod(self.shape)
 
     @property
@@ -141,7 +131,7 @@ class Buffer(Readable):
             return view(Buffer, Storage(copy_of(self._storage.read()), Hold.OWNED))
         return _now(call_op, transfer, self, DeviceRef.from_device(device))
 
-    def view(self, dtype: Any, shape: Sequence[int] | None = None) -> Buffer:
+    def view(self, dtype: DTypeLike, shape: Sequence[int] | None = None) -> Buffer:
         """Returns the same bytes as another dtype. By default the last axis changes size."""
         try:
             values = np.atleast_1d(self._peek())
@@ -153,7 +143,7 @@ class Buffer(Readable):
             raise ArgumentError(f"the bytes of {self!r} do not make a {target}.") from error
         return _uploaded(values, self._device)
 
-    def inplace_copy_from(self, src: Any) -> None:
+    def inplace_copy_from(self, src: ArrayLike) -> None:
         """Overwrites this buffer with as many elements of the same dtype, from any device."""
         source = Buffer.from_dlpack(src)
         if source.dtype != self.dtype:
@@ -165,21 +155,21 @@ class Buffer(Readable):
         source = view(Buffer, Storage(storage_of(source).snapshot()))
         self[...] = _now(shaping.reshape, source.to(self._device), self.shape)
 
-    def __getitem__(self, index: Any) -> Buffer:
+    def __getitem__(self, index: object) -> Buffer:
         return _now(slicing.slice_tensor, self, index)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: TensorLike) -> None:
         with setting(mode.current, mode.tensors()):
             stores.store(self, value, index, broadcast=True)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Buffer.from_numpy, (self.to_numpy(),)
 
     def __repr__(self) -> str:
         return f"maxjax.driver.Buffer({self.dtype}, {self.shape}, {self.device})"
 
 
-def _now(op: Any, *args: Any, **kwargs: Any) -> Buffer:
+def _now(op: Callable[..., Handle], *args: object, **kwargs: object) -> Buffer:
     """Runs an op at once, even inside a graph: a buffer always has its values."""
     with setting(mode.current, mode.tensors()):
         return view(Buffer, storage_of(op(*args, **kwargs)))

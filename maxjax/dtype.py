@@ -5,8 +5,9 @@ from __future__ import annotations
 import builtins
 import enum
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -48,8 +49,8 @@ class DType(enum.Enum):
     complex64 = "complex64"
     complex128 = "complex128"
 
-    def __init__(self, name: Any) -> None:
-        self.dtype: np.dtype = jnp.dtype(name)  # NumPy and JAX look for this attribute
+    def __init__(self, name: DTypeLike) -> None:
+        self.dtype: np.dtype = jnp.dtype(str(name))  # NumPy and JAX look for this attribute
 
     __hash__ = object.__hash__  # Enum's own hash runs in Python
 
@@ -87,11 +88,9 @@ class DType(enum.Enum):
         return self.dtype.kind in "iu"
 
     def is_signed_integral(self) -> builtins.bool:
-        """Whether this is a signed integer type."""
         return self.dtype.kind == "i"
 
     def is_unsigned_integral(self) -> builtins.bool:
-        """Whether this is an unsigned integer type."""
         return self.dtype.kind == "u"
 
     def is_float(self) -> builtins.bool:
@@ -99,7 +98,6 @@ class DType(enum.Enum):
         return "float" in self.name
 
     def is_float8(self) -> builtins.bool:
-        """Whether this is an 8-bit float."""
         return self.name.startswith("float8")
 
     def is_half(self) -> builtins.bool:
@@ -120,8 +118,7 @@ class DType(enum.Enum):
         return self.dtype
 
     @classmethod
-    def from_numpy(cls, dtype: Any) -> DType:
-        """Returns the member for a NumPy dtype."""
+    def from_numpy(cls, dtype: DTypeLike) -> DType:
         return cls(dtype)
 
     def to_torch(self) -> Any:
@@ -133,13 +130,20 @@ class DType(enum.Enum):
         return getattr(torch, self.name)
 
     @classmethod
-    def from_torch(cls, dtype: Any) -> DType:
-        """Returns the member for a torch dtype."""
+    def from_torch(cls, dtype: DTypeLike) -> DType:
         return cls(dtype)
 
     def finfo(self) -> finfo:
         """Returns the limits of a float type."""
         return finfo(self)
+
+
+class TorchDType(Protocol):
+    @property
+    def is_floating_point(self) -> bool: ...
+
+
+DTypeLike: TypeAlias = DType | jax.typing.DTypeLike | TorchDType
 
 
 @dataclass(init=False)

@@ -6,8 +6,8 @@ the like, a draw depends on that key alone.
 """
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, SupportsIndex
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,10 @@ from maxjax._kit.roles import DeviceLike, DTypeLike, Exact, Sizes
 from maxjax._kit.shapes import is_tensor, show
 from maxjax._kit.sizes import check_broadcasts_to, check_not_negative
 from maxjax._tensor.contexts import call_on_tensors
+from maxjax._types.arrays import ArrayLike, TensorLike
 from maxjax._types.defaults import resolve_device, resolve_dtype
 from maxjax._types.device import DeviceRef
+from maxjax._types.tensor_type import Type
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
 from maxjax.graph._recorder import GraphRecorder
@@ -49,7 +51,7 @@ _THREEFRY = "threefry2x32"
 
 
 @named_in_errors
-def set_seed(value: Any) -> None:
+def set_seed(value: SupportsIndex | ArrayLike) -> None:
     """Sets the random state, which fixes the draws and the runs of models that follow.
 
     In a graph it sets that graph's state instead, so that every run repeats the draws after it.
@@ -90,11 +92,11 @@ def seed() -> Tensor:
 @composite
 def uniform(
     shape: Sizes = (),
-    range: Sequence[Any] = (0, 1),
+    range: Sequence[TensorLike] = (0, 1),
     *,
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
-    key: Any = None,
+    key: ArrayLike | None = None,
 ) -> Array:
     """Returns values drawn evenly from `[low, high)`, in the default dtype unless one is given.
 
@@ -125,12 +127,12 @@ def uniform(
 @composite
 def gaussian(
     shape: Sizes = (),
-    mean: Any = 0.0,
-    std: Any = 1.0,
+    mean: TensorLike = 0.0,
+    std: TensorLike = 1.0,
     *,
     dtype: DTypeLike | None = None,
     device: DeviceLike | None = None,
-    key: Any = None,
+    key: ArrayLike | None = None,
 ) -> Array:
     """Returns normally distributed values, in the default dtype unless one is given.
 
@@ -153,7 +155,9 @@ def gaussian(
 
 
 @composite
-def uniform_like(like: Any, range: Sequence[Any] = (0, 1), *, key: Any = None) -> Array:
+def uniform_like(
+    like: ArrayLike | Type, range: Sequence[TensorLike] = (0, 1), *, key: ArrayLike | None = None
+) -> Array:
     """As `uniform`, in the shape, dtype and device of a tensor, an array or a type.
 
     Example:
@@ -164,7 +168,13 @@ def uniform_like(like: Any, range: Sequence[Any] = (0, 1), *, key: Any = None) -
 
 
 @composite
-def gaussian_like(like: Any, mean: Any = 0.0, std: Any = 1.0, *, key: Any = None) -> Array:
+def gaussian_like(
+    like: ArrayLike | Type,
+    mean: TensorLike = 0.0,
+    std: TensorLike = 1.0,
+    *,
+    key: ArrayLike | None = None,
+) -> Array:
     """As `gaussian`, in the shape, dtype and device of a tensor, an array or a type.
 
     Example:
@@ -178,7 +188,7 @@ normal = gaussian
 normal_like = gaussian_like
 
 
-def _draw_like(draw: Any, like: Any, *parameters: Any, key: Any) -> Any:
+def _draw_like(draw: Callable[..., object], like: Any, *parameters: object, key: object) -> object:
     if not is_tensor(like):
         raise UsageError(
             f"like must be a tensor, an array or a TensorType, got {type(like).__name__}.\n"
@@ -188,7 +198,7 @@ def _draw_like(draw: Any, like: Any, *parameters: Any, key: Any) -> Any:
     return draw(shape_of(like), *parameters, dtype=like.dtype, device=device, key=key)
 
 
-def _real_dtype(dtype: Any, device: Any) -> DType:
+def _real_dtype(dtype: DTypeLike | None, device: DeviceLike | None) -> DType:
     dtype = resolve_dtype(dtype, device)
     if not (is_float(dtype.dtype) or is_integer(dtype.dtype)):
         raise DTypeError(
@@ -208,14 +218,14 @@ def _as_seed(value: Any) -> int:
     return number
 
 
-def _graph_state(device: Any = None) -> Tensor | None:
+def _graph_state(device: DeviceLike | None = None) -> Tensor | None:
     recorder = mode.current_recorder()
     if recorder is None or not isinstance(recorder.root, GraphRecorder):
         return None
     return new_tensor(recorder.root.random_state(resolve_device(device)))
 
 
-def _key_for(key: Any, device: Any) -> tuple[Any, str | None]:
+def _key_for(key: object, device: DeviceLike | None) -> tuple[Any, str | None]:
     """Returns the data of a draw's key, and the name of its generator."""
     if key is not None:
         return _given_key(key)
@@ -239,7 +249,7 @@ def _key_for(key: Any, device: Any) -> tuple[Any, str | None]:
 
 
 def _new_state(device: DeviceRef | None) -> Storage:
-    """The body of a loop is traced once, yet each pass through it needs its own key."""
+    """Returns a state for a loop's body, which is traced once but needs a new key on each pass."""
     return Storage(host.upload(generator.next_state(), device), Hold.OWNED)
 
 
@@ -277,7 +287,7 @@ def _seed(state: Exact) -> Array:
     return high << 32 | low
 
 
-def _working_dtype(dtype: Any) -> Any:
+def _working_dtype(dtype: np.dtype) -> type:
     """Narrow floats are rounded from float32, which has enough bits for the tails."""
     return jnp.float64 if dtype.itemsize == 8 else jnp.float32
 

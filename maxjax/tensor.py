@@ -26,17 +26,18 @@ from maxjax._dispatch.lazy import LazySymbol
 from maxjax._dispatch.storage import Storage
 from maxjax._kit.packed import Packed
 from maxjax._kit.shapes import is_tensor
-from maxjax._tensor.display import panel, tensor_summary
-from maxjax._tensor.formatting import format_values
+from maxjax._tensor.display import format_values, panel, tensor_summary
 from maxjax._tensor.interchange import Readable, import_array
 from maxjax._tensor.operators import Operators
+from maxjax._types.arrays import ArrayLike, TensorLike
 from maxjax._types.defaults import default_device, default_dtype, defaults, defaults_like
 from maxjax._types.device import DeviceLike, DeviceRef
+from maxjax._types.dim import DimLike
 from maxjax._types.habits import explains_bad_calls
 from maxjax._types.shape import ShapeLike
-from maxjax._types.tensor_type import TensorType
+from maxjax._types.tensor_type import TensorType, Type
 from maxjax.driver import Buffer
-from maxjax.dtype import DType
+from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import DTypeError, UsageError
 from maxjax.ops import arithmetic, creation, joining, placement, shaping, stores
 
@@ -78,15 +79,15 @@ class Tensor(Operators, Readable):
     @explains_bad_calls
     def __init__(
         self,
-        data: Any = None,
+        data: TensorLike | None = None,
         *,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         device: DeviceLike | None = None,
         storage: Buffer | None = None,
     ) -> None:
         if (data is None) == (storage is None):
             raise UsageError("Tensor needs either data or storage, and not both.")
-        given = unwrapped(data) if storage is None else storage
+        given: Any = unwrapped(data) if storage is None else storage
         if dtype is not None and is_tensor(given) and DType(given.dtype) != DType(dtype):
             raise DTypeError(
                 f"Tensor keeps an array's dtype, {DType(given.dtype).name}, but dtype is "
@@ -101,7 +102,9 @@ class Tensor(Operators, Readable):
             raise UsageError(f"storage must be a Buffer, got {type(storage).__name__}.")
 
     @classmethod
-    def constant(cls, value: Any, *, dtype: Any = None, device: DeviceLike | None = None) -> Tensor:
+    def constant(
+        cls, value: TensorLike, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    ) -> Tensor:
         """Deprecated, as in MAX: call `Tensor(value)`."""
         warnings.warn("use Tensor(value), not Tensor.constant", DeprecationWarning, stacklevel=2)
         return Tensor(value, dtype=dtype, device=device)
@@ -109,7 +112,12 @@ class Tensor(Operators, Readable):
     @classmethod
     @explains_bad_calls
     def full(
-        cls, shape: ShapeLike, value: Any, *, dtype: Any = None, device: DeviceLike | None = None
+        cls,
+        shape: ShapeLike,
+        value: TensorLike,
+        *,
+        dtype: DTypeLike | None = None,
+        device: DeviceLike | None = None,
     ) -> Tensor:
         """Returns a tensor with one value throughout."""
         return mode.giving_tensors(creation.full, shape, value, dtype=dtype, device=device)
@@ -117,43 +125,41 @@ class Tensor(Operators, Readable):
     @classmethod
     @explains_bad_calls
     def zeros(
-        cls, shape: ShapeLike, *, dtype: Any = None, device: DeviceLike | None = None
+        cls, shape: ShapeLike, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
     ) -> Tensor:
-        """Returns a tensor of zeros."""
         return mode.giving_tensors(creation.zeros, shape, dtype=dtype, device=device)
 
     @classmethod
     @explains_bad_calls
     def ones(
-        cls, shape: ShapeLike, *, dtype: Any = None, device: DeviceLike | None = None
+        cls, shape: ShapeLike, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
     ) -> Tensor:
-        """Returns a tensor of ones."""
         return mode.giving_tensors(creation.ones, shape, dtype=dtype, device=device)
 
     @classmethod
-    def full_like(cls, input: Any, value: Any) -> Tensor:
+    def full_like(cls, input: ArrayLike | Type | jax.ShapeDtypeStruct, value: TensorLike) -> Tensor:
         """As `full`, with the type of a tensor or a `TensorType`."""
         return mode.giving_tensors(creation.full_like, input, value)
 
     @classmethod
-    def zeros_like(cls, input: Any) -> Tensor:
+    def zeros_like(cls, input: ArrayLike | Type | jax.ShapeDtypeStruct) -> Tensor:
         """As `zeros`, with the type of a tensor or a `TensorType`."""
         return mode.giving_tensors(creation.zeros_like, input)
 
     @classmethod
-    def ones_like(cls, input: Any) -> Tensor:
+    def ones_like(cls, input: ArrayLike | Type | jax.ShapeDtypeStruct) -> Tensor:
         """As `ones`, with the type of a tensor or a `TensorType`."""
         return mode.giving_tensors(creation.ones_like, input)
 
     @classmethod
     def arange(
         cls,
-        start: Any = 0,
-        stop: Any = None,
-        step: Any = 1,
-        out_dim: Any = None,
+        start: TensorLike = 0,
+        stop: TensorLike | None = None,
+        step: TensorLike = 1,
+        out_dim: DimLike | None = None,
         *,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         device: DeviceLike | None = None,
     ) -> Tensor:
         """As `F.arange`, but a lone argument is the stop."""
@@ -169,7 +175,7 @@ class Tensor(Operators, Readable):
         return counts.broadcast_to(type.shape)
 
     @classmethod
-    def from_dlpack(cls, array: Any) -> Tensor:
+    def from_dlpack(cls, array: ArrayLike) -> Tensor:
         """Returns a tensor that may share an array's memory. Stores never reach the array."""
         if isinstance(array, Tensor):
             return array
@@ -178,7 +184,7 @@ class Tensor(Operators, Readable):
         return new_tensor(storage)
 
     @classmethod
-    def from_graph_value(cls, value: Any) -> Tensor:
+    def from_graph_value(cls, value: ArrayLike) -> Tensor:
         """Returns a graph's value as a tensor. Stores to it reach a `BufferValue`."""
         if not isinstance(value, Handle):
             raise UsageError(f"from_graph_value needs a graph value, got {type(value).__name__}.")
@@ -191,7 +197,7 @@ class Tensor(Operators, Readable):
         return value.real if isinstance(value, LazySymbol) else not isinstance(value, Symbol)
 
     @property
-    def realize(self) -> Coroutine[Any, Any, Tensor]:
+    def realize(self) -> Coroutine[object, None, Tensor]:
         """An awaitable that computes a lazy tensor, and returns it."""
 
         async def computed() -> Tensor:
@@ -200,7 +206,7 @@ class Tensor(Operators, Readable):
 
         return computed()
 
-    def __await__(self) -> Generator[Any, None, Tensor]:
+    def __await__(self) -> Generator[object, None, Tensor]:
         return self.realize.__await__()
 
     @property
@@ -212,7 +218,6 @@ class Tensor(Operators, Readable):
         return view(Buffer, self._storage)
 
     def num_elements(self) -> int:
-        """Returns the number of elements."""
         return math.prod(map(int, self._sizes))
 
     @explains_bad_calls
@@ -221,7 +226,7 @@ class Tensor(Operators, Readable):
         is_there = self.real and placement.is_on(self, DeviceRef.from_device(device))
         return self if is_there else super().to(device)
 
-    def cast(self, dtype: Any) -> Self:
+    def cast(self, dtype: DTypeLike) -> Self:
         """Returns the tensor in a dtype: this one, if it is real and has it already."""
         return self if self.real and DType(dtype) is self.dtype else super().cast(dtype)
 
@@ -236,12 +241,12 @@ class Tensor(Operators, Readable):
         return mode.giving_tensors(joining.split, self, split_size_or_sections, axis)
 
     @explains_bad_calls
-    def clip(self, *, min: Any = None, max: Any = None) -> Self:
+    def clip(self, *, min: TensorLike | None = None, max: TensorLike | None = None) -> Self:
         """Raises values to `min`, then lowers them to `max`."""
         x = self if min is None else self._apply(arithmetic.elementwise_max, self, min)
         return x if max is None else self._apply(arithmetic.elementwise_min, x, max)
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: TensorLike) -> None:
         stores.store(self, value, index, broadcast=True)
 
     def __len__(self) -> int:
@@ -281,7 +286,7 @@ class Tensor(Operators, Readable):
     def __deepcopy__(self, memo: object) -> Tensor:
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         if not isinstance(leaf := self._storage.value, _VALUES):
             return _unflatten, (None, [leaf])
         return Tensor, (self.to_numpy(),)

@@ -13,7 +13,7 @@ from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
 
 
-def is_host_array(value: Any) -> bool:
+def is_host_array(value: object) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__array__")
 
 
@@ -50,21 +50,21 @@ def _from_dlpack(array: Any) -> np.ndarray | jax.Array:
             return jax.dlpack.from_dlpack(array)
 
 
-def check_fits(values: Any, dtype: np.dtype, argument: str, advice: str = "") -> None:
+def check_fits(values: object, dtype: np.dtype, argument: str, advice: str = "") -> None:
     """Refuses integers that an integer dtype would wrap around."""
-    values, limits = np.asarray(values), np.iinfo(dtype)
-    for extreme in (values.min(), values.max()) if values.size else ():
+    array, limits = np.asarray(values), np.iinfo(dtype)
+    for extreme in (array.min(), array.max()) if array.size else ():
         if not limits.min <= int(extreme) <= limits.max:
             raise ArgumentError(f"{argument} holds {extreme}, which does not fit {dtype}.{advice}")
 
 
-def cast_quietly(values: Any, dtype: np.dtype) -> np.ndarray:
+def cast_quietly(values: object, dtype: np.dtype) -> np.ndarray:
     """Returns a copy in `dtype`. A float that is too large becomes infinite, as on a device."""
     with np.errstate(over="ignore"):
         return np.asarray(values).astype(dtype)
 
 
-def from_python(value: Any, dtype: np.dtype | None, argument: str) -> np.ndarray:
+def from_python(value: object, dtype: np.dtype | None, argument: str) -> np.ndarray:
     """Converts a number or nested sequences of them. Without a dtype, NumPy picks one."""
     try:
         array = np.asarray(value)
@@ -104,7 +104,7 @@ def upload(array: np.ndarray, device: DeviceRef | None) -> jax.Array:
 X64_ADVICE = "\nThis call follows JAX's setting, and 64-bit types are off: see jax.enable_x64."
 
 
-def narrowed(array: Any, argument: str) -> jax.Array:
+def narrowed(array: jax.Array | np.ndarray, argument: str) -> jax.Array:
     """Returns a JAX array in the dtype that the user's 64-bit setting allows."""
     dtype = allowed_dtype(array.dtype)
     if dtype != array.dtype and dtype.kind in "iu" and not isinstance(array, jax.core.Tracer):

@@ -47,7 +47,7 @@ def lazy() -> Iterator[None]:
         yield
 
 
-def functional(op: Callable[..., Any]) -> Callable[..., Any]:
+def functional(op: Callable[..., object]) -> Callable[..., Any]:
     """Makes a function of tensors callable as the ops of `F` are.
 
     In the body every call gives a Tensor, whose values cannot be read: the body is recorded,
@@ -61,7 +61,7 @@ def functional(op: Callable[..., Any]) -> Callable[..., Any]:
         Array([-1.,  1.], dtype=float32)
     """
 
-    def body(*args: Any, **kwargs: Any) -> Any:
+    def body(*args: object, **kwargs: object) -> object:
         current = mode.active() or mode.tensors()
         if current.in_graph or not current.x64 or mode.current_trace() is not None:
             with setting(mode.current, current._replace(in_graph=True)):
@@ -75,7 +75,7 @@ def functional(op: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     @functools.wraps(op)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: object, **kwargs: object) -> object:
         return call_on_tensors(body, args, kwargs)
 
     return wrapped
@@ -85,7 +85,7 @@ def _is_handle(value: object) -> bool:
     return isinstance(value, Handle)
 
 
-def _leaves(tree: Any) -> list[Any]:
+def _leaves(tree: object) -> list[Any]:
     return jax.tree.leaves(tree, is_leaf=_is_handle)
 
 
@@ -93,19 +93,20 @@ def _as_tensor(value: object) -> Handle:
     return mode.giving_tensors(constant, value)
 
 
-def _as_tensors(result: Any) -> Any:
-    if is_mutable(result):
+def _as_tensors(result: object) -> object:
+    if isinstance(result, Handle) and is_mutable(result):
         return result if is_result_type(result) else new_tensor(storage_of(result))
     if is_tensor(result):
         return _as_tensor(result)
     if isinstance(result, Mapping):
         return {key: _as_tensors(value) for key, value in result.items()}
-    is_several = isinstance(result, Iterable) and not isinstance(result, str)
-    return list(map(_as_tensors, result)) if is_several else result
+    if isinstance(result, Iterable) and not isinstance(result, str):
+        return list(map(_as_tensors, result))
+    return result
 
 
 def call_on_tensors(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    function: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
 ) -> Any:
     """Calls code that is written for Tensors, and returns what an op would for these arguments."""
     args, kwargs = unwrapped(args), {name: unwrapped(x) for name, x in kwargs.items()}
@@ -122,7 +123,7 @@ def call_on_tensors(
     return _map(Handle, lambda x: new_tensor(storage_of(x)).__jax_array__(), result)
 
 
-def _map(kind: type, convert: Callable[[Any], Any], tree: Any) -> Any:
+def _map(kind: type, convert: Callable[..., object], tree: object) -> Any:
     return jax.tree.map(
         lambda x: convert(x) if isinstance(x, kind) else x, tree, is_leaf=_is_handle
     )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+import numpy.typing as npt
 
 from maxjax._dispatch import host
 from maxjax._dispatch.handles import Handle, storage_of, unwrapped
@@ -58,7 +59,7 @@ class Readable(Handle):
             )
         return self._peek().item()
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.to_numpy(), dtype, copy=copy)
 
     @property
@@ -66,7 +67,7 @@ class Readable(Handle):
         """For `jnp.zeros_like` and others that ask NumPy for an object's dtype."""
         return self.dtype.dtype
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> object:
         if function in _DELEGATED:
             args = [x.to_numpy() if isinstance(x, Readable) else x for x in args]
         return inspect.unwrap(function)(*args, **kwargs)
@@ -74,15 +75,15 @@ class Readable(Handle):
     def __jax_array__(self) -> jax.Array:
         return host.narrowed(self._storage.share(), "the tensor")
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: object) -> Any:
         return _known(self._storage.share()).__dlpack__(**options)
 
-    def __dlpack_device__(self) -> tuple[Any, int]:
+    def __dlpack_device__(self) -> tuple[int, int]:
         return _known(unpack(self._storage.read())).__dlpack_device__()
 
     if not TYPE_CHECKING:  # or a type checker would accept any name
 
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> object:
             return missing_attribute(self, name, ARRAY_HABITS)
 
 

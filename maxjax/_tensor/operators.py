@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self, TypeVar
 
 from maxjax._dispatch import host, mode
 from maxjax._dispatch.handles import Handle
 from maxjax._dispatch.storage import DTYPES, location
 from maxjax._kit.roles import Axes
+from maxjax._types.arrays import TensorLike
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceLike
 from maxjax._types.dim import Dim
 from maxjax._types.habits import explains_bad_calls
 from maxjax._types.shape import Shape, ShapeLike, shape_from
 from maxjax._types.tensor_type import TensorType, type_from
+from maxjax.dtype import DTypeLike
 from maxjax.errors import UnsupportedError, UsageError
 from maxjax.ops import (
     arithmetic,
@@ -29,9 +31,23 @@ from maxjax.ops import (
     statistics,
 )
 
+_V = TypeVar("_V", bound="Operators")
 
-def _floor_of_quotient(lhs: Any, rhs: Any) -> Any:
+
+def _floor_of_quotient(lhs: object, rhs: object) -> Handle:
     return rounding.floor(arithmetic.div(lhs, rhs))
+
+
+def _binary(op: Callable[..., object]) -> Callable[[_V, TensorLike], _V]:
+    return lambda self, other: self._apply(op, self, other)
+
+
+def _reflected(op: Callable[..., object]) -> Callable[[_V, TensorLike], _V]:
+    return lambda self, other: self._apply(op, other, self)
+
+
+def _unary(op: Callable[..., object]) -> Callable[[_V], _V]:
+    return lambda self: self._apply(op, self)
 
 
 def _is_operand(value: object) -> bool:
@@ -43,7 +59,7 @@ class Operators(Handle):
     __slots__ = ()
     __array_priority__ = 1000  # so that `numpy_array + tensor` comes here
 
-    def _apply(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Self:
+    def _apply(self, op: Callable[..., object], *args: object, **kwargs: object) -> Self:
         """Calls an op, and returns its result as this kind of value."""
         return mode.giving_tensors(op, *args, **kwargs)
 
@@ -99,7 +115,7 @@ class Operators(Handle):
         """As `F.rebind`."""
         return self._apply(shaping.rebind, self, shape, message)
 
-    def cast(self, dtype: Any) -> Self:
+    def cast(self, dtype: DTypeLike) -> Self:
         """As `F.cast`."""
         return self._apply(rounding.cast, self, dtype)
 
@@ -153,17 +169,8 @@ class Operators(Handle):
         """As `F.std`."""
         return self._apply(statistics.std, self, axis=axis, keepdims=keepdims)
 
-    def __getitem__(self, index: Any) -> Self:
+    def __getitem__(self, index: object) -> Self:
         return self._apply(slicing.slice_tensor, self, index)
-
-    def __neg__(self) -> Self:
-        return self._apply(arithmetic.negate, self)
-
-    def __abs__(self) -> Self:
-        return self._apply(arithmetic.abs, self)
-
-    def __invert__(self) -> Self:
-        return self._apply(logic.logical_not, self)
 
     def __round__(self, ndigits: None = None) -> Self:
         if ndigits is not None:
@@ -173,92 +180,41 @@ class Operators(Handle):
             )
         return self._apply(rounding.round, self)
 
-    def __pos__(self) -> Self:
-        return self._apply(placement.constant, self)
+    __neg__, __pos__ = _unary(arithmetic.negate), _unary(placement.constant)
+    __abs__, __invert__ = _unary(arithmetic.abs), _unary(logic.logical_not)
 
-    def __add__(self, other: Any) -> Self:
-        return self._apply(arithmetic.add, self, other)
+    __add__, __radd__ = _binary(arithmetic.add), _reflected(arithmetic.add)
+    __sub__, __rsub__ = _binary(arithmetic.sub), _reflected(arithmetic.sub)
+    __mul__, __rmul__ = _binary(arithmetic.mul), _reflected(arithmetic.mul)
+    __truediv__, __rtruediv__ = _binary(arithmetic.div), _reflected(arithmetic.div)
+    __floordiv__, __rfloordiv__ = _binary(_floor_of_quotient), _reflected(_floor_of_quotient)
+    __mod__, __rmod__ = _binary(arithmetic.mod), _reflected(arithmetic.mod)
+    __pow__, __rpow__ = _binary(arithmetic.pow), _reflected(arithmetic.pow)
+    __matmul__, __rmatmul__ = _binary(products.matmul), _reflected(products.matmul)
 
-    def __radd__(self, other: Any) -> Self:
-        return self._apply(arithmetic.add, other, self)
+    __and__ = __rand__ = _binary(logic.logical_and)
+    __or__ = __ror__ = _binary(logic.logical_or)
+    __xor__ = __rxor__ = _binary(logic.logical_xor)
 
-    def __sub__(self, other: Any) -> Self:
-        return self._apply(arithmetic.sub, self, other)
+    __lt__, __le__ = _binary(comparisons.less), _binary(comparisons.less_equal)
+    __gt__, __ge__ = _binary(comparisons.greater), _binary(comparisons.greater_equal)
 
-    def __rsub__(self, other: Any) -> Self:
-        return self._apply(arithmetic.sub, other, self)
-
-    def __mul__(self, other: Any) -> Self:
-        return self._apply(arithmetic.mul, self, other)
-
-    def __rmul__(self, other: Any) -> Self:
-        return self._apply(arithmetic.mul, other, self)
-
-    def __truediv__(self, other: Any) -> Self:
-        return self._apply(arithmetic.div, self, other)
-
-    def __rtruediv__(self, other: Any) -> Self:
-        return self._apply(arithmetic.div, other, self)
-
-    def __floordiv__(self, other: Any) -> Self:
-        return self._apply(_floor_of_quotient, self, other)
-
-    def __rfloordiv__(self, other: Any) -> Self:
-        return self._apply(_floor_of_quotient, other, self)
-
-    def __mod__(self, other: Any) -> Self:
-        return self._apply(arithmetic.mod, self, other)
-
-    def __rmod__(self, other: Any) -> Self:
-        return self._apply(arithmetic.mod, other, self)
-
-    def __pow__(self, other: Any) -> Self:
-        return self._apply(arithmetic.pow, self, other)
-
-    def __rpow__(self, other: Any) -> Self:
-        return self._apply(arithmetic.pow, other, self)
-
-    def __matmul__(self, other: Any) -> Self:
-        return self._apply(products.matmul, self, other)
-
-    def __rmatmul__(self, other: Any) -> Self:
-        return self._apply(products.matmul, other, self)
-
-    def __divmod__(self, other: Any) -> tuple[Self, Self]:
+    def __divmod__(self, other: TensorLike) -> tuple[Self, Self]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Self, Self]:
+    def __rdivmod__(self, other: TensorLike) -> tuple[Self, Self]:
         return self.__rfloordiv__(other), self.__rmod__(other)
 
-    def __and__(self, other: Any) -> Self:
-        return self._apply(logic.logical_and, self, other)
-
-    def __or__(self, other: Any) -> Self:
-        return self._apply(logic.logical_or, self, other)
-
-    def __xor__(self, other: Any) -> Self:
-        return self._apply(logic.logical_xor, self, other)
-
-    def __lt__(self, other: Any) -> Self:
-        return self._apply(comparisons.less, self, other)
-
-    def __le__(self, other: Any) -> Self:
-        return self._apply(comparisons.less_equal, self, other)
-
-    def __gt__(self, other: Any) -> Self:
-        return self._apply(comparisons.greater, self, other)
-
-    def __ge__(self, other: Any) -> Self:
-        return self._apply(comparisons.greater_equal, self, other)
-
-    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
-
-    def __eq__(self, other: Any) -> Self:  # type: ignore[override]
+    def __eq__(self, other: object) -> Self:  # type: ignore[override]
         return self._apply(comparisons.equal, self, other) if _is_operand(other) else NotImplemented
 
-    def __ne__(self, other: Any) -> Self:  # type: ignore[override]
-        return (
-            self._apply(comparisons.not_equal, self, other)
-            if _is_operand(other)
-            else NotImplemented
-        )
+    def __ne__(self, other: object) -> Self:  # type: ignore[override]
+        if not _is_operand(other):
+            return NotImplemented
+        return self._apply(comparisons.not_equal, self, other)
+
+
+# Python's errors and the pickle of a bound method go by a function's own name.
+for _name, _method in vars(Operators).items():
+    if getattr(_method, "__name__", None) == "<lambda>":
+        _method.__name__, _method.__qualname__ = _name, f"Operators.{_name}"

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 
 from maxjax._types.device import Device, DeviceLike, DeviceRef, accelerator_count
-from maxjax.dtype import DType
+from maxjax.dtype import DType, DTypeLike
 
 _T = TypeVar("_T")
 
@@ -42,7 +42,7 @@ def jax_default_device() -> DeviceRef:
     return DeviceRef(chosen) if chosen in ("cpu", "gpu") else DeviceRef.from_device(chosen)
 
 
-def resolve_dtype(dtype: Any = None, device: DeviceLike | None = None) -> DType:
+def resolve_dtype(dtype: DTypeLike | None = None, device: DeviceLike | None = None) -> DType:
     if dtype is not None:
         return DType(dtype)
     return chosen_dtype.get() or (
@@ -50,7 +50,9 @@ def resolve_dtype(dtype: Any = None, device: DeviceLike | None = None) -> DType:
     )
 
 
-def defaults(dtype: Any = None, device: DeviceLike | None = None) -> tuple[DType, Device]:
+def defaults(
+    dtype: DTypeLike | None = None, device: DeviceLike | None = None
+) -> tuple[DType, Device]:
     """Returns a dtype and a device, with the current defaults in place of None.
 
     Those are float32, and the accelerator if there is one.
@@ -59,7 +61,7 @@ def defaults(dtype: Any = None, device: DeviceLike | None = None) -> tuple[DType
 
 
 @contextmanager
-def default_dtype(dtype: Any) -> Iterator[DType]:
+def default_dtype(dtype: DTypeLike) -> Iterator[DType]:
     """Sets the dtype of new tensors within a block, for this thread or task.
 
     Example:

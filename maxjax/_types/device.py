@@ -6,7 +6,7 @@ import enum
 import functools
 import operator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 
@@ -21,7 +21,7 @@ class DeviceKind(enum.StrEnum):
 
 
 @functools.cache
-def _local_devices(kind: str) -> list[Any]:
+def _local_devices(kind: str) -> list[jax.Device]:
     try:
         return jax.local_devices(backend=kind)
     except RuntimeError:  # JAX has no such backend
@@ -54,7 +54,6 @@ class DeviceRef:
 
     @staticmethod
     def GPU(id: int = 0) -> DeviceRef:
-        """Names a GPU."""
         return DeviceRef(DeviceKind.GPU, id)
 
     @staticmethod
@@ -81,11 +80,9 @@ class DeviceRef:
         return self.id
 
     def is_cpu(self) -> bool:
-        """Whether this names a CPU."""
         return self.device_type is DeviceKind.CPU
 
     def is_gpu(self) -> bool:
-        """Whether this names a GPU."""
         return self.device_type is DeviceKind.GPU
 
     def __repr__(self) -> str:
@@ -93,14 +90,14 @@ class DeviceRef:
 
 
 @functools.cache
-def _name_jax_device(device: Any) -> DeviceRef:
+def _name_jax_device(device: jax.Device) -> DeviceRef:
     local = _local_devices(device.platform)
     if device not in local:
         raise DeviceError(f"{device} belongs to another process.")
     return DeviceRef(device.platform, local.index(device))
 
 
-def jax_device(device: DeviceLike) -> Any:
+def jax_device(device: DeviceLike) -> jax.Device:
     """Returns JAX's device for a name, or says how to get one."""
     ref = DeviceRef.from_device(device)
     present = _local_devices(ref.device_type.value)
@@ -116,16 +113,17 @@ def jax_device(device: DeviceLike) -> Any:
     return present[ref.id]
 
 
-def device_of(array: Any) -> DeviceRef | None:
+def device_of(array: object) -> DeviceRef | None:
     """Returns where an array is: its first device if sharded, None for a tracer or NumPy's."""
     sharding = getattr(array, "sharding", None)
-    is_placed = sharding is not None and not isinstance(array, jax.core.Tracer)
-    return _first_device(sharding) if is_placed else None
+    if sharding is None or isinstance(array, jax.core.Tracer):
+        return None
+    return _first_device(sharding)
 
 
 @functools.lru_cache(maxsize=256)
-def _first_device(sharding: Any) -> DeviceRef:
-    return _name_jax_device(min(sharding.addressable_devices, key=lambda device: device.id))
+def _first_device(sharding: jax.sharding.Sharding) -> DeviceRef:
+    return _name_jax_device(min(sharding.addressable_devices, key=operator.attrgetter("id")))
 
 
 class Device:

@@ -18,17 +18,17 @@ from maxjax._types.polynomial import Polynomial
 from maxjax.errors import ArgumentError, ShapeError, UsageError
 
 
-def _as_numbers(values: Iterable[Any]) -> list[Any]:
+def _as_numbers(values: Iterable[object]) -> list[object]:
     return [int(value) if isinstance(value, Dim) else value for value in values]
 
 
 def _arithmetic(
     on_terms: Callable[[Polynomial, Polynomial], Polynomial] | None,
-    on_numbers: Callable[[Any, Any], Any],
-) -> tuple[Callable[[Dim, Any], Any], Callable[[Dim, Any], Any]]:
-    """Makes an operator and its reflection. What is no size, like `dim / 2`, is a number."""
+    on_numbers: Callable[..., object],
+) -> tuple[Callable[[Dim, object], Any], Callable[[Dim, object], Any]]:
+    """Makes an operator and its reflection. A result that is no size is a plain number."""
 
-    def apply(lhs: Any, rhs: Any) -> Any:
+    def apply(lhs: object, rhs: object) -> Any:
         if not (isinstance(lhs, _OPERANDS) and isinstance(rhs, _OPERANDS)):
             return NotImplemented
         if on_terms is None or not (isinstance(lhs, _SIZES) and isinstance(rhs, _SIZES)):
@@ -38,11 +38,11 @@ def _arithmetic(
     return apply, lambda self, other: apply(other, self)
 
 
-def _ordering(compare: Callable[[Any, Any], bool]) -> Callable[[Dim, Any], bool]:
-    def apply(self: Dim, other: Any) -> bool:
+def _ordering(compare: Callable[..., bool]) -> Callable[[Dim, object], bool]:
+    def apply(self: Dim, other: object) -> bool:
         if not isinstance(other, Dim | int | float | np.number):
             return NotImplemented
-        return compare(int(self), int(other) if isinstance(other, Dim) else other)
+        return compare(*_as_numbers([self, other]))
 
     return apply
 
@@ -97,7 +97,7 @@ class Dim:
     def __neg__(self) -> Dim:
         return 0 - self
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: object) -> tuple[Any, Any]:
         return self // other, self % other
 
     def __index__(self) -> int:
@@ -116,7 +116,7 @@ class Dim:
     def __hash__(self) -> int:
         return hash(self._plain)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _from_terms, (self._terms,)
 
     def __str__(self) -> str:
@@ -134,12 +134,13 @@ class StaticDim(Dim):
     def __index__(self) -> int:
         return self._plain
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **options: object
+    ) -> object:
         return getattr(ufunc, method)(*_as_numbers(inputs), **options)
 
     @property
     def dim(self) -> int:
-        """The size."""
         return int(self)
 
     def __bool__(self) -> bool:
@@ -159,7 +160,6 @@ class SymbolicDim(Dim):
 
     @property
     def name(self) -> str:
-        """The name."""
         return self._plain
 
     def __new__(cls, value: DimLike) -> SymbolicDim:
@@ -210,7 +210,7 @@ def names_in(sizes: Iterable[object]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def evaluate(size: Any, values: Mapping[str, Any]) -> Any:
+def evaluate(size: object, values: Mapping[str, object]) -> Any:
     """Returns the value of a dim, given those of its names. A plain size is returned as it is."""
     return polynomial.evaluate(size._terms, values.__getitem__) if isinstance(size, Dim) else size
 

@@ -3,8 +3,8 @@
 import difflib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import ParamSpec, TypeVar
 
 from maxjax.errors import UsageError, blame
 
@@ -54,14 +54,16 @@ MODULE_HABITS = {
 }
 
 
-def missing_attribute(owner: object, name: str, habits: Mapping[str, str]) -> Any:
+def missing_attribute(owner: object, name: str, habits: Mapping[str, str]) -> object:
     """The body of a `__getattr__`: raises the usual `AttributeError`, with advice for a habit."""
     if name not in habits or hasattr(type(owner), name):
         return object.__getattribute__(owner, name)  # which also repeats a property's own error
     raise AttributeError(f"{type(owner).__name__} has no attribute {name!r}.\n{habits[name]}")
 
 
-def check_call(function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> None:
+def check_call(
+    function: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> None:
     """Refuses arguments that do not fit a function's signature. It is slow, so call it last."""
     signature = inspect.signature(function)
     try:
@@ -70,7 +72,7 @@ def check_call(function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any
         raise UsageError(f"{error}.\n{_advice(signature, len(args), kwargs)}") from None
 
 
-def _advice(signature: inspect.Signature, count: int, keywords: Mapping[str, Any]) -> str:
+def _advice(signature: inspect.Signature, count: int, keywords: Iterable[str]) -> str:
     parameters = signature.parameters
     for keyword in keywords:
         near = difflib.get_close_matches(_KEYWORDS.get(keyword, keyword), parameters, n=1)

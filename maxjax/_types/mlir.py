@@ -22,16 +22,12 @@ _ELEMENTS = {
     **{d: "f" + d.name[5:].replace("_", "").upper() for d in DType if d.name.startswith("float")},
 }
 _DTYPES = {element: dtype for dtype, element in _ELEMENTS.items()}
-
-
-@functools.cache
-def _context() -> Any:
-    return ir.Context()
+_context = functools.cache(ir.Context)
 
 
 def write(
     dtype: DType, shape: Shape, device: DeviceRef, layout: FilterLayout | None, *, mutable: bool
-) -> Any:
+) -> ir.Type:
     with ir.Context.current or _context(), ir.Location.unknown():
         notes = {
             "device": ir.StringAttr.get(str(device)),
@@ -47,7 +43,9 @@ def write(
         return ir.RankedTensorType.get(sizes, element, encoding=ir.DictAttr.get(notes))
 
 
-def read(shaped: Any, *, mutable: bool) -> tuple[DType, list[Dim], DeviceRef, FilterLayout | None]:
+def read(
+    shaped: object, *, mutable: bool
+) -> tuple[DType, list[Dim], DeviceRef, FilterLayout | None]:
     """Reads a type. One that `write` did not make is on the CPU, with `?` named `dim<axis>`."""
     kind = ir.MemRefType if mutable else ir.RankedTensorType
     if not isinstance(shaped, kind):

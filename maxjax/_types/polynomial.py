@@ -111,8 +111,7 @@ def names(p: Polynomial) -> Iterator[str]:
             if isinstance(factor, str):
                 yield factor
             else:
-                yield from names(factor.numerator)
-                yield from names(factor.denominator)
+                yield from names(factor.numerator + factor.denominator)
 
 
 def evaluate(p: Polynomial, lookup: Callable[[str], Any]) -> Any:

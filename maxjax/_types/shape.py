@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeAlias, cast
+from typing import TypeAlias, cast
 
 from jax.export import is_symbolic_dim
 
-from maxjax._types.dim import Dim, DimLike, StaticDim, SymbolicDim, names_in
+from maxjax._types.dim import Dim, DimLike, Length, StaticDim, SymbolicDim, names_in
 from maxjax.errors import UsageError
 
 ShapeLike: TypeAlias = Iterable[DimLike]
@@ -58,13 +58,11 @@ class Shape(list[Dim]):
         return f"[{', '.join(map(str, self))}]"
 
 
-@functools.lru_cache(maxsize=1024)
-def _dims(sizes: tuple[Any, ...]) -> Shape:
-    return Shape(sizes)
+_cached_shape = functools.lru_cache(maxsize=1024)(Shape)
 
 
-def shape_from(sizes: tuple[Any, ...]) -> Shape:
+def shape_from(sizes: tuple[Length, ...]) -> Shape:
     """Returns a value's shape. Programs ask for it on most lines, so its dims are made once."""
     shape = Shape.__new__(Shape)
-    shape += _dims(sizes)
+    shape += _cached_shape(sizes)
     return shape

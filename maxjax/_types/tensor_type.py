@@ -10,10 +10,10 @@ from typing import Any, Self
 
 from maxjax._types import mlir
 from maxjax._types.device import DeviceLike, DeviceRef
-from maxjax._types.dim import SymbolicDim
+from maxjax._types.dim import Length, SymbolicDim
 from maxjax._types.layouts import FilterLayout
 from maxjax._types.shape import Shape, ShapeLike, shape_from
-from maxjax.dtype import DType
+from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import CompileError, UsageError
 
 _PLAIN = operator.attrgetter("_plain")
@@ -27,7 +27,7 @@ class Type:
     shape: Shape
     device: DeviceRef
 
-    def __init__(self, dtype: Any, shape: ShapeLike, device: DeviceLike) -> None:
+    def __init__(self, dtype: DTypeLike, shape: ShapeLike, device: DeviceLike) -> None:
         self.dtype = dtype if type(dtype) is DType else DType(dtype)
         self.shape = Shape(shape)
         self.device = DeviceRef.from_device(device)
@@ -53,7 +53,7 @@ class Type:
             raise CompileError(f"the number of elements in shape {self.shape} is not known.")
         return math.prod(self.shape.static_dims)
 
-    def cast(self, dtype: Any) -> Self:
+    def cast(self, dtype: DTypeLike) -> Self:
         """Returns this type with another dtype."""
         return type(self)(dtype, self.shape, self.device)
 
@@ -75,7 +75,11 @@ class TensorType(Type):
     """
 
     def __init__(
-        self, dtype: Any, shape: ShapeLike, device: DeviceLike, _layout: FilterLayout | None = None
+        self,
+        dtype: DTypeLike,
+        shape: ShapeLike,
+        device: DeviceLike,
+        _layout: FilterLayout | None = None,
     ) -> None:
         super().__init__(dtype, shape, device)
         self._layout = _layout
@@ -89,7 +93,7 @@ class TensorType(Type):
         return mlir.write(self.dtype, self.shape, self.device, self._layout, mutable=False)
 
     @classmethod
-    def from_mlir(cls, type: Any) -> TensorType:
+    def from_mlir(cls, type: object) -> TensorType:
         """Returns the type that an MLIR `tensor` type stands for."""
         return cls(*mlir.read(type, mutable=False))
 
@@ -106,12 +110,12 @@ class BufferType(Type):
         return mlir.write(self.dtype, self.shape, self.device, None, mutable=True)
 
     @classmethod
-    def from_mlir(cls, type: Any) -> BufferType:
+    def from_mlir(cls, type: object) -> BufferType:
         """Returns the type that an MLIR `memref` type stands for."""
         return cls(*mlir.read(type, mutable=True)[:3])
 
 
-def type_from(dtype: DType, sizes: tuple[Any, ...], device: DeviceRef) -> TensorType:
+def type_from(dtype: DType, sizes: tuple[Length, ...], device: DeviceRef) -> TensorType:
     """Returns a value's type, without the checks that a caller's arguments need."""
     type = TensorType.__new__(TensorType)
     type.dtype, type.shape, type.device, type._layout = dtype, shape_from(sizes), device, None

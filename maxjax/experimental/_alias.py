@@ -6,7 +6,6 @@ import importlib.util
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 import maxjax
 
@@ -38,7 +37,7 @@ def _exists(name: str) -> bool:
 
 
 class _MaxImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name in _LEFT_OUT_SUBMODULES:
             # Without `name=`, or `from package import module` would swallow the error.
             raise ModuleNotFoundError(_left_out("max" + name.removeprefix("maxjax")))
@@ -60,7 +59,7 @@ class _MaxImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             sys.modules[name] = importlib.import_module(_own_name(name))
 
 
-def _root_attribute(name: str) -> Any:
+def _root_attribute(name: str) -> object:
     if name not in maxjax.__all__:
         raise AttributeError(f"module 'max' has no attribute {name!r}")
     value = getattr(maxjax, name)
@@ -68,7 +67,7 @@ def _root_attribute(name: str) -> Any:
 
 
 def _offer_signals(module: ModuleType) -> None:
-    def attribute(name: str) -> Any:
+    def attribute(name: str) -> object:
         full_name = f"{module.__name__}.{name}"
         if name == "Signals":
             return importlib.import_module("maxjax.collectives").Signals

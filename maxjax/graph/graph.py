@@ -18,7 +18,7 @@ from maxjax._kit.op import spec_of
 from maxjax._tensor.display import panel
 from maxjax._types.dim import names_in
 from maxjax._types.tensor_type import BufferType, TensorType, Type, check_type
-from maxjax.custom._extensions import load_extensions
+from maxjax.custom._extensions import CustomExtensionsType, load_extensions
 from maxjax.errors import ArgumentError, MaxjaxError, UsageError, blame
 from maxjax.graph._recorder import Constant, GraphRecorder, current_graph_recorder
 from maxjax.graph.value import BufferValue, TensorValue
@@ -67,9 +67,9 @@ class Graph:
         forward: Callable[..., Any] | None = None,
         input_types: Iterable[Type] = (),
         path: None = None,
-        *args: Any,
-        custom_extensions: Any = (),
-        **kwargs: Any,
+        *args: object,
+        custom_extensions: CustomExtensionsType | None = (),
+        **kwargs: object,
     ) -> None:
         if path is not None:
             raise ArgumentError("a Graph has no file form.\nUse InferenceSession().load(path).")
@@ -108,7 +108,7 @@ class Graph:
     def __exit__(self, *exception: object) -> None:
         mode.current.reset(self._tokens.pop())
 
-    def output(self, *values: Any) -> None:
+    def output(self, *values: object) -> None:
         """Ends the graph, with the values that a model returns."""
         if self._outputs is not None:
             raise UsageError(f"output was called twice on the graph {self.name!r}.")

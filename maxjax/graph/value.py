@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, cast, runtime_checkable
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeAlias, cast, runtime_checkable
 
 import numpy as np
 
 from maxjax._dispatch import mode
 from maxjax._dispatch.handles import Handle, storage_of, view
 from maxjax._tensor.operators import Operators
+from maxjax._types.arrays import DLPackArray, TensorLike
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import Dim
 from maxjax._types.habits import ARRAY_HABITS, missing_attribute
 from maxjax._types.shape import Shape
 from maxjax._types.tensor_type import BufferType
-from maxjax.driver import DLPackArray
+from maxjax.driver import Buffer
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, UsageError
 from maxjax.ops import placement, shaping, slicing, stores
 from maxjax.ops.printing import print_tensor
+from maxjax.tensor import Tensor
 
 __all__ = [
     "BufferValue",
@@ -70,7 +73,7 @@ class Value(Handle):
         """Prints the value when the model runs."""
         print_tensor(self, label)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> NoReturn:
         raise UsageError(f"a {type(self).__name__} cannot be iterated over.\nUse F.split.")
 
     def __bool__(self) -> bool:
@@ -79,12 +82,12 @@ class Value(Handle):
             "Branch with F.where or F.cond."
         )
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
         raise _not_an_array("NumPy")
 
     if not TYPE_CHECKING:  # or a type checker would accept any name
 
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> object:
             if name == "__jax_array__":  # JAX's jitted functions look this up, but never call it
                 raise _not_an_array("JAX")
             return missing_attribute(self, name, _HABITS)
@@ -104,7 +107,7 @@ class TensorValue(Value, Operators):
     __slots__ = ()
     _is_mutable = False
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: TensorValueLike) -> None:
         if hasattr(value, "__tensorvalue__"):
             value = value.__tensorvalue__()
         if isinstance(value, Dim | Shape):
@@ -116,7 +119,7 @@ class TensorValue(Value, Operators):
             )
         self._storage = storage_of(mode.giving_tensors(placement.constant, value))
 
-    def _apply(self, op: Callable[..., Any], *args: Any, **kwargs: Any) -> Self:
+    def _apply(self, op: Callable[..., object], *args: object, **kwargs: object) -> Self:
         return cast(Self, view(TensorValue, storage_of(super()._apply(op, *args, **kwargs))))
 
     def transpose(self, dim_1: int, dim_2: int) -> Self:
@@ -129,7 +132,7 @@ class BufferValue(Value):
 
     __slots__ = ()
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: BufferValue | Tensor | Buffer) -> None:
         stores.check_destination(value, "value")
         self._storage = storage_of(value)
 
@@ -143,11 +146,27 @@ class BufferValue(Value):
         """The dtype, shape and device."""
         return BufferType(self.dtype, self._sizes, self._device)
 
-    def __getitem__(self, index: Any) -> TensorValue:
-        return view(TensorValue, storage_of(mode.giving_tensors(slicing.slice_tensor, self, index)))
+    def __getitem__(self, index: object) -> TensorValue:
+        return as_value(mode.giving_tensors(slicing.slice_tensor, self, index))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: TensorLike) -> None:
         stores.store(self, value, index, broadcast=True)
+
+
+def as_value(result: object) -> Any:
+    if isinstance(result, list):
+        return list(map(as_value, result))
+    return view(TensorValue, storage_of(result)) if isinstance(result, Tensor) else result
+
+
+def on_values(function: Callable[..., object]) -> Callable[..., Any]:
+    """Turns a function of `F` into one that gives `TensorValue`s."""
+
+    @functools.wraps(function)
+    def wrapped(*args: object, **kwargs: object) -> object:
+        return as_value(mode.giving_tensors(function, *args, **kwargs))
+
+    return wrapped
 
 
 @runtime_checkable

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from maxjax._dispatch.define import named_in_errors
 from maxjax._dispatch.handles import new_tensor
 from maxjax._dispatch.storage import Storage
@@ -11,6 +9,7 @@ from maxjax._kit.op import Spec, spec_of
 from maxjax._types.device import DeviceLike
 from maxjax._types.shape import ShapeLike
 from maxjax._types.tensor_type import TensorType, check_type
+from maxjax.dtype import DTypeLike
 from maxjax.errors import ArgumentError
 from maxjax.graph._recorder import current_graph_recorder
 from maxjax.graph.value import TensorValue
@@ -29,12 +28,12 @@ class Weight(TensorValue):
     def __init__(
         self,
         name: str,
-        dtype: Any,
+        dtype: DTypeLike,
         shape: ShapeLike,
         device: DeviceLike,
         quantization_encoding: None = None,
         align: int | None = None,
-        sharding_strategy: Any = None,
+        sharding_strategy: object = None,
     ) -> None:
         if quantization_encoding is not None:
             raise ArgumentError(f"the weight {name!r} is quantized, which is not supported.")

@@ -5,6 +5,7 @@ from typing import Any
 
 from maxjax._dispatch.handles import shape_of
 from maxjax._kit.shapes import is_tensor, show
+from maxjax._types.dim import Length
 from maxjax.errors import ArgumentError, ShapeError, UsageError
 
 
@@ -20,7 +21,7 @@ def count(layer: object, argument: str, value: Any, least: int = 0) -> int:
     return number
 
 
-def check_axis_size(layer: object, x: Any, axis: int, size: Any, argument: str) -> None:
+def check_axis_size(layer: object, x: object, axis: int, size: Length, argument: str) -> None:
     """Checks the axis of an input that a layer's `argument` gives the size of."""
     owner = type(layer).__name__
     if not is_tensor(x):

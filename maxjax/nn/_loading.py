@@ -12,6 +12,7 @@ from maxjax._dispatch.handles import Handle, described, device_of, storage_of
 from maxjax._dispatch.operands import as_weight
 from maxjax._dispatch.storage import is_sharded
 from maxjax._kit.weights import check_present, check_weight, listed
+from maxjax._types.arrays import ArrayLike
 from maxjax._types.defaults import chosen_device, jax_default_device, setting
 from maxjax._types.device import DeviceRef
 from maxjax.dtype import DType
@@ -20,16 +21,15 @@ from maxjax.ops.placement import is_on
 from maxjax.tensor import Tensor
 
 
-def as_parameter(name: str, value: Any, like: Tensor | None = None) -> Tensor:
+def as_parameter(name: str, value: object, like: Tensor | None = None) -> Tensor:
     """Returns an array as a tensor, on the device of `like` unless it is spread over several."""
-    value = as_weight(name, value)
+    array: Any = as_weight(name, value)
     if like is None:
-        return value if isinstance(value, Tensor) else Tensor(value)
-    is_spread = is_sharded(described(value))
-    return Tensor(value) if is_spread else placed(value, device_of(like))
+        return array if isinstance(array, Tensor) else Tensor(array)
+    return Tensor(array) if is_sharded(described(array)) else placed(array, device_of(like))
 
 
-def placed(value: Any, device: DeviceRef) -> Tensor:
+def placed(value: ArrayLike, device: DeviceRef) -> Tensor:
     """Returns an array as a tensor on a device.
 
     On JAX's default device it is not committed there, so that it can meet sharded arrays.
@@ -45,7 +45,7 @@ def placed(value: Any, device: DeviceRef) -> Tensor:
 
 
 def read_state(
-    parameters: Mapping[str, Tensor], state: Mapping[str, Any], strict: bool
+    parameters: Mapping[str, Tensor], state: Mapping[str, object], strict: bool
 ) -> dict[str, Tensor]:
     """Returns the new value of each parameter. Everything is checked before anything is copied."""
     if not hasattr(state, "keys"):
@@ -73,7 +73,7 @@ def read_state(
     return loaded
 
 
-def _are_equal(lhs: Any, rhs: Any) -> bool:
+def _are_equal(lhs: object, rhs: object) -> bool:
     if lhs is rhs:
         return True
     if any(isinstance(x, Tensor) and not x.real for x in (lhs, rhs)):

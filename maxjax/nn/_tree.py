@@ -21,23 +21,22 @@ from maxjax.tensor import Tensor
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS = frozenset({list, tuple, set, frozenset})
 
+_Frozen = tuple[type, Any]  # an attribute's kind, and a hashable content whose form depends on it
+
 
 class Branch:
     """The base of `Module`: an object that is searched for parameters."""
 
 
-def _attributes(branch: Branch) -> dict[str, Any]:
-    state: Any = object.__getstate__(branch)  # unlike vars(), it includes slots
-    return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
-
-
-def members(branch: Branch) -> list[tuple[str, Any]]:
+def members(branch: Branch) -> list[tuple[str, object]]:
     """Returns the attributes in assignment order, then the items if it is a list."""
+    state: Any = object.__getstate__(branch)  # unlike vars(), it includes slots
+    attributes = {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else state or {}
     items = enumerate(branch) if isinstance(branch, list) else ()
-    return [*_attributes(branch).items(), *((str(i), item) for i, item in items)]
+    return [*attributes.items(), *((str(i), item) for i, item in items)]
 
 
-def set_attribute(branch: Branch, name: str, value: Any) -> None:
+def set_attribute(branch: Branch, name: str, value: object) -> None:
     """Writes past properties and `__setattr__`, so that a frozen dataclass can be loaded too."""
     if isinstance(getattr(type(branch), name, None), MemberDescriptorType):
         object.__setattr__(branch, name, value)
@@ -45,7 +44,7 @@ def set_attribute(branch: Branch, name: str, value: Any) -> None:
         vars(branch)[name] = value
 
 
-def assign(branch: Branch, name: str, value: Any) -> None:
+def assign(branch: Branch, name: str, value: object) -> None:
     if isinstance(branch, list) and name.isdecimal():
         branch[int(name)] = value
     else:
@@ -58,7 +57,7 @@ class Place(NamedTuple):
     path: str
     owner: Branch
     name: str
-    value: Any
+    value: Tensor | Branch
 
 
 def places(branch: Branch, prefix: str = "") -> Iterator[Place]:
@@ -78,7 +77,7 @@ class _Opaque:
 
     __slots__ = ("key", "value")
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value, self.key = value, _snapshot(value)
 
     def __hash__(self) -> int:
@@ -91,7 +90,7 @@ class _Opaque:
         return repr(self.value)
 
 
-def _snapshot(value: Any) -> tuple[Any, ...]:
+def _snapshot(value: object) -> tuple[object, ...]:
     """Returns something whose `==` is a bool, and which later changes to `value` leave alone."""
     kind = type(value)
     if isinstance(value, Handle | Branch | jax.core.Tracer):
@@ -113,8 +112,8 @@ def _snapshot(value: Any) -> tuple[Any, ...]:
     return kind, value
 
 
-def _freeze(value: Any, numbers: dict[int, int]) -> tuple[Any, Any]:
-    """Returns an attribute's kind and content. Parameters and modules become their numbers."""
+def _freeze(value: Any, numbers: dict[int, int]) -> _Frozen:
+    """Parameters and modules become their numbers."""
     kind = type(value)
     if kind in _PLAIN:
         return kind, value
@@ -129,7 +128,7 @@ def _freeze(value: Any, numbers: dict[int, int]) -> tuple[Any, Any]:
     return _Opaque, _Opaque(value)
 
 
-def _thaw(frozen: tuple[Any, Any], objects: Sequence[Any]) -> Any:
+def _thaw(frozen: _Frozen, objects: Sequence[object]) -> object:
     kind, content = frozen
     if kind in _PLAIN:
         return content
@@ -144,15 +143,15 @@ class Skeleton(NamedTuple):
     """All of a module but its parameters. Numbers count the modules first, then the parameters."""
 
     classes: tuple[type, ...]
-    members: tuple[tuple[tuple[str, tuple[Any, Any]], ...], ...]
+    members: tuple[tuple[tuple[str, _Frozen], ...], ...]
 
 
 def take_apart(root: Branch) -> tuple[dict[str, Tensor], Skeleton]:
     """Returns each distinct parameter under its first name, and the rest."""
-    branches, tensors = {id(root): root}, dict[int, Place]()
+    branches, tensors = {id(root): root}, dict[int, tuple[str, Tensor]]()
     for place in places(root):
         if isinstance(place.value, Tensor):
-            tensors.setdefault(id(place.value), place)
+            tensors.setdefault(id(place.value), (place.path, place.value))
         else:
             branches[id(place.value)] = place.value
     numbers = {identity: number for number, identity in enumerate([*branches, *tensors])}
@@ -161,10 +160,10 @@ def take_apart(root: Branch) -> tuple[dict[str, Tensor], Skeleton]:
         for branch in branches.values()
     )
     skeleton = Skeleton(tuple(map(type, branches.values())), frozen)
-    return {place.path: place.value for place in tensors.values()}, skeleton
+    return dict(tensors.values()), skeleton
 
 
-def rebuild(skeleton: Skeleton, parameters: Iterable[Any]) -> Any:
+def rebuild(skeleton: Skeleton, parameters: Iterable[object]) -> Any:
     """Returns a new module around the parameters, without calling any `__init__`."""
     branches: list[Any] = [
         (list if issubclass(c, list) else object).__new__(c) for c in skeleton.classes
@@ -181,11 +180,11 @@ def rebuild(skeleton: Skeleton, parameters: Iterable[Any]) -> Any:
 
 
 def register(cls: type) -> None:
-    def flatten(branch: Branch) -> tuple[Any, Skeleton]:
+    def flatten(branch: Branch) -> tuple[list[Tensor], Skeleton]:
         parameters, skeleton = take_apart(branch)
         return list(parameters.values()), skeleton
 
-    def flatten_with_keys(branch: Branch) -> tuple[Any, Skeleton]:
+    def flatten_with_keys(branch: Branch) -> tuple[list[tuple[object, Tensor]], Skeleton]:
         parameters, skeleton = take_apart(branch)
         return [(jax.tree_util.GetAttrKey(path), x) for path, x in parameters.items()], skeleton
 

@@ -8,9 +8,12 @@ from maxjax import random
 from maxjax._dispatch.handles import shape_of
 from maxjax._kit.roles import Ints
 from maxjax._kit.shapes import is_tensor, show
+from maxjax._types.arrays import TensorLike
 from maxjax._types.device import DeviceLike, DeviceRef
+from maxjax._types.dim import Length
 from maxjax._types.habits import explains_bad_calls
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
+from maxjax.dtype import DTypeLike
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.nn._checks import count
 from maxjax.nn.module import Module
@@ -19,7 +22,7 @@ from maxjax.tensor import Tensor
 __all__ = ["Conv2d"]
 
 
-class Conv2d(Module[[Any], Any]):
+class Conv2d(Module[[TensorLike], Any]):
     """Applies `F.conv2d` to `[batch, height, width, channels]` images.
 
     Args:
@@ -45,7 +48,7 @@ class Conv2d(Module[[Any], Any]):
         kernel_size: Ints,
         in_channels: int,
         out_channels: int,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         stride: Ints = 1,
         padding: Ints = 0,
         dilation: Ints = 1,
@@ -77,7 +80,7 @@ class Conv2d(Module[[Any], Any]):
         self.weight: Tensor = random.normal(shape, dtype=dtype, device=device)
         self.bias: Any = random.normal([outputs], dtype=dtype, device=device) if has_bias else 0
 
-    def _spread(self, argument: str, value: Any, length: int, least: int) -> tuple[int, ...]:
+    def _spread(self, argument: str, value: Ints, length: int, least: int) -> tuple[int, ...]:
         """Returns `length` ints, repeating each of those given."""
         given = list(value) if isinstance(value, Iterable) else [value]
         if len(given) not in (1, 2, length):
@@ -86,8 +89,8 @@ class Conv2d(Module[[Any], Any]):
         repeats = range(length // len(given))
         return tuple(count(self, argument, item, least) for item in given for _ in repeats)
 
-    def _check_layout(self, shape: tuple[Any, ...]) -> None:
-        """`F.conv2d` would advise arguments that this layer does not have."""
+    def _check_layout(self, shape: tuple[Length, ...]) -> None:
+        """Advises `permute`, where the error of `F.conv2d` would name arguments the layer lacks."""
         own, other = (1, 3) if self.permute else (3, 1)
         channels = shape_of(self.weight)[1 if self.permute else 2] * self.num_groups
         if len(shape) == 4 and shape[own] != channels == shape[other]:
@@ -112,7 +115,7 @@ class Conv2d(Module[[Any], Any]):
             FilterLayout.FCRS if self.permute else FilterLayout.RSCF,
         )
 
-    def __rich_repr__(self) -> Iterable[Any]:
+    def __rich_repr__(self) -> Iterable[object]:
         yield "kernel_size", self.kernel_size
         yield "in_channels", self.in_channels
         yield "out_channels", self.out_channels

@@ -5,6 +5,7 @@ from typing import Any
 
 from maxjax import functional as F
 from maxjax import random
+from maxjax._types.arrays import TensorLike
 from maxjax._types.dim import Dim, DimLike
 from maxjax._types.habits import explains_bad_calls
 from maxjax._types.shape import Shape, ShapeLike
@@ -16,7 +17,7 @@ from maxjax.tensor import Tensor
 __all__ = ["Embedding"]
 
 
-class Embedding(Module[[Any], Any]):
+class Embedding(Module[[TensorLike], Any]):
     """Replaces each index by its row of a table. An index out of range is an `IndexError`.
 
     Args:
@@ -61,6 +62,6 @@ class Embedding(Module[[Any], Any]):
     def forward(self, indices: Any) -> Tensor:
         return F.gather(self.weight, indices, axis=0)
 
-    def __rich_repr__(self) -> Iterable[Any]:
+    def __rich_repr__(self) -> Iterable[object]:
         yield "vocab_size", self.vocab_size
         yield ("dim", self.dim) if len(self.dims) == 1 else ("dims", self.dims)

@@ -7,6 +7,7 @@ from maxjax import functional as F
 from maxjax import random
 from maxjax._dispatch.handles import shape_of
 from maxjax._kit.shapes import is_tensor
+from maxjax._types.arrays import TensorLike
 from maxjax._types.dim import Dim, DimLike
 from maxjax._types.habits import explains_bad_calls
 from maxjax.nn._checks import check_axis_size, count
@@ -16,7 +17,7 @@ from maxjax.tensor import Tensor
 __all__ = ["Linear"]
 
 
-class Linear(Module[[Any], Any]):
+class Linear(Module[[TensorLike], Any]):
     """Computes `x @ weight.T + bias`.
 
     Attributes:
@@ -51,7 +52,7 @@ class Linear(Module[[Any], Any]):
         product = F.tensordot(x, self.weight, (-1, 1))
         return product + self.bias if is_tensor(self.bias) or self.bias else product
 
-    def __rich_repr__(self) -> Iterable[Any]:
+    def __rich_repr__(self) -> Iterable[object]:
         yield "in_dim", self.in_dim
         yield "out_dim", self.out_dim
         yield "bias", is_tensor(self.bias), True

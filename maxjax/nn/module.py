@@ -21,7 +21,6 @@ from typing import (
 
 from maxjax._dispatch.define import named_in_errors
 from maxjax._tensor.contexts import call_on_tensors
-from maxjax._tensor.display import module_panel
 from maxjax._types.device import CPU, DeviceLike, DeviceRef
 from maxjax._types.habits import MODULE_HABITS, missing_attribute
 from maxjax._types.tensor_type import Type
@@ -29,7 +28,7 @@ from maxjax.errors import UnsupportedError, UsageError
 from maxjax.nn import _tree
 from maxjax.nn._compiled import CompiledModule
 from maxjax.nn._loading import as_parameter, placed, read_state
-from maxjax.nn._printing import describe
+from maxjax.nn._printing import describe, module_panel
 from maxjax.ops.placement import is_on
 from maxjax.tensor import Tensor
 
@@ -37,13 +36,14 @@ __all__ = ["CompiledModule", "Module", "module_dataclass"]
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_M = TypeVar("_M", bound=_tree.Branch)
 _Class = TypeVar("_Class", bound=type)
 
 
-class _Named(itertools.chain[Any]):
-    """What `parameters` and its kin give: an iterator, where PyTorch has a method."""
+class _Named(itertools.chain[_R]):
+    """An iterator that explains itself if it is called, as PyTorch's `parameters()` is."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> None:
+    def __call__(self, *args: object, **kwargs: object) -> None:
         raise UsageError(
             "parameters and children are properties, not methods.\n"
             "Leave out the call: `for name, tensor in module.parameters`."
@@ -53,7 +53,7 @@ class _Named(itertools.chain[Any]):
 class _UnsetDevice:
     """The device of a module that was not moved, and did not set one."""
 
-    def __get__(self, instance: object, owner: type) -> Any:
+    def __get__(self, instance: object, owner: type) -> object:
         if instance is None and owner is not Module:
             raise AttributeError("device")  # or a dataclass would take this for a field's default
         return self if instance is None else CPU()
@@ -87,7 +87,7 @@ class Module(_tree.Branch, Generic[_P, _R]):
 
     device: Any = _UnsetDevice()
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         _tree.register(cls)
 
@@ -118,17 +118,17 @@ class Module(_tree.Branch, Generic[_P, _R]):
         """Each child followed by its own descendants, with dotted names."""
         return ((p.path, p.value) for p in _tree.places(self) if isinstance(p.value, Module))
 
-    def apply_to_parameters(self, f: Callable[[str, Tensor], Any]) -> None:
+    def apply_to_parameters(self, f: Callable[[str, Tensor], object]) -> None:
         """Replaces each parameter by `f(name, tensor)`. If `f` raises, nothing changes."""
         _replace(self, {name: as_parameter(name, f(name, x)) for name, x in self.parameters})
 
-    def map_parameters(self, f: Callable[[str, Tensor], Any]) -> Self:
+    def map_parameters(self, f: Callable[[str, Tensor], object]) -> Self:
         """Returns a copy of the module in which each parameter is `f(name, tensor)`."""
         mapped = _copy(self)
         mapped.apply_to_parameters(f)
         return mapped
 
-    def load_state(self, lookup: Callable[..., Any]) -> None:
+    def load_state(self, lookup: Callable[..., object]) -> None:
         """Replaces each parameter by the array `lookup(name, tensor)`, or `lookup(name)`.
 
         Shapes and dtypes are not checked.
@@ -140,7 +140,7 @@ class Module(_tree.Branch, Generic[_P, _R]):
         _replace(self, loaded)
 
     @named_in_errors
-    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+    def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> None:
         """Replaces the parameters by copies of named arrays. A load that fails changes nothing.
 
         The old values are not read, so a module built under `F.lazy()` never computes them.
@@ -169,7 +169,7 @@ class Module(_tree.Branch, Generic[_P, _R]):
         return self
 
     def compile(
-        self, *input_types: Type, weights: Mapping[str, Any] | None = None
+        self, *input_types: Type, weights: Mapping[str, object] | None = None
     ) -> CompiledModule:
         """Records `forward` once, and returns a callable that runs it as one program.
 
@@ -195,7 +195,7 @@ class Module(_tree.Branch, Generic[_P, _R]):
             _replace(module, read_state(dict(self.parameters), weights, strict=False))
         return CompiledModule(type(self).__name__, module, input_types)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
         # A tensor's deep copy is itself, so a store into one module would change both.
         for _, x in self.local_parameters:
             memo[id(x)] = memo[id(x)] if id(x) in memo else Tensor(x)
@@ -206,10 +206,10 @@ class Module(_tree.Branch, Generic[_P, _R]):
 
     if not TYPE_CHECKING:  # or a type checker would accept any name
 
-        def __getattr__(self, name: str) -> Any:
+        def __getattr__(self, name: str) -> object:
             return missing_attribute(self, name, MODULE_HABITS)
 
-    def __rich_repr__(self) -> Iterable[Any]:
+    def __rich_repr__(self) -> Iterable[object]:
         """Yields what the repr shows: `value`, `(name, value)` or `(name, value, default)`."""
         yield from self.children
 
@@ -223,18 +223,18 @@ class Module(_tree.Branch, Generic[_P, _R]):
 _tree.register(Module)
 
 
-def _replace(module: Module[..., Any], parameters: Mapping[str, Tensor]) -> None:
+def _replace(module: _tree.Branch, parameters: Mapping[str, Tensor]) -> None:
     for place in list(_tree.places(module)):
         if place.path in parameters:
             _tree.assign(place.owner, place.name, parameters[place.path])
 
 
-def _copy(module: Module[..., Any]) -> Any:
+def _copy(module: _M) -> _M:
     parameters, skeleton = _tree.take_apart(module)
     return _tree.rebuild(skeleton, map(Tensor, parameters.values()))
 
 
-def _takes_two(function: Callable[..., Any]) -> bool:
+def _takes_two(function: Callable[..., object]) -> bool:
     try:
         inspect.signature(function).bind(None, None)
     except (TypeError, ValueError):  # some built-in methods, such as a dict's, have no signature
@@ -242,7 +242,7 @@ def _takes_two(function: Callable[..., Any]) -> bool:
     return True
 
 
-def _fields_shown(self: Any) -> Iterator[tuple[Any, ...]]:
+def _fields_shown(self: Any) -> Iterator[tuple[object, ...]]:
     for field in dataclasses.fields(self):
         value = getattr(self, field.name)
         has_default = field.default is not dataclasses.MISSING and not hasattr(value, "dtype")
@@ -251,11 +251,11 @@ def _fields_shown(self: Any) -> Iterator[tuple[Any, ...]]:
 
 
 @overload
-def module_dataclass(cls: _Class, /, **options: Any) -> _Class: ...
+def module_dataclass(cls: _Class, /, **options: bool) -> _Class: ...
 @overload
-def module_dataclass(cls: None = None, /, **options: Any) -> Callable[[_Class], _Class]: ...
+def module_dataclass(cls: None = None, /, **options: bool) -> Callable[[_Class], _Class]: ...
 @dataclass_transform()
-def module_dataclass(cls: Any = None, /, **options: Any) -> Any:
+def module_dataclass(cls: Any = None, /, **options: bool) -> Any:
     """Makes a module a dataclass, whose repr leaves out the fields that have their defaults.
 
     Args:

@@ -7,6 +7,7 @@ import numpy as np
 
 from maxjax import functional as F
 from maxjax._dispatch.handles import Handle, shape_of
+from maxjax._types.arrays import TensorLike
 from maxjax._types.dim import Dim, DimLike
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError
@@ -17,7 +18,7 @@ from maxjax.tensor import Tensor
 __all__ = ["GemmaRMSNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
 
 
-def _scale_and_shift(weight: Tensor | None, bias: Tensor | None, size: int) -> list[Any]:
+def _scale_and_shift(weight: Tensor | None, bias: Tensor | None, size: int) -> list[TensorLike]:
     """Fills in absent parameters with host arrays, which follow the input's dtype and device."""
     return [
         np.ones(size, np.float32) if weight is None else weight,
@@ -25,12 +26,13 @@ def _scale_and_shift(weight: Tensor | None, bias: Tensor | None, size: int) -> l
     ]
 
 
-def _in_dtype_of(x: Any, result: Tensor) -> Tensor:
-    differs = isinstance(x, Handle) and x.dtype.is_float() and x.dtype != result.dtype
-    return result.cast(x.dtype) if differs else result
+def _in_dtype_of(x: object, result: Tensor) -> Tensor:
+    if isinstance(x, Handle) and x.dtype.is_float() and x.dtype != result.dtype:
+        return result.cast(x.dtype)
+    return result
 
 
-class LayerNorm(Module[[Any], Any]):
+class LayerNorm(Module[[TensorLike], Any]):
     """Gives the last axis mean 0 and variance 1, then scales and shifts it.
 
     Args:
@@ -73,7 +75,7 @@ class LayerNorm(Module[[Any], Any]):
         input, gamma, beta = operands
         return _in_dtype_of(x, F.layer_norm(input, gamma, beta, self.eps))
 
-    def __rich_repr__(self) -> Iterable[Any]:
+    def __rich_repr__(self) -> Iterable[object]:
         yield "dim", self.dim
         yield "eps", self.eps, 1e-5
         yield "keep_dtype", self.keep_dtype, True
@@ -81,7 +83,7 @@ class LayerNorm(Module[[Any], Any]):
         yield "use_bias", self.use_bias, True
 
 
-class RMSNorm(Module[[Any], Any]):
+class RMSNorm(Module[[TensorLike], Any]):
     """Computes `x / sqrt(mean(x²) + eps) * weight` on the last axis.
 
     Attributes:
@@ -106,7 +108,7 @@ class RMSNorm(Module[[Any], Any]):
         check_axis_size(self, x, -1, shape_of(self.weight)[0], "dim")
         return F.rms_norm(x, self.weight, self.eps)
 
-    def __rich_repr__(self) -> Iterable[Any]:
+    def __rich_repr__(self) -> Iterable[object]:
         yield "dim", self.dim
         yield "eps", self.eps, 1e-6
 
@@ -125,7 +127,7 @@ class GemmaRMSNorm(RMSNorm):
         return F.rms_norm(x, self.weight, self.eps, weight_offset=1.0, multiply_before_cast=True)
 
 
-class GroupNorm(Module[[Any], Any]):
+class GroupNorm(Module[[TensorLike], Any]):
     """Normalizes groups of consecutive channels of a `[batch, channels, ...]` input.
 
     Args:
@@ -161,7 +163,7 @@ class GroupNorm(Module[[Any], Any]):
         gamma, beta = _scale_and_shift(self.weight, self.bias, self.num_channels)
         return _in_dtype_of(x, F.group_norm(x, gamma, beta, self.num_groups, self.eps))
 
-    def __rich_repr__(self) -> Iterable[Any]:
+    def __rich_repr__(self) -> Iterable[object]:
         yield "num_groups", self.num_groups
         yield "num_channels", self.num_channels
         yield "eps", self.eps, 1e-5

@@ -23,7 +23,7 @@ class ModuleList(list[_T], Module[..., Any]):
     __hash__ = object.__hash__  # type: ignore[assignment]
     __repr__ = Module.__repr__
 
-    def __rich_repr__(self) -> Iterable[Any]:
+    def __rich_repr__(self) -> Iterable[object]:
         yield from self
 
 

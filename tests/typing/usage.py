@@ -7,6 +7,7 @@ Each `type: ignore` marks a call that must be flagged, since an unused one is an
 
 from typing import assert_type
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -14,6 +15,7 @@ from maxjax import DeviceRef, DType, Graph, InferenceSession, Tensor, TensorType
 from maxjax import functional as F
 from maxjax.driver import Buffer
 from maxjax.engine import Model
+from maxjax.graph import TensorValue
 
 
 def results_follow_the_operands(array: Array, tensor: Tensor, host: np.ndarray) -> None:
@@ -65,3 +67,18 @@ def classes(tensor: Tensor, graph: Graph) -> None:
     assert_type(nn.Linear(2, 3).to(DeviceRef.CPU()), nn.Linear)
     model = assert_type(InferenceSession().load(graph), Model)
     assert_type(model.execute(tensor), list[Buffer])
+
+
+def operands(array: Array, tensor: Tensor, host: np.ndarray, value: TensorValue) -> None:
+    assert_type(tensor + array - host, Tensor)
+    assert_type(-tensor / np.float32(2) < tensor.shape[0], Tensor)
+    assert_type(1.5 * value**2 + tensor, TensorValue)
+    assert_type(Tensor([[1, 2.5], (3, 4)]), Tensor)
+    nn.Linear(2, 3)(array)
+    tensor + None  # type: ignore[arg-type]
+
+
+def dtypes(array: Array, tensor: Tensor) -> None:
+    assert_type(tensor.cast("int8").cast(np.float32).cast(array.dtype).cast(DType.bool), Tensor)
+    assert_type(DType(jnp.bfloat16), DType)
+    tensor.cast(32)  # type: ignore[arg-type]

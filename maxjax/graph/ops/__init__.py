@@ -14,7 +14,7 @@ from maxjax.graph.ops._own import (
     split,
     while_loop,
 )
-from maxjax.graph.ops._values import on_values as _on_values
+from maxjax.graph.value import on_values as _on_values
 from maxjax.ops.printing import print_tensor as print
 
 __all__ = [

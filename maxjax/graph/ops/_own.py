@@ -1,19 +1,21 @@
 """The ops that `F` lacks, or has with another signature."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from maxjax import functional as F
 from maxjax._dispatch import mode
 from maxjax._dispatch.define import named_in_errors
+from maxjax._kit.roles import Axes
+from maxjax._types.arrays import TensorLike
+from maxjax._types.dim import DimLike
 from maxjax._types.tensor_type import BufferType, check_type
 from maxjax.errors import ArgumentError, UsageError
 from maxjax.graph._inlining import inline
 from maxjax.graph._recorder import current_graph_recorder
 from maxjax.graph.graph import Graph, frozen
-from maxjax.graph.ops._values import as_value, on_values
 from maxjax.graph.shape import Shape, ShapeLike
-from maxjax.graph.value import BufferValue, TensorValue
+from maxjax.graph.value import BufferValue, TensorValue, as_value, on_values
 from maxjax.tensor import Tensor
 
 
@@ -46,33 +48,39 @@ def shape_to_tensor(shape: ShapeLike) -> TensorValue:
     return TensorValue(Shape(shape))
 
 
-def split(x: Any, split_sizes: Sequence[Any], axis: int = 0) -> list[TensorValue]:
+def split(x: TensorLike, split_sizes: Sequence[DimLike], axis: int = 0) -> list[TensorValue]:
     """Splits `x` along an axis into parts of the given sizes."""
     return on_values(F.split)(x, split_sizes, axis)
 
 
-def _extreme(function: Callable[..., Any], x: Any, y: Any, axis: Any, keepdims: bool) -> Any:
+def _extreme(op: Callable[..., Any], x: object, y: object, axis: Axes, keepdims: bool) -> Any:
     if y is not None and axis is not None:
-        raise ArgumentError(f"{function.__name__}: give either y or axis, not both.")
-    return on_values(function)(x, y, -1 if axis is None else axis, keepdims=keepdims)
+        raise ArgumentError(f"{op.__name__}: give either y or axis, not both.")
+    return on_values(op)(x, y, -1 if axis is None else axis, keepdims=keepdims)
 
 
-def max(x: Any, y: Any = None, /, axis: Any = None, *, keepdims: bool = True) -> TensorValue:
+def max(
+    x: TensorLike, y: TensorLike | None = None, /, axis: Axes = None, *, keepdims: bool = True
+) -> TensorValue:
     """Returns the larger of `x` and `y`, or the largest of `x` along an axis: the last, if None."""
     return _extreme(F.max, x, y, axis, keepdims)
 
 
-def min(x: Any, y: Any = None, /, axis: Any = None, *, keepdims: bool = True) -> TensorValue:
+def min(
+    x: TensorLike, y: TensorLike | None = None, /, axis: Axes = None, *, keepdims: bool = True
+) -> TensorValue:
     """Returns the smaller of `x` and `y`, or the least of `x` along an axis: the last, if None."""
     return _extreme(F.min, x, y, axis, keepdims)
 
 
 def while_loop(
-    initial_values: Any, predicate: Callable[..., Any], body: Callable[..., Any]
+    initial_values: TensorLike | Iterable[TensorLike],
+    predicate: Callable[..., object],
+    body: Callable[..., object],
 ) -> list[TensorValue]:
     """As `F.while_loop`; the functions are given `TensorValue`s."""
 
-    def given_values(function: Callable[..., Any]) -> Callable[..., Any]:
+    def given_values(function: Callable[..., object]) -> Callable[..., object]:
         return lambda *values: function(*map(as_value, values))
 
     return on_values(F.while_loop)(initial_values, given_values(predicate), given_values(body))

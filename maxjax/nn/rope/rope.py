@@ -18,7 +18,7 @@ from maxjax._kit.dtypes import (
     index_dtype,
     is_float,
 )
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import Exact, Operand, Size
 from maxjax._kit.shapes import at_most, check_rank, show
 from maxjax._kit.sizes import check_not_negative
@@ -87,7 +87,7 @@ def positional_embedding(dim: int, base: float, max_sequence_length: int) -> Ten
     return _table(_frequencies(dim, base), max_sequence_length)
 
 
-def _rotate_rule(x: Any, weight: Any, start_pos: Any, adjacent: bool) -> Spec:
+def _rotate_rule(x: Any, weight: Shaped, start_pos: Any, adjacent: bool) -> Spec:
     positions, pairs, _ = weight.shape
     if x.ndim != 4 or x.shape[3] != 2 * pairs:
         raise ShapeError(f"x must be [batch, length, heads, {2 * pairs}], got {show(x.shape)}.")
@@ -157,7 +157,7 @@ class RotaryEmbedding(Module[..., Any]):
     def forward(self, x: Any, start_pos: Any = 0) -> Tensor:
         return _rotate(x, self.weight, start_pos, adjacent=True)
 
-    def __rich_repr__(self) -> Iterable[Any]:
+    def __rich_repr__(self) -> Iterable[object]:
         yield "dim", self.dim
         yield "max_sequence_length", self.max_sequence_length
 
