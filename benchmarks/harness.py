@@ -31,7 +31,7 @@ class Comparison:
 
     Attributes:
         samples: Each contender's cost in each round. The first is the subject, the rest its peers.
-        limits: For some peers, the highest ratio that meets the target.
+        limits: For some peers, the highest ratio that meets the target. Only the JSON has them.
         unit: "s" or "B".
     """
 
@@ -51,9 +51,6 @@ class Comparison:
     def ratio(self, peer: str) -> Ratio:
         ratios = np.divide(next(iter(self.samples.values())), self.samples[peer]).tolist()
         return Ratio(statistics.median(ratios), min(ratios), max(ratios))
-
-    def misses(self, peer: str) -> bool:
-        return peer in self.limits and self.ratio(peer).median > self.limits[peer]
 
 
 def alternate(measures: Mapping[str, Callable[[], Any]], rounds: int = ROUNDS) -> dict[str, list]:

@@ -45,8 +45,7 @@ def _quantity(value: float, unit: str) -> str:
 
 def _ratio_cell(row: Comparison, peer: str) -> str:
     median, low, high = map(_figure, row.ratio(peer))
-    missed = f", **target {row.limits[peer]:.3g}**" if row.misses(peer) else ""
-    return f"{median} ({low}–{high}){missed}"
+    return f"{median} ({low}–{high})"
 
 
 def table(rows: Sequence[Comparison]) -> str:

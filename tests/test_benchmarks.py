@@ -48,10 +48,8 @@ def test_a_disagreement_names_the_peer(wrong):
         harness.check_agreement("ones", {"maxjax": [1, 1], "peer": wrong})
 
 
-@pytest.mark.parametrize(("limit", "note"), [(2.5, ""), (1.25, ", **target 1.25**")])
-def test_the_table_marks_a_missed_target(limit, note):
-    line = report.table([Comparison(ROW.name, ROW.samples, {"peer": limit})]).splitlines()[-1]
-    assert line == f"| work | 4.00 ms | 2.00 (0.50–3.00){note} |"
+def test_a_cell_has_the_median_and_the_range():
+    assert report.table([ROW]).splitlines()[-1] == "| work | 4.00 ms | 2.00 (0.50–3.00) |"
 
 
 def test_rows_with_different_peers_get_a_line_for_each():
