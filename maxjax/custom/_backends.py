@@ -1,21 +1,15 @@
-"""Launches a kernel over a grid, through one of Pallas's backends.
-
-Each takes `kernel(step, *operand_refs, *output_refs)`, where `step` is the position in the grid,
-and gives the new values of the operands in `writes`, then the outputs.
-"""
+"""Launches a kernel over a grid, through one of Pallas's backends."""
 
 import importlib
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax import Array, lax
 
+from maxjax._kit.op import Shaped
 from maxjax._types.device import DeviceRef, accelerator_count, jax_device
 from maxjax.custom._triton import TRITON
-
-Kernel = Callable[..., None]
 
 # Mosaic GPU shares a value evenly among this many threads, so its size is a multiple of it.
 THREADS = 128
@@ -24,38 +18,29 @@ _LONGEST_OUTER_GRID = 2**16 - 1
 
 
 def launch(
-    kernel: Kernel,
+    kernel: Callable[..., None],
     operands: Sequence[Array],
-    outputs: Sequence[Any],
-    grid: tuple[Any, ...],
+    outputs: Sequence[Shaped],
+    grid: tuple[int, ...],
     writes: Sequence[int] = (),
+    blocks: Sequence[object] | None = None,
     *,
     interpret: bool,
 ) -> list[Array]:
-    """Gives the kernel whole refs, in the interpreter or through Mosaic GPU."""
-    if interpret:
-        return through_pallas_call(kernel, operands, outputs, grid, writes, interpret=True)
-    return _through_mosaic(kernel, operands, outputs, grid, writes)
+    """Calls `kernel(step, *operand_refs, *output_refs)` at each position `step` of a grid.
 
-
-def through_pallas_call(
-    kernel: Kernel,
-    operands: Sequence[Array],
-    outputs: Sequence[Any],
-    grid: tuple[Any, ...],
-    writes: Sequence[int],
-    specs: Sequence[Any] = (),
-    *,
-    interpret: bool,
-) -> list[Array]:
-    """Runs in the interpreter or through Triton. `specs` cuts each ref into blocks."""
+    Returns the new values of the operands in `writes`, then the outputs. With `blocks`, the refs'
+    `BlockSpec`s, Triton compiles the kernel. Without, Mosaic GPU does, and it sees whole refs.
+    """
+    if blocks is None and not interpret:
+        return _through_mosaic(kernel, operands, outputs, grid, writes)
     from jax.experimental import pallas as pl
 
-    seen = [*operands, *outputs]
+    seen: list[Shaped] = [*operands, *outputs]
     results = [*writes, *range(len(operands), len(seen))]
-    specs = specs or [pl.no_block_spec] * len(seen)
+    specs = blocks or [pl.no_block_spec] * len(seen)
 
-    def body(*refs: Any) -> None:
+    def body(*refs: jax.Ref) -> None:
         # An operand that is written has two refs to one memory, and the later one is used.
         by_position = dict(zip([*range(len(operands)), *results], refs, strict=True))
         kernel([pl.program_id(axis) for axis in range(len(grid))], *by_position.values())
@@ -73,16 +58,16 @@ def through_pallas_call(
 
 
 def _through_mosaic(
-    kernel: Kernel,
+    kernel: Callable[..., None],
     operands: Sequence[Array],
-    outputs: Sequence[Any],
+    outputs: Sequence[Shaped],
     grid: tuple[int, ...],
     writes: Sequence[int],
 ) -> list[Array]:
     from jax.experimental import pallas as pl
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    # Lowering checks none of these, and a launch would be too late to use the reference.
+    # JAX would find these only when the program runs, too late to fall back on the reference.
     if accelerator_count() and float(jax_device(DeviceRef.GPU()).compute_capability) < _HOPPER:
         raise NotImplementedError("maxjax uses Mosaic GPU only on an H100 or a later GPU.")
     if math.prod(grid[:-1]) > _LONGEST_OUTER_GRID:
@@ -95,18 +80,18 @@ def _through_mosaic(
     run = pl.kernel(  # `plgpu.kernel` cannot write to an operand on JAX 0.10
         lambda *refs: kernel([lax.axis_index(name) for name in names], *refs),
         mesh=plgpu.Mesh(grid=grid, grid_names=names),
-        # The default of later versions. The other cannot lay out `jnp.arange`.
+        # Later versions of JAX default to this. Lane semantics cannot lay out `jnp.arange`.
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
     )
 
     # A batch axis in the grid would shift `pl.program_id`.
     @jax.custom_batching.sequential_vmap
     def call(*operands: Array) -> list[Array]:
-        def fill(results: list[Any]) -> None:
+        def fill(results: list[jax.Ref]) -> None:
             written = dict(zip(writes, results, strict=False))
             run(*(written.get(i, x) for i, x in enumerate(operands)), *results[len(writes) :])
 
-        # With `jax.new_ref`, JAX 0.10 would not get through the rule for `vmap`.
+        # JAX 0.10 cannot apply `sequential_vmap` to a function that calls `jax.new_ref`.
         return pl.run_state(fill)([*(operands[i] for i in writes), *map(pl.empty_like, outputs)])
 
     return call(*operands)

@@ -1,8 +1,7 @@
 """`F.custom` and `F.inplace_custom`."""
 
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,41 +20,22 @@ from maxjax._dispatch.handles import (
 from maxjax._dispatch.operands import convert_operands
 from maxjax._dispatch.storage import Storage, is_sharded, location
 from maxjax._kit.dtypes import is_float
-from maxjax._kit.op import Op
-from maxjax._kit.signature import map_sizes, signature_of
-from maxjax._types.defaults import setting
-from maxjax._types.device import DeviceLike, DeviceRef, accelerator_count
-from maxjax._types.dim import evaluate, names_in
-from maxjax._types.tensor_type import TensorType
+from maxjax._kit.signature import signature_of
+from maxjax._types.device import DeviceLike, DeviceRef
+from maxjax.custom import _forms
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
-from maxjax.custom._forms import (
-    CACHED_FORMS,
-    Outputs,
-    Parameters,
-    as_sequence,
-    check_out_types,
-    freeze_parameters,
-    op_for,
-    thaw,
-)
-from maxjax.custom._refs import operands_written
-from maxjax.custom._registry import Registration, look_up
-from maxjax.custom._running import is_64_bit
+from maxjax.custom._forms import Form, Outputs, OutType, Prepared, as_sequence, op_for, prepare
+from maxjax.custom._registry import look_up
 from maxjax.errors import ArgumentError, DeviceError, MaxjaxError, UsageError, at_the_call, blame
 from maxjax.ops.stores import check_destination
-
-OutType = TensorType | jax.ShapeDtypeStruct
-
-# What stands for a named dim while a kernel is traced to see which operands it writes.
-_TRIAL_SIZE = 1024
 
 
 def custom(
     name: str,
     device: DeviceLike | None,
-    values: Sequence[Any],
+    values: Sequence[object],
     out_types: Sequence[OutType],
-    parameters: Mapping[str, Any] | None = None,
+    parameters: Mapping[str, object] | None = None,
     custom_extensions: CustomExtensionsType | None = None,
 ) -> list[Any]:
     """Runs the kernel that is registered under `name`, and returns a list of its outputs.
@@ -73,30 +53,15 @@ def custom(
         >>> F.custom("maxjax.softmax", x.device, [x], [x.type])[0].tolist()
         [[0.5, 0.5]]
     """
-    load_extensions(custom_extensions)
-    registration = look_up(name)
-    try:
-        values = unwrapped(as_sequence("values", values))
-        call = _prepare(registration, device, values, out_types, parameters)
-        if registration.writes:
-            raise UsageError("it writes to its operands.\nUse F.inplace_custom.")
-        for position, x in enumerate(values):
-            if is_graph_buffer(x):
-                raise UsageError(
-                    f"values[{position}] is a buffer.\n"
-                    "Read it with buffer[...], or use F.inplace_custom."
-                )
-        return _dispatch(call, call.op, with_scalars_typed(values), ())
-    except MaxjaxError as error:
-        raise at_the_call(blame(error, name, overrule=True))  # noqa: B904
+    return _call(_no_writes, name, device, values, out_types, parameters, custom_extensions)
 
 
 def inplace_custom(
     name: str,
     device: DeviceLike | None,
-    values: Sequence[Any],
+    values: Sequence[object],
     out_types: Sequence[OutType] | None = None,
-    parameters: Mapping[str, Any] | None = None,
+    parameters: Mapping[str, object] | None = None,
     custom_extensions: CustomExtensionsType | None = None,
 ) -> list[Any]:
     """As `custom`, but what the kernel writes to its operands is stored in them, in program order.
@@ -110,126 +75,80 @@ def inplace_custom(
         >>> cache.tolist()
         [[0.0, 7.0, 0.0]]
     """
+    out_types = () if out_types is None else out_types
+    return _call(_writes, name, device, values, out_types, parameters, custom_extensions)
+
+
+def _call(
+    find_writes: Callable[[Form, Prepared, Sequence[object]], tuple[int, ...]],
+    name: str,
+    device: DeviceLike | None,
+    values: Sequence[object],
+    out_types: Sequence[OutType],
+    parameters: Mapping[str, object] | None,
+    custom_extensions: CustomExtensionsType | None,
+) -> list[Any]:
     load_extensions(custom_extensions)
     registration = look_up(name)
     try:
         values = with_scalars_typed(unwrapped(as_sequence("values", values)))
-        out_types = () if out_types is None else out_types
-        call = _prepare(registration, device, values, out_types, parameters)
-        if not any(is_mutable(x) for x in values):
-            raise UsageError(
-                "values holds nothing that can be stored into.\n"
-                "Pass a Tensor, or in a graph an input that has a BufferType."
-            )
-        writes = registration.writes
-        if writes is None:
-            writes = _find_writes(registration, call, values)
-        _check_destinations(values, writes, call.device)
-        counts = len(values), len(call.outputs.shapes)
-        op = op_for(registration, call.parameters, counts, writes, call.on_gpu, call.x64)
-        return _dispatch(call, op, values, writes)
+        is_open = device is None or isinstance(device, jax.sharding.Sharding)  # a sharded array's
+        device = None if is_open else DeviceRef.from_device(device)
+        frozen, out_types = _forms.freeze_parameters(parameters), _forms.check_out_types(out_types)
+        counts = len(values), len(out_types)
+        form = Form(registration, frozen, counts, device, jax.enable_x64.value)
+        call = prepare(form, out_types)
+        writes = find_writes(form, call, values)
+        if call.misplaced and mode.current_trace() is None:
+            raise DeviceError(f"{call.misplaced}\nMove the result afterwards, with F.transfer_to.")
+        if writes:
+            buffers = [values[position] for position in writes]
+            others = [x for position, x in enumerate(values) if position not in writes]
+            return call_op(op_for(form, writes), buffers, others, call.outputs, None)
+        is_spread = any(is_sharded(described(x)) for x in values)
+        return call_op(call.op, [], list(values), call.outputs, None if is_spread else device)
     except MaxjaxError as error:
         raise at_the_call(blame(error, name, overrule=True))  # noqa: B904
 
 
-class _Call(NamedTuple):
-    """What follows from a call's arguments, but for its operands."""
-
-    op: Op  # for a call that writes to no operand
-    outputs: Outputs
-    parameters: Parameters
-    device: DeviceRef | None
-    on_gpu: bool
-    x64: bool
-    misplaced: str | None  # what is wrong with the outputs' devices
-
-
-def _prepare(
-    registration: Registration, device: Any, values: Sequence[Any], out_types: Any, parameters: Any
-) -> _Call:
-    is_open = device is None or isinstance(device, jax.sharding.Sharding)  # a sharded array's
-    device = None if is_open else DeviceRef.from_device(device)
-    frozen, x64 = freeze_parameters(parameters), jax.enable_x64.value
-    return _cached_call(registration, device, len(values), check_out_types(out_types), frozen, x64)
-
-
-@functools.lru_cache(maxsize=CACHED_FORMS)
-def _cached_call(
-    registration: Registration,
-    device: DeviceRef | None,
-    count: int,
-    out_types: tuple[OutType, ...],
-    parameters: Parameters,
-    x64: bool,
-) -> _Call:
-    on_gpu = device.is_gpu() if device else accelerator_count() > 0
-    op = op_for(registration, parameters, (count, len(out_types)), (), on_gpu, x64)
-    outputs = Outputs.of(out_types)
-    misplaced = (
-        f"out_types[{position}] is on {out_type.device}, but device is {device}."
-        for position, out_type in enumerate(out_types)
-        if device and isinstance(out_type, TensorType) and out_type.device != device
-    )
-    return _Call(op, outputs, parameters, device, on_gpu, x64, next(misplaced, None))
-
-
-def _dispatch(call: _Call, op: Op, values: Sequence[Any], writes: tuple[int, ...]) -> list[Any]:
-    if call.misplaced and mode.current_trace() is None:
-        raise DeviceError(f"{call.misplaced}\nMove the result afterwards, with F.transfer_to.")
-    is_placed = bool(writes) or any(is_sharded(described(x)) for x in values)
-    buffers = [values[position] for position in writes]
-    others = [x for position, x in enumerate(values) if position not in writes]
-    return call_op(op, buffers, others, call.outputs, None if is_placed else call.device)
-
-
-def with_scalars_typed(values: Sequence[Any]) -> Sequence[Any]:
+def with_scalars_typed(values: Sequence[object]) -> Sequence[object]:
     if not any(type(x) is float for x in values):
         return values
     dtypes = (described(x).dtype for x in values if isinstance(x, Handle | jax.Array))
-    dtype: Any = next(filter(is_float, dtypes), np.dtype(np.float32))
+    dtype = next(filter(is_float, dtypes), np.dtype(np.float32))
     return [host.cast_quietly(x, dtype) if type(x) is float else x for x in values]
 
 
-def _find_writes(registration: Registration, call: _Call, values: Sequence[Any]) -> tuple[int, ...]:
-    """Returns the operands that a kernel writes. The rest need not be copied, or be buffers."""
-    roles = signature_of(call.op.function).operand_parameters((0, len(values), None, None))
-    operands = convert_operands(values, roles, arrays_are_weak=False, widens=False)
-    types = Outputs(tuple(map(shape_of, operands)), tuple(described(x).dtype for x in operands))
-    may_widen = mode.current_trace() is None
-    found = _traced_writes(registration, call.parameters, types, call.outputs, call.x64, may_widen)
-    if found is None:
-        return tuple(i for i, x in enumerate(values) if is_mutable(x))
-    return found
-
-
-@functools.lru_cache(maxsize=CACHED_FORMS)
-def _traced_writes(
-    registration: Registration,
-    parameters: Parameters,
-    operands: Outputs,
-    outputs: Outputs,
-    user_x64: bool,
-    may_widen: bool,
-) -> tuple[int, ...] | None:
-    operands, outputs = map_sizes(
-        (operands, outputs), lambda dim: evaluate(dim, dict.fromkeys(names_in([dim]), _TRIAL_SIZE))
-    )
-    x64 = user_x64 or (may_widen and any(map(is_64_bit, operands.dtypes + outputs.dtypes)))
-    try:
-        with jax.enable_x64(x64), setting(mode.current, None):
-            return operands_written(
-                registration, operands.structs(), outputs.structs(), thaw(parameters)
+def _no_writes(form: Form, call: Prepared, values: Sequence[object]) -> tuple[int, ...]:
+    if form.registration.writes:
+        raise UsageError("it writes to its operands.\nUse F.inplace_custom.")
+    for position, x in enumerate(values):
+        if is_graph_buffer(x):
+            raise UsageError(
+                f"values[{position}] is a buffer.\n"
+                "Read it with buffer[...], or use F.inplace_custom."
             )
-    except Exception:  # the trial size may not suit it; a real fault shows when the call is traced
-        return None
+    return ()
 
 
-def _check_destinations(
-    values: Sequence[Any], writes: tuple[int, ...], device: DeviceRef | None
-) -> None:
+def _writes(form: Form, call: Prepared, values: Sequence[object]) -> tuple[int, ...]:
+    """Finds and checks the operands that are written. Only those have to be buffers."""
+    mutable = tuple(position for position, x in enumerate(values) if is_mutable(x))
+    if not mutable:
+        raise UsageError(
+            "values holds nothing that can be stored into.\n"
+            "Pass a Tensor, or in a graph an input that has a BufferType."
+        )
+    writes = form.registration.writes
+    if writes is None:
+        roles = signature_of(call.op.function).operand_parameters((0, len(values), None, None))
+        operands = convert_operands(values, roles, arrays_are_weak=False, widens=False)
+        types = Outputs(tuple(map(shape_of, operands)), tuple(described(x).dtype for x in operands))
+        found = _forms.traced_writes(form, types, call.outputs, mode.current_trace() is None)
+        writes = mutable if found is None else found
     first_use: dict[Storage, int] = {}
     for position in writes:
-        x = values[position]
+        x: Any = values[position]
         check_destination(x, f"values[{position}]")
         first = first_use.setdefault(storage_of(x), position)
         if first != position:
@@ -237,8 +156,9 @@ def _check_destinations(
                 f"values[{first}] and values[{position}] are one buffer, and both are written."
             )
         place = None if is_sharded(described(x)) else location(described(x))
-        if device and place and place != device:
+        if form.device and place and place != form.device:
             raise DeviceError(
-                f"values[{position}] is on {place}, but device is {device}.\n"
+                f"values[{position}] is on {place}, but device is {form.device}.\n"
                 "A buffer is written where it is: pass its own device."
             )
+    return writes

@@ -2,37 +2,45 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
+from maxjax._kit.op import Shaped
 from maxjax._types.device import DeviceRef, accelerator_count, jax_device
+from maxjax.custom._registry import Function
 from maxjax.custom._triton import check_triton_limits
 
-# The writer of a kernel on refs can avoid neither.
+# Warnings about how maxjax launches a kernel on refs, which its author can do nothing about.
 _DEPRECATED = "The Pallas Triton backend is deprecated|Using pl.program_id in Pallas MGPU"
 
 
-def lower_for_cuda(function: Callable[..., Any], operands: Sequence[Any]) -> str:
-    """Returns a function's text for this machine's GPU, or for an H100 if there is none."""
-    return _lower(function, operands).as_text()
+def cuda_obstacle(
+    kernel: Function, operands: Sequence[Shaped], caller: Function | None = None
+) -> Exception | None:
+    """Returns what would keep a kernel from running, as far as this machine can tell.
 
-
-def try_for_cuda(kernel: Callable[..., object], operands: Sequence[object]) -> None:
-    """Raises what would keep a kernel from running, as far as this machine can tell."""
-    # Under a mesh, only the whole program can be compiled.
-    if not accelerator_count() or not jax.sharding.get_abstract_mesh().empty:
-        _lower(kernel, operands)
-        return
+    `caller`, a function around the kernel, is traced too, with the user's mesh.
+    """
     # Only the compiler knows some limits, such as how much shared memory a product needs.
-    with jax.default_device(jax_device(DeviceRef.GPU())):
-        _lower(kernel, operands).compile()
+    # Under a mesh, though, only the whole program can be compiled.
+    try:
+        if accelerator_count() and jax.sharding.get_abstract_mesh().empty:
+            with jax.default_device(jax_device(DeviceRef.GPU())):
+                lower_for_cuda(kernel, operands).compile()
+        else:
+            lower_for_cuda(kernel, operands)
+        if caller:
+            jax.eval_shape(lambda: caller(*operands))
+    except Exception as error:  # the refusals of Pallas, MLIR and XLA share no narrower base
+        return error
+    return None
 
 
-def _lower(function: Callable[..., object], operands: Sequence[object]) -> jax.stages.Lowered:
-    # JAX warns when a program is lowered, which is after this returns too, so the filter stays.
+def lower_for_cuda(function: Function, operands: Sequence[Shaped]) -> jax.stages.Lowered:
+    """Lowers a function for this machine's GPU, or for an H100 if there is none."""
+    # The filter stays in place, because JAX warns again when it lowers the caller's program.
     warnings.filterwarnings("ignore", _DEPRECATED, DeprecationWarning)
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), list(operands))
     h100 = AbstractMesh((), (), abstract_device=AbstractDevice("NVIDIA H100", None, "gpu"))

@@ -8,7 +8,7 @@ import threading
 import types
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 
@@ -30,7 +30,7 @@ Port each op to a Pallas kernel in a .py file, under the same name, and pass tha
         out_ref[...] = x_ref[...] + y_ref[...]"""
 
 # The working directory and spelling of each path that was loaded: a repeat touches no file.
-_seen: set[tuple[str, Any]] = set()
+_seen: set[tuple[str, str]] = set()
 _loading = threading.RLock()
 
 
@@ -42,9 +42,8 @@ def load_extensions(paths: CustomExtensionsType | None) -> None:
     """Runs each `.py` file, and each in a folder, unless this process has already done so."""
     if paths is None:
         return
-    is_one = isinstance(paths, str | bytes) or not isinstance(paths, Iterable)
-    path: Any
-    for path in (paths,) if is_one else paths:  # type: ignore[union-attr]
+    is_several = isinstance(paths, Iterable) and not isinstance(paths, str | bytes)
+    for path in paths if is_several else (paths,):  # type: ignore[union-attr]
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"custom_extensions must be a path or several, got {path!r}.")
         spelling = os.getcwd(), os.fspath(path)

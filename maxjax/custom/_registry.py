@@ -3,16 +3,15 @@
 import difflib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from maxjax._kit.shapes import is_static
 from maxjax.errors import ArgumentError, UsageError
 
-_F = TypeVar("_F", bound=Callable[..., Any])
 Function = Callable[..., Any]
-
-_PLATFORMS = ("cpu", "cuda")
+Keywords = Mapping[str, object]  # the parameters of a call
+_F = TypeVar("_F", bound=Function)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,9 +23,9 @@ class Registration:
     """
 
     name: str
-    kernel: Function | None
-    block: tuple[int | None, ...]
-    launchers: Mapping[str, Function]
+    kernel: Function | None = None
+    block: tuple[int | None, ...] = ()
+    launchers: Mapping[str, Function] = field(default_factory=dict)
     reference: Function | None = None
     gradient: Function | None = None
     validate: Function | None = None
@@ -79,10 +78,8 @@ def register(
     tile = tuple(size and int(size) for size in tile)
 
     def decorate(kernel: _F) -> _F:
-        functions = _given(
-            name, kernel=kernel, reference=reference, gradient=gradient, validate=validate
-        )
-        _registrations[name] = Registration(name, block=tile, launchers={}, **functions)
+        _check_functions(name, "kernel", kernel, reference, gradient, validate)
+        _registrations[name] = Registration(name, kernel, tile, {}, reference, gradient, validate)
         return kernel
 
     return decorate
@@ -115,24 +112,26 @@ def register_launcher(
             bfloat16 and float8 data as unsigned integers, which a CPU can update in place.
     """
     _check_name(name)
-    if platform not in _PLATFORMS:
+    if platform not in ("cpu", "cuda"):
         raise ArgumentError(f"{name}: platform must be 'cuda' or 'cpu', got {platform!r}.")
     if not all(is_static(position) and position >= 0 for position in _as_tuple(writes)):
         raise ArgumentError(f"{name}: writes must hold positions of operands, got {writes!r}.")
     written = tuple(sorted(set(map(int, _as_tuple(writes)))))
 
     def decorate(launcher: _F) -> _F:
-        _given(name, launcher=launcher)
-        options: dict[str, Any] = {"kernel": None, "block": (), "launchers": {}, "writes": ()}
+        _check_functions(name, "launcher", launcher, reference, gradient, validate)
         earlier = _registrations.get(name)
-        if earlier and earlier.launchers.keys() - {platform}:
-            options = vars(earlier).copy()
-        options |= _given(name, reference=reference, gradient=gradient, validate=validate)
-        options["name"] = name
-        options["launchers"] = {**options["launchers"], platform: launcher}
-        options["writes"] = written or options["writes"]
-        options["moves_only"] = moves_only or options.get("moves_only", False)
-        _registrations[name] = Registration(**options)
+        if not (earlier and earlier.launchers.keys() - {platform}):
+            earlier = Registration(name, writes=())
+        _registrations[name] = Registration(
+            name,
+            launchers={**earlier.launchers, platform: launcher},
+            reference=reference or earlier.reference,
+            gradient=gradient or earlier.gradient,
+            validate=validate or earlier.validate,
+            writes=written or earlier.writes,
+            moves_only=moves_only or earlier.moves_only,
+        )
         return launcher
 
     return decorate
@@ -144,14 +143,13 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if hasattr(value, "__iter__") else (value,)
 
 
-def _given(name: str, **functions: Any) -> dict[str, Any]:
-    for argument, function in functions.items():
+def _check_functions(name: str, kind: str, *given: object) -> None:
+    for argument, function in zip((kind, "reference", "gradient", "validate"), given, strict=True):
         if not (function is None or callable(function)):
             raise UsageError(f"{name}: {argument} must be a function, got {function!r}.")
-    return {argument: f for argument, f in functions.items() if f is not None}
 
 
-def _check_name(name: Any) -> None:
+def _check_name(name: object) -> None:
     if not isinstance(name, str):
         raise UsageError(
             f"a custom op's name must be a string, got {name!r}.\n"
@@ -172,14 +170,14 @@ def look_up(name: str) -> Registration:
     )
 
 
-def keywords_for(function: Function, **offered: Any) -> dict[str, Any]:
+def keywords_for(function: Function, **offered: object) -> dict[str, object]:
     """Returns those of the offered keywords that a function declares."""
     declared = inspect.signature(function).parameters
     return {keyword: value for keyword, value in offered.items() if keyword in declared}
 
 
 def check_arguments(
-    registration: Registration, values: int, outputs: int, parameters: Mapping[str, Any]
+    registration: Registration, values: int, outputs: int, parameters: Keywords
 ) -> None:
     """Refuses a call that the registered functions have no parameters for."""
     given = f"{values} in values"
@@ -193,7 +191,7 @@ def check_arguments(
         raise ArgumentError(f"it writes to operands {registration.writes}, but got {given}.")
 
 
-def _bind(function: Function, count: int, keywords: Mapping[str, Any], given: str) -> None:
+def _bind(function: Function, count: int, keywords: Keywords, given: str) -> None:
     signature = inspect.signature(function)
     try:
         signature.bind(*range(count), **keywords)

@@ -4,20 +4,21 @@ import contextlib
 import functools
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 
 from maxjax._kit.dtypes import is_inexact, precision
-from maxjax._kit.packed import Packed, in_form_of, pack, unpack
+from maxjax._kit.op import Shaped
+from maxjax._kit.packed import Packed, Stored, in_form_of, pack, unpack
 from maxjax._kit.portable import exporting
 from maxjax._kit.shapes import is_static, show
-from maxjax.custom._cuda import try_for_cuda
+from maxjax.custom._cuda import cuda_obstacle
 from maxjax.custom._refs import run_kernel
 from maxjax.custom._registry import Function, Registration, keywords_for
 from maxjax.errors import ArgumentError, DeviceError, DTypeError, ShapeError, UsageError, blame
@@ -25,19 +26,17 @@ from maxjax.errors import ArgumentError, DeviceError, DTypeError, ShapeError, Us
 _warned: weakref.WeakSet[Registration] = weakref.WeakSet()
 
 
-def is_64_bit(dtype: np.dtype) -> bool:
-    return dtype.itemsize >= 8 and dtype != np.complex64
+def any_64_bit(dtypes: Iterable[np.dtype]) -> bool:
+    return any(dtype.itemsize >= 8 and dtype != np.complex64 for dtype in dtypes)
 
 
-def as_list(result: Any) -> list[Any]:
+def as_list(result: object) -> list[Any]:
     return list(result) if isinstance(result, list | tuple) else [result]
 
 
-@contextlib.contextmanager
-def _true_float32() -> Iterator[None]:
+def _true_float32() -> contextlib.AbstractContextManager[object]:
     """On a GPU, a float32 product is TF32 unless told otherwise, in Triton as in XLA."""
-    with jax.default_matmul_precision("highest") if precision() else contextlib.nullcontext():
-        yield
+    return jax.default_matmul_precision("highest") if precision() else contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -46,18 +45,15 @@ class Launch:
 
     Each way to run it takes the operands, of which those in `writes` may be `Packed`, and gives
     their new values, in the same form, and then the outputs.
-
-    Attributes:
-        x64: Whether the user's functions are traced with 64-bit types on.
     """
 
     registration: Registration
     outputs: Sequence[jax.ShapeDtypeStruct]
-    parameters: Mapping[str, Any]
-    writes: tuple[int, ...]
-    x64: bool
+    parameters: Mapping[str, object]
+    writes: tuple[int, ...] = ()
+    x64: bool = False  # whether the user's functions are traced with 64-bit types on
 
-    def validate(self, operands: Sequence[Any]) -> None:
+    def validate(self, operands: Sequence[Stored]) -> None:
         if self.registration.validate:
             self.registration.validate(*map(unpack, operands), **self.parameters)
 
@@ -70,100 +66,90 @@ class Launch:
             return None
         return functools.partial(self._on_arrays, launcher, interpret)
 
+    @functools.cached_property
     def reference(self) -> Function | None:
         reference = self.registration.reference
         return reference and functools.partial(self._on_arrays, reference, False)
 
-    def run(self, operands: Sequence[Any], on_gpu: bool) -> list[Any]:
-        """Uses the device's kernel if it fits, else the reference, else the interpreter."""
-        reference = self.reference()
+    def run(self, operands: Sequence[Stored], on_gpu: bool) -> list[Stored]:
+        chosen = self._choose(operands, on_gpu)
+        if self.registration.gradient:
+            return self.with_gradient(chosen)(*operands)
+        if chosen is self.reference or not (self.reference or self.registration.kernel):
+            return chosen(*operands)  # JAX differentiates it if it can
+        differentiable = jax.custom_jvp(lambda *operands: chosen(*operands))
+        differentiable.defjvp(self._jvp)
+        return differentiable(*operands)
+
+    def _choose(self, operands: Sequence[Stored], on_gpu: bool) -> Function:
+        """Returns the device's kernel if it fits, else the reference, else the interpreter."""
         interpreter = self.kernel("cuda", interpret=True) or self.kernel("cpu", interpret=True)
-        anywhere = reference or interpreter
-        kernel, obstacle = (
-            self._cuda_kernel(operands, anywhere) if on_gpu else self._cpu_kernel(operands)
-        )
-        chosen = kernel or anywhere
-        if chosen is None:
+        fallback = self.reference or interpreter
+        try:
+            return self._native(operands, "cuda" if on_gpu else "cpu", fallback)
+        except NotImplementedError as error:
+            obstacle = str(error)
+        if fallback is None:
             raise DeviceError(
                 f"it cannot run on this device: {obstacle}\n"
                 "Register a reference, or give the launcher an `interpret` keyword."
             )
-        if on_gpu and chosen is interpreter and self.registration not in _warned:
+        if on_gpu and not self.reference and self.registration not in _warned:
             _warned.add(self.registration)
             warnings.warn(
                 f"{self.registration.name}: running in the Pallas interpreter, which is slow: "
                 f"{obstacle}\nRegister a reference, or see the manual's GPU backends.",
-                stacklevel=2,
+                stacklevel=3,
             )
+        return fallback
 
-        if self.registration.gradient:
-            return self.with_gradient(chosen)(*operands)
-        if chosen is reference or not (reference or self.registration.kernel):
-            return chosen(*operands)  # JAX knows best whether it has a derivative
-        differentiable = jax.custom_jvp(lambda *operands: chosen(*operands))
-        differentiable.defjvp(functools.partial(self._jvp, reference))
-        return differentiable(*operands)
-
-    def _cpu_kernel(self, operands: Sequence[Any]) -> tuple[Function | None, str]:
-        kernel = self.kernel("cpu")
+    def _native(
+        self, operands: Sequence[Stored], platform: str, fallback: Function | None
+    ) -> Function:
+        """Returns a platform's own kernel, or declines the call as a launcher does."""
+        kernel = self.kernel(platform)
         if kernel is None:
-            return None, "it has no kernel for cpu."
-        try:
+            raise NotImplementedError(f"it has no kernel for {platform}.")
+        if platform == "cpu":
             jax.eval_shape(kernel, *operands)
-        except NotImplementedError as error:
-            return None, str(error)
-        return kernel, ""
-
-    def _cuda_kernel(
-        self, operands: Sequence[Any], anywhere: Function | None
-    ) -> tuple[Function | None, str]:
-        kernel = self.kernel("cuda")
-        if kernel is None:
-            return None, "it has no kernel for cuda."
+            return kernel
         if not all(is_static(size) for x in (*operands, *self.outputs) for size in x.shape):
-            return None, "its sizes are not static."
+            raise NotImplementedError("its sizes are not static.")
         if exporting.get():
-            return None, "a saved model has to run on a CPU too."
-        chosen = kernel
-        if anywhere:  # a user's jit or an export may be for a CPU after all
-            chosen = functools.partial(lax.platform_dependent, cuda=kernel, default=anywhere)
-        try:
-            try_for_cuda(kernel, operands)
-            jax.eval_shape(lambda: chosen(*operands))  # here, with the user's mesh
-        except Exception as error:  # backends decline with all kinds; a bug fails the fallback too
-            return None, str(error).partition("\n")[0]
-        return chosen, ""
+            raise NotImplementedError("a saved model has to run on a CPU too.")
+        # A user's jit or an export may be for a CPU after all.
+        either = functools.partial(lax.platform_dependent, cuda=kernel, default=fallback)
+        chosen = either if fallback else kernel
+        if (obstacle := cuda_obstacle(kernel, operands, chosen)) is not None:
+            raise NotImplementedError(str(obstacle).partition("\n")[0])
+        return chosen
 
-    def _on_refs(self, interpret: bool, *operands: Any) -> list[Any]:
+    def _on_refs(self, interpret: bool, *operands: Stored) -> list[Stored]:
         with jax.enable_x64(self.x64), _true_float32():
-            results = run_kernel(
-                self.registration, operands, self.outputs, self.parameters, self.writes, interpret
-            )
-        return self._in_forms(operands, results)
+            return self._in_forms(operands, run_kernel(self, operands, interpret))
 
-    def _on_arrays(self, function: Function, interpret: bool, *operands: Any) -> list[Any]:
-        as_bits = {x.dtype for x in operands if isinstance(x, Packed)}
-        if not self.registration.moves_only or self.outputs:
-            as_bits = set()
+    def _on_arrays(self, function: Function, interpret: bool, *operands: Stored) -> list[Stored]:
+        takes_bits = self.registration.moves_only and not self.outputs
+        as_bits = {x.dtype for x in operands if takes_bits and isinstance(x, Packed)}
         arrays = [
             jax.tree.leaves(pack(x))[0] if x.dtype in as_bits else unpack(x) for x in operands
         ]
         supplied = keywords_for(function, out_types=list(self.outputs), interpret=interpret)
         with jax.enable_x64(self.x64), _true_float32():
             results = as_list(function(*arrays, **{**supplied, **self.parameters}))
-            results = self._checked(results, arrays, function)
-        for index, position in enumerate(self.writes):
-            if operands[position].dtype in as_bits:
-                results[index] = Packed(results[index], operands[position].dtype)
-        return self._in_forms(operands, results)
+            return self._in_forms(operands, self._checked(results, arrays, function))
 
-    def _in_forms(self, operands: Sequence[Any], results: list[Any]) -> list[Any]:
-        updated = [in_form_of(operands[i], x) for i, x in zip(self.writes, results, strict=False)]
+    def _in_forms(self, operands: Sequence[Stored], results: list[Array]) -> list[Stored]:
+        """Gives each updated operand the form that it came in. In another dtype, it is bits."""
+        updated = [
+            in_form_of(old, new if new.dtype == old.dtype else Packed(new, old.dtype))
+            for old, new in zip((operands[i] for i in self.writes), results, strict=False)
+        ]
         return [*updated, *results[len(updated) :]]
 
-    def _checked(self, results: list[Any], operands: list[Any], function: Function) -> list[Any]:
+    def _checked(self, results: list[Any], operands: list[Array], function: Function) -> list[Any]:
         source = "the reference" if function is self.registration.reference else "the kernel"
-        needed = {f"values[{i}]": operands[i] for i in self.writes}
+        needed: dict[str, Shaped] = {f"values[{i}]": operands[i] for i in self.writes}
         needed |= {f"out_types[{i}]": output for i, output in enumerate(self.outputs)}
         if len(results) != len(needed):
             raise ArgumentError(
@@ -179,19 +165,18 @@ class Launch:
                 )
         return results
 
-    def _jvp(self, reference: Function | None, operands: Any, tangents: Any) -> Any:
-        if reference is None:
+    def _jvp(self, operands: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Any, ...]:
+        if self.reference is None:
             error = UsageError("it has no derivative.\nRegister it with a gradient or a reference.")
-            blame(error, self.registration.name, overrule=True)
-            raise error
-        return jax.jvp(reference, operands, tangents)
+            raise blame(error, self.registration.name)
+        return jax.jvp(self.reference, operands, tangents)
 
     def with_gradient(self, run: Function) -> Function:
         differentiable = jax.custom_vjp(lambda *operands: run(*operands))
         differentiable.defvjp(lambda *operands: (run(*operands), operands), self._pull_back)
         return differentiable
 
-    def _pull_back(self, operands: Sequence[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    def _pull_back(self, operands: Sequence[Array], cotangents: list[Array]) -> tuple[Any, ...]:
         assert self.registration.gradient
         with _true_float32():
             given = self.registration.gradient(*operands, *cotangents, **self.parameters)
@@ -203,8 +188,7 @@ class Launch:
                 f"its gradient must give None or an array for each operand, of shapes "
                 f"{[x.shape for x in operands]}, got {shapes}."
             )
-            blame(error, self.registration.name, overrule=True)
-            raise error
+            raise blame(error, self.registration.name)
         return tuple(
             None if g is None or not is_inexact(x.dtype) else jnp.asarray(g, x.dtype)
             for g, x in zip(gradients, operands, strict=True)

@@ -10,40 +10,35 @@ from maxjax._kit.shapes import is_static, show
 from maxjax.errors import ShapeError
 
 
-def next_power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
-
-
 class Tile(NamedTuple):
     """One array's share of a step of the grid."""
 
-    shape: tuple[Any, ...]
+    shape: tuple[int, ...]
     grid_axes: tuple[int | None, ...]  # the grid axis that each axis follows, if any
-    padded: tuple[Any, ...]  # the array's shape once it is a whole number of tiles
+    padded: tuple[int, ...]  # a whole number of tiles: a GPU would overrun a ragged last one
 
-    def position(self, *step: Any) -> tuple[Any, ...]:
+    def position(self, *step: Array) -> tuple[Array | int, ...]:
         return tuple(0 if axis is None else step[axis] for axis in self.grid_axes)
 
-    def window(self, step: Sequence[Any]) -> tuple[Any, ...]:
+    def window(self, step: Sequence[Array]) -> tuple[object, ...]:
         """Returns the index of this step's tile in the padded array."""
         from jax.experimental import pallas as pl
 
         pairs = zip(self.grid_axes, self.shape, strict=True)
         return tuple(slice(None) if a is None else pl.ds(step[a] * size, size) for a, size in pairs)
 
-    def pad(self, x: Array) -> Array:
-        # A GPU would read and write past the end of a ragged last block.
-        widths = [(0, full - size, 0) for full, size in zip(self.padded, x.shape, strict=True)]
-        return x if x.shape == self.padded else lax.pad(x, jnp.zeros((), x.dtype), widths)
 
-
-def crop(x: Array, shape: Sequence[Any]) -> Array:
-    return x if x.shape == tuple(shape) else lax.slice(x, [0] * x.ndim, shape)
+def resized(x: Array, shape: tuple[int, ...]) -> Array:
+    """Pads with zeros, or cuts, at the end of each axis. A scalar counts as of length one."""
+    if x.ndim != len(shape):
+        return x.reshape(shape)
+    ends = [(0, new - old, 0) for old, new in zip(x.shape, shape, strict=True)]
+    return x if x.shape == shape else lax.pad(x, jnp.zeros((), x.dtype), ends)
 
 
 def plan_tiles(
-    block: Sequence[int | None], shapes: Sequence[tuple[Any, ...]], written: Sequence[int]
-) -> tuple[tuple[Any, ...], list[Tile]]:
+    block: Sequence[int | None], shapes: Sequence[tuple[int, ...]], written: Sequence[int]
+) -> tuple[tuple[int, ...], list[Tile]]:
     """Returns the grid and each array's tile.
 
     `block` covers the leading axes. An array with fewer axes takes the last of its sizes, and
@@ -51,7 +46,7 @@ def plan_tiles(
     """
     rank = max(map(len, shapes), default=0)
     places = [[max(len(block) - len(shape), 0) + i for i in range(len(shape))] for shape in shapes]
-    steps: dict[int, tuple[int, Any]] = {}  # a block axis's tile size and length
+    steps: dict[int, tuple[int, int]] = {}  # a block axis's tile size and length
     for axis, step in enumerate(block):
         sizes = [s[p.index(axis)] for s, p in zip(shapes, places, strict=True) if axis in p]
         if step is None or not sizes:
@@ -62,14 +57,14 @@ def plan_tiles(
                 f"block {tuple(block)} tiles operands and outputs alike, but on its axis {axis} "
                 f"their sizes are {show(sizes)}.\nPut None in block for an axis to be seen whole."
             )
-        if rank != len(block) and is_static(length):  # padding would multiply by the other axes
-            step = min(step, next_power_of_two(length))
+        if rank != len(block) and is_static(length):  # each padded row costs all the other axes
+            step = min(step, 1 << max(length - 1, 0).bit_length())  # the next power of two
         steps[axis] = step, length
     counts = {axis: 1 if n == 0 else (n + step - 1) // step for axis, (step, n) in steps.items()}
 
     tiles = []
     for position, (shape, axes) in enumerate(zip(shapes, places, strict=True)):
-        parts: list[tuple[Any, int | None, Any]] = []
+        parts: list[tuple[Any, ...]] = []  # for each axis, the fields of a Tile
         for size, axis in zip(shape, axes, strict=True):
             if axis in steps and size == steps[axis][1]:
                 step = steps[axis][0]

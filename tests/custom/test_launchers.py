@@ -71,7 +71,7 @@ def test_results_must_match_out_types(launcher, error, match):
 
 
 def gpu_gets_a_kernel(name, x):
-    return "custom_call" in lower_for_cuda(lambda x: apply(name, x, GPU), [x])
+    return "custom_call" in lower_for_cuda(lambda x: apply(name, x, GPU), [x]).as_text()
 
 
 @pytest.mark.filterwarnings("error")

@@ -86,7 +86,7 @@ def test_a_kernel_that_asks_its_place_lowers(transform):
         return F.custom("place", DeviceRef.GPU(), [x], [jax.ShapeDtypeStruct(x.shape, x.dtype)])
 
     x = normal(300) if transform is jax.jit else normal(2, 300)
-    assert "mosaic_gpu" in lower_for_cuda(transform(call), [x])
+    assert "mosaic_gpu" in lower_for_cuda(transform(call), [x]).as_text()
 
 
 @pytest.mark.parametrize("transform", [jax.jit, jax.vmap])
@@ -97,7 +97,7 @@ def test_a_write_in_place_lowers_and_still_runs_on_a_cpu(transform):
         return jnp.asarray(total)
 
     x = normal(2, 256) if transform is jax.jit else normal(3, 2, 256)
-    program = lower_for_cuda(transform(call), [x, x])
+    program = lower_for_cuda(transform(call), [x, x]).as_text()
     assert "mosaic_gpu" in program and "output_operand_alias<" in program
     assert_same(jax.jit(transform(call))(x, x), 2 * x)
 
@@ -136,7 +136,7 @@ def test_a_scalar_that_is_only_stored_lowers():
     def total(x_ref, out_ref):
         out_ref[...] = x_ref[...].sum()
 
-    assert "mosaic_gpu" in lower_for_cuda(kernel_of("total", [normal()]), [normal(128)])
+    assert "mosaic_gpu" in lower_for_cuda(kernel_of("total", [normal()]), [normal(128)]).as_text()
 
 
 @pytest.mark.parametrize("spread_by", ["vmap", "shard_map"])

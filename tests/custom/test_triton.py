@@ -41,7 +41,7 @@ def register(form, kernel, reference):
 
 
 def uses_a_kernel(arrays, like):
-    return "custom_call" in lower_for_cuda(call_for(like), arrays)
+    return "custom_call" in lower_for_cuda(call_for(like), arrays).as_text()
 
 
 def assert_falls_back(x, want, match):

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, Ref
 
 from maxjax._kit.checks import require
 from maxjax._kit.dtypes import check_integer, index_dtype
@@ -61,12 +60,12 @@ def kv_cache_write(cache: Array, new: Array, start: Array, *, interpret: bool) -
     tiles = width // THREADS
     start, fits = _starts(cache, new, start)
 
-    def kernel(step: Sequence[Array], cache_ref: Any, new_ref: Any, start_ref: Any) -> None:
+    def kernel(step: Sequence[Array], cache_ref: Ref, new_ref: Ref, start_ref: Ref) -> None:
         # One axis, since only one of a CUDA grid's may be longer than 65,535.
         sequence, position = step[0] // length, step[0] % length
         first = start_ref[sequence]
 
-        def copy(columns: Any) -> None:
+        def copy(columns: object) -> None:
             cache_ref[sequence, first + position, columns] = new_ref[sequence, position, columns]
 
         @pl.when(first >= 0)
