@@ -5,13 +5,12 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from maxjax._types.device import accelerator_count
 from maxjax.collectives import _options, _report
-from maxjax.collectives._memory import check_fits
+from maxjax.collectives._launch import Devices
 from maxjax.collectives._trials import Row, Trial, from_all_processes, measure
 from maxjax.errors import DeviceError, MaxjaxError
 
@@ -32,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
 
 
-def _start(options: argparse.Namespace) -> tuple[Any, ...]:
+def _start(options: argparse.Namespace) -> Devices:
     """Starts JAX, and returns the devices of every process."""
     if jax.config.values["jax_num_cpu_devices"] < (options.ngpus or 1):
         with contextlib.suppress(RuntimeError):  # JAX is running: make do with what it has
@@ -64,10 +63,10 @@ def _say(text: str) -> None:
         print(text, flush=True)
 
 
-def _test(options: argparse.Namespace, devices: tuple[Any, ...]) -> int:
+def _test(options: argparse.Namespace, devices: Devices) -> int:
     for collective, dtype in itertools.product(options.collectives, options.dtypes):
         largest = Trial(collective, options.via, devices, dtype, options.sizes[-1])
-        check_fits(largest)
+        largest.check_fits()
         if options.check:
             largest.check_is_exact()
 
@@ -99,7 +98,7 @@ def _test(options: argparse.Namespace, devices: tuple[Any, ...]) -> int:
     return 1 if failures else 0
 
 
-def _sweep(collective: str, options: argparse.Namespace, devices: tuple[Any, ...]) -> list[Row]:
+def _sweep(collective: str, options: argparse.Namespace, devices: Devices) -> list[Row]:
     _say(_report.heading(collective))
     rows = []
     for dtype in options.dtypes:

@@ -24,7 +24,7 @@ from maxjax.ops.placement import transfer_to
 
 @composite
 def allreduce_sum(
-    inputs: Operands, signal_buffers: Any = None, *, axis_name: Hashable | None = None
+    inputs: Operands, signal_buffers: object = None, *, axis_name: Hashable = None
 ) -> list[Array]:
     """Returns the sum of one tensor per device, on each of those devices.
 
@@ -48,11 +48,7 @@ def allreduce_sum(
 
 @composite
 def allgather(
-    inputs: Operands,
-    signal_buffers: Any = None,
-    axis: int = 0,
-    *,
-    axis_name: Hashable | None = None,
+    inputs: Operands, signal_buffers: object = None, axis: int = 0, *, axis_name: Hashable = None
 ) -> list[Array]:
     """Returns one tensor per device joined along an axis, on each of those devices.
 
@@ -73,11 +69,7 @@ def allgather(
 
 @composite
 def reduce_scatter(
-    inputs: Operands,
-    signal_buffers: Any = None,
-    axis: int = -1,
-    *,
-    axis_name: Hashable | None = None,
+    inputs: Operands, signal_buffers: object = None, axis: int = -1, *, axis_name: Hashable = None
 ) -> list[Array]:
     """Sums one tensor per device, and gives the i-th device the i-th part along an axis.
 
@@ -94,7 +86,7 @@ def reduce_scatter(
 
 @composite
 def distributed_broadcast(
-    input: Operand, devices: Any = None, *, axis_name: Hashable | None = None, root: int = 0
+    input: Operand, devices: object = None, *, axis_name: Hashable = None, root: int = 0
 ) -> list[Array]:
     """Returns a copy of a tensor on each of some devices.
 
@@ -120,7 +112,8 @@ def distributed_broadcast(
         raise UsageError("exactly one of devices and axis_name is needed.")
     if axis_name is not None:
         return on_axis(collective, [input], axis_name)
-    targets = list(map(_target, _listed("devices", devices)))
+    given = _listed("devices", devices)
+    targets = [device_of(x) if isinstance(x, Handle) else DeviceRef.from_device(x) for x in given]
     if not targets:
         raise ArgumentError("devices must hold at least one device.")
     check_devices(targets, "devices")
@@ -132,7 +125,7 @@ def distributed_broadcast(
     return [copies[order.index(target)] for target in targets]
 
 
-def _call(collective: Collective, inputs: list[Any], axis_name: Hashable | None) -> list[Any]:
+def _call(collective: Collective, inputs: list[object], axis_name: Hashable) -> list[Array]:
     if axis_name is not None:
         return on_axis(collective, inputs, axis_name)
     if not inputs:
@@ -142,7 +135,7 @@ def _call(collective: Collective, inputs: list[Any], axis_name: Hashable | None)
     return over_list(collective, inputs, devices if len(devices) == len(inputs) else None)
 
 
-def _check_not_mapped(inputs: list[Any]) -> None:
+def _check_not_mapped(inputs: list[object]) -> None:
     """A list of one is its own sum, which inside a mapped function would pass for the real one."""
     if len(inputs) == 1 and (axes := jax.sharding.get_abstract_mesh().manual_axes):
         raise UsageError(
@@ -151,7 +144,7 @@ def _check_not_mapped(inputs: list[Any]) -> None:
         )
 
 
-def _device(x: Any, name: str) -> DeviceRef | None:
+def _device(x: object, name: str) -> DeviceRef | None:
     """Returns a tensor's device, or None if a JAX transform hides it."""
     value: Any = described(x)
     if isinstance(value, jax.core.Tracer):
@@ -164,13 +157,7 @@ def _device(x: Any, name: str) -> DeviceRef | None:
     return location(value) or resolve_device()
 
 
-def _target(device_or_buffer: Any) -> DeviceRef:
-    if isinstance(device_or_buffer, Handle):
-        return device_of(device_or_buffer)
-    return DeviceRef.from_device(device_or_buffer)
-
-
-def _inputs(inputs: Any, signal_buffers: Any) -> list[Any]:
+def _inputs(inputs: object, signal_buffers: object) -> list[object]:
     inputs = _listed("inputs", inputs)
     if signal_buffers is not None:
         count = len(_listed("signal_buffers", signal_buffers))
@@ -182,7 +169,7 @@ def _inputs(inputs: Any, signal_buffers: Any) -> list[Any]:
     return inputs
 
 
-def _listed(argument: str, items: Any) -> list[Any]:
+def _listed(argument: str, items: object) -> list[Any]:
     if is_tensor(items) or not isinstance(items, Iterable):
         raise UsageError(
             f"{argument} must be a list with an item per device, got {type(items).__name__}."

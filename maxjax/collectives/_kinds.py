@@ -21,6 +21,7 @@ from maxjax._kit.dtypes import at_least_float32, is_complex
 from maxjax._kit.shapes import check_axis
 from maxjax._kit.sizes import with_size
 from maxjax.collectives._ranks import Rank, check_types
+from maxjax.custom._tiling import resized
 from maxjax.errors import OutOfRangeError
 
 Shape = tuple[Any, ...]
@@ -32,13 +33,14 @@ class Collective(abc.ABC):
     @abc.abstractmethod
     def __call__(self, x: Array, axis_name: Hashable) -> Array: ...
 
-    @abc.abstractmethod
     def among(self, ranks: Sequence[Rank]) -> Collective:
         """Checks the ranks' types, and fills in what depends on them."""
+        check_types(ranks)
+        return self
 
-    @abc.abstractmethod
     def transposed(self) -> Collective:
         """Returns the collective that carries gradients back."""
+        return AllReduce()
 
     def batched(self) -> Collective:
         """Returns the collective for inputs with another axis in front."""
@@ -61,13 +63,6 @@ class AllReduce(Collective):
 
     def __call__(self, x: Array, axis_name: Hashable) -> Array:
         return lax.psum(_summable(x), axis_name).astype(x.dtype)
-
-    def among(self, ranks: Sequence[Rank]) -> Collective:
-        check_types(ranks)
-        return self
-
-    def transposed(self) -> Collective:
-        return self
 
 
 @dataclass(frozen=True)
@@ -160,19 +155,8 @@ class Broadcast(Collective):
             )
         return Broadcast(processes.index(self.root))
 
-    def transposed(self) -> Collective:
-        return AllReduce()
-
     def reads(self, rank: int) -> bool:
         return rank == self.root
-
-
-def resized(x: Array, shape: Shape) -> Array:
-    """Pads with zeros, or cuts, at the end of each axis. A scalar counts as of length one."""
-    if x.ndim != len(shape):
-        return x.reshape(shape)
-    ends = [(0, new - old, 0) for old, new in zip(x.shape, shape, strict=True)]
-    return lax.pad(x, jnp.zeros((), x.dtype), ends)
 
 
 def _summable(x: Array) -> Array:
@@ -186,7 +170,7 @@ def _sum_of_root(x: Array, axis_name: Hashable, root: int) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def _from_root(x: Array, axis_name: Hashable, root: int) -> Array:
-    """XLA has no broadcast on CPUs. A sum of bits keeps -0.0 and subnormals, unlike floats'."""
+    """XLA has no broadcast on CPUs, so this sums. Summing bits keeps -0.0 and subnormals."""
     if is_complex(x.dtype):
         return lax.complex(*_from_root(jnp.stack([x.real, x.imag]), axis_name, root))
     if not jnp.issubdtype(x.dtype, jnp.floating) or jnp.finfo(x.dtype).bits < 8:

@@ -4,17 +4,20 @@ import functools
 import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.stages import Wrapped
 
-from maxjax.collectives._kinds import Collective, Shape, resized
+from maxjax.collectives._kinds import Collective, Shape
+from maxjax.custom._tiling import resized
 
 AXIS = "ranks"
+
+Devices = tuple[jax.Device, ...]  # one for each rank, of every process
 
 # Two collectives that start in a different order on two devices wait for each other for ever.
 _one_at_a_time = threading.Lock()
@@ -22,43 +25,43 @@ _one_at_a_time = threading.Lock()
 _resized = jax.jit(resized, static_argnums=1)
 
 
-def local_ranks(devices: Sequence[Any]) -> list[int]:
+def local_ranks(devices: Sequence[jax.Device]) -> list[int]:
     process = jax.process_index()
     return [rank for rank, device in enumerate(devices) if device.process_index == process]
 
 
 @functools.lru_cache(maxsize=64)
-def _sharding(devices: tuple[Any, ...]) -> NamedSharding:
+def _sharding(devices: Devices) -> NamedSharding:
     return NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(AXIS))
 
 
-def joined(parts: Sequence[Array], devices: tuple[Any, ...]) -> Array:
+def joined(parts: Sequence[Array], devices: Devices) -> Array:
     """Views this process's arrays as shards of one, along axis 0. Nothing is copied."""
     length, *rest = parts[0].shape
     shape = (length * len(devices), *rest)
     return jax.make_array_from_single_device_arrays(shape, _sharding(devices), list(parts))
 
 
-def shards(whole: Array, devices: Sequence[Any]) -> list[Array]:
+def shards(whole: Array, devices: Sequence[jax.Device]) -> list[Array]:
     """Returns this process's parts of an array, in the order of `devices`."""
     by_device = {shard.device: shard.data for shard in whole.addressable_shards}
     return [by_device[device] for device in devices if device in by_device]
 
 
-def mapped(function: Callable[[Array], Array], devices: tuple[Any, ...]) -> Any:
+def mapped(function: Callable[[Array], Array], devices: Devices) -> Wrapped:
     """Compiles a function of one rank's array as a function of the `joined` array."""
     mesh, spec = _sharding(devices).mesh, _sharding(devices).spec
     return jax.jit(jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec))
 
 
 @functools.lru_cache(maxsize=256)
-def _program(collective: Collective, devices: tuple[Any, ...], shape: Shape, dtype: Any) -> Any:
+def _program(collective: Collective, devices: Devices, shape: Shape, dtype: np.dtype) -> Wrapped:
     """Makes a `jax.jit` for each type, so that JAX frees what this cache drops."""
     return mapped(functools.partial(collective, axis_name=AXIS), devices)
 
 
 @functools.lru_cache(maxsize=256)
-def _zeros(shape: Shape, dtype: Any, device: Any) -> Callable[[], Array]:
+def _zeros(shape: Shape, dtype: np.dtype, device: jax.Device) -> Callable[[], Array]:
     sharding = jax.sharding.make_single_device_sharding(device)
     return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=sharding)
 
@@ -67,26 +70,20 @@ def _fit(x: Array, shape: Shape) -> Array:
     return x if x.shape == shape else _resized(x, shape)
 
 
-def _part(x: Array, shape: Shape, device: Any, is_read: bool) -> Array:
-    if not (x.committed and x.sharding.device_set == {device}):
-        x = jax.device_put(x, device) if is_read else _zeros(x.shape, x.dtype, device)()
-    return _fit(x, shape)
-
-
-def launch(
-    collective: Collective, inputs: Sequence[Array], devices: tuple[Any, ...]
-) -> list[Array]:
-    """Returns this process's results, in new memory. `devices` are those of all processes."""
+def launch(collective: Collective, inputs: Sequence[Array], devices: Devices) -> list[Array]:
+    """Returns this process's results, in new memory."""
     ranks, dtype = local_ranks(devices), inputs[0].dtype
     padded = collective.padded_shape(inputs[0].shape) or (1,)
     shapes = [collective.result_shape(inputs[0].shape, rank) for rank in ranks]
     with jax.set_mesh(None):  # the user's own mesh would claim every program
         if not math.prod(padded):
             return [_zeros(s, dtype, devices[r])() for s, r in zip(shapes, ranks, strict=True)]
-        parts = [
-            _part(x, padded, devices[rank], collective.reads(rank))
-            for x, rank in zip(inputs, ranks, strict=True)
-        ]
+        parts = []
+        for x, rank in zip(inputs, ranks, strict=True):
+            device, is_read = devices[rank], collective.reads(rank)
+            if not (x.committed and x.sharding.device_set == {device}):
+                x = jax.device_put(x, device) if is_read else _zeros(x.shape, x.dtype, device)()
+            parts.append(_fit(x, padded))
         with _one_at_a_time:
             result = _program(collective, devices, padded, dtype)(joined(parts, devices))
             if devices[0].platform == "cpu":

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,18 +17,17 @@ from maxjax.collectives._primitive import cannot_span_processes, exchange
 from maxjax.collectives._ranks import alike, check_devices, meet
 from maxjax.errors import ShapeError, UsageError
 
+# An op for each collective, so that errors and printed graphs have its name.
+_op = functools.cache(Op)
+
 
 def over_list(
-    collective: Collective, inputs: list[Any], devices: Sequence[DeviceRef] | None
-) -> list[Any]:
+    collective: Collective, inputs: list[object], devices: Sequence[DeviceRef] | None
+) -> list[Array]:
     """Calls a collective with one tensor per device. Tracers may have no devices to give."""
     recorded = mode.current_recorder() is not None
-    return call_op(_list_op(collective.name), inputs, collective, devices, recorded)
-
-
-@functools.cache
-def _list_op(name: str) -> Op:
-    return Op(_over_list, name, rule=_over_list_rule, spans_devices=True)
+    op = _op(_over_list, collective.name, rule=_over_list_rule, spans_devices=True)
+    return call_op(op, inputs, collective, devices, recorded)
 
 
 def _over_list(
@@ -48,12 +46,9 @@ def _over_list(
             "in a graph or a lazy block, every process must pass the same shapes, since the "
             "results' types are fixed before the processes meet.\nPad them, or call it eagerly."
         )
-    if (
-        isinstance(collective, AllGather)
-        and not inputs[0].ndim
-        and mode.current_trace() is not None
-    ):
-        inputs = [jnp.expand_dims(x, 0) for x in inputs]  # a gradient keeps the rank
+    joins_scalars = isinstance(collective, AllGather) and not inputs[0].ndim
+    if joins_scalars and mode.current_trace() is not None:
+        inputs = [jnp.expand_dims(x, 0) for x in inputs]  # the transpose gives vectors back
     return exchange(collective, inputs, jax_devices)
 
 
@@ -66,7 +61,7 @@ def _over_list_rule(
     return [Spec(collective.result_shape(x.shape, i), x.dtype, device) for i, (x, device) in ranks]
 
 
-def on_axis(collective: Collective, inputs: list[Any], axis_name: Hashable) -> list[Any]:
+def on_axis(collective: Collective, inputs: list[object], axis_name: Hashable) -> list[Array]:
     """Calls a collective inside the user's `shard_map`, `pmap` or named `vmap`."""
     if len(inputs) != 1:
         raise UsageError(
@@ -80,15 +75,10 @@ def on_axis(collective: Collective, inputs: list[Any], axis_name: Hashable) -> l
             f"axis_name {axis_name!r} names no mapped axis here.\nUse it inside a jax.shard_map "
             "or jax.pmap with that axis, or leave it out and pass one tensor per device."
         ) from None
-    return call_op(_axis_op(collective.name), inputs, collective, axis_name, count)
+    return call_op(_op(_on_axis, collective.name), inputs, collective, axis_name, count)
 
 
-@functools.cache
-def _axis_op(name: str) -> Op:
-    return Op(_on_axis, name)
-
-
-def _on_axis(inputs: Exacts, collective: Collective, axis_name: Any, count: int) -> list[Array]:
+def _on_axis(inputs: Exacts, collective: Collective, axis_name: object, count: int) -> list[Array]:
     collective = collective.among(alike(inputs, count))
     if isinstance(collective, ReduceScatter) and not collective.is_even:
         raise ShapeError(

@@ -7,8 +7,6 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from maxjax.collectives._trials import COLLECTIVES, ROUTES
 from maxjax.dtype import DType
 
@@ -65,9 +63,8 @@ def _parser() -> argparse.ArgumentParser:
     add("-w", "--warmup_iters", type=natural, default=5, help="untimed iterations (default 5)")
     add("-c", "--check", type=natural, default=1, help="checked iterations (default 1)")
     names = [*_DTYPES, *_NCCL_NAMES, "all"]
-    add(
-        "-d", "--datatype", choices=names, default="float32", metavar="DTYPE", help=", ".join(names)
-    )
+    listed = ", ".join(names)
+    add("-d", "--datatype", choices=names, default="float32", metavar="DTYPE", help=listed)
     add("--via", choices=ROUTES, default="shard_map", help="how it is called (default shard_map)")
 
     add = parser.add_argument_group("results").add_argument
@@ -106,15 +103,11 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--plot must end in .png, .svg, .pdf or .jpg, got {options.plot.name!r}")
 
     options.collectives = COLLECTIVES if options.collective == "all" else [options.collective]
-    options.dtypes = _dtypes(options.datatype)
+    names = _DTYPES if options.datatype == "all" else [options.datatype]
+    options.dtypes = [DType[_NCCL_NAMES.get(name, name)].dtype for name in names]
     if options.stepbytes:
         options.sizes = range(first, last + 1, options.stepbytes)
     else:
         powers = (first * (options.stepfactor or 2) ** power for power in range(last.bit_length()))
         options.sizes = [size for size in powers if size <= last]
     return options
-
-
-def _dtypes(name: str) -> list[np.dtype]:
-    names = _DTYPES if name == "all" else [_NCCL_NAMES.get(name, name)]
-    return [DType[name].dtype for name in names]

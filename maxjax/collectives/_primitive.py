@@ -12,28 +12,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from maxjax._dispatch.storage import is_sharded
 from maxjax._types.device import DeviceRef, device_of, jax_device
-from maxjax.collectives._kinds import Collective, resized
+from maxjax.collectives._kinds import Collective
 from maxjax.collectives._launch import AXIS, launch, local_ranks
 from maxjax.collectives._ranks import check_devices
+from maxjax.custom._tiling import resized
 from maxjax.errors import UsageError
 
 # The JAX devices of all ranks, or None while the inputs are tracers that hide them.
-Devices = tuple[Any, ...] | None
+Places = tuple[jax.Device, ...] | None
 
 _exchange = Primitive("collective")
 _exchange.multiple_results = True
 
 
-def exchange(collective: Collective, inputs: Sequence[Array], devices: Devices) -> list[Array]:
+def exchange(collective: Collective, inputs: Sequence[Array], devices: Places) -> list[Array]:
     return list(_exchange.bind(*inputs, collective=collective, devices=devices))
 
 
-def traced_device(x: Any) -> DeviceRef | None:
+def traced_device(x: object) -> DeviceRef | None:
     """Returns the device of the array behind a tracer, which `jax.grad` has and `jit` has not."""
     value = x.to_concrete_value() if isinstance(x, jax.core.Tracer) else x
     return None if is_sharded(value) else device_of(value)
@@ -46,7 +48,7 @@ def cannot_span_processes() -> UsageError:
     )
 
 
-def _devices_of(inputs: Sequence[Any]) -> Devices:
+def _devices_of(inputs: Sequence[object]) -> Places:
     found = [device for x in inputs if (device := traced_device(x))]
     if len(found) < len(inputs):
         return None
@@ -54,18 +56,17 @@ def _devices_of(inputs: Sequence[Any]) -> Devices:
     return tuple(map(jax_device, found))
 
 
-def _ranks(inputs: Sequence[Any], devices: Devices) -> Sequence[int]:
+def _ranks(inputs: Sequence[object], devices: Places) -> Sequence[int]:
     return local_ranks(devices) if devices else range(len(inputs))
 
 
-def _run(*inputs: Array, collective: Collective, devices: Devices) -> list[Array]:
-    devices = devices or _devices_of(inputs)
-    if devices is None:
-        return _in_one_place(*inputs, collective=collective, devices=None)
-    return launch(collective, [jnp.asarray(x) for x in inputs], devices)
+def _run(*inputs: Array, collective: Collective, devices: Places) -> list[Array]:
+    if devices := devices or _devices_of(inputs):
+        return launch(collective, [jnp.asarray(x) for x in inputs], devices)
+    return _in_one_place(*inputs, collective=collective, devices=None)
 
 
-def _in_one_place(*inputs: Array, collective: Collective, devices: Devices) -> list[Array]:
+def _in_one_place(*inputs: Array, collective: Collective, devices: Places) -> list[Array]:
     if devices and len(devices) > len(inputs):
         raise cannot_span_processes()
     shape = inputs[0].shape
@@ -74,21 +75,21 @@ def _in_one_place(*inputs: Array, collective: Collective, devices: Devices) -> l
     return [resized(results[i], collective.result_shape(shape, i)) for i in range(len(inputs))]
 
 
-def _result_types(*inputs: Any, collective: Collective, devices: Devices) -> list[Any]:
+def _result_types(*inputs: ShapedArray, collective: Collective, devices: Places) -> list[object]:
     return [
         x.update(shape=collective.result_shape(x.shape, rank), weak_type=False)
         for x, rank in zip(inputs, _ranks(inputs, devices), strict=True)
     ]
 
 
-def _jvp(primals: Any, tangents: Any, *, collective: Collective, devices: Devices) -> Any:
+def _jvp(primals: Any, tangents: Any, *, collective: Collective, devices: Places) -> object:
     # Tangents and cotangents can be anywhere, so they are told where the primals are.
     devices = devices or _devices_of(primals)
     results = exchange(collective, primals, devices)
     return results, exchange(collective, list(map(ad.instantiate_zeros, tangents)), devices)
 
 
-def _transpose(cotangents: Any, *inputs: Any, collective: Collective, devices: Devices) -> Any:
+def _transpose(cotangents: Any, *inputs: Any, collective: Collective, devices: Places) -> object:
     filled = list(map(ad.instantiate_zeros, cotangents))
     results = exchange(collective.transposed(), filled, devices)
     return [
@@ -97,7 +98,7 @@ def _transpose(cotangents: Any, *inputs: Any, collective: Collective, devices: D
     ]
 
 
-def _batch(inputs: Any, axes: Any, *, collective: Collective, devices: Devices) -> Any:
+def _batch(inputs: Any, axes: Any, *, collective: Collective, devices: Places) -> object:
     pairs = list(zip(inputs, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     stacks = [

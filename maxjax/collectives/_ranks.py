@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from maxjax._kit.op import Shaped
 from maxjax._kit.shapes import rebind_advice, show
 from maxjax._types.device import DeviceRef, jax_device
+from maxjax._types.dim import Length
 from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError
 
 
 class Rank(NamedTuple):
     """The type of one input, and where it comes from."""
 
-    shape: tuple[Any, ...]
+    shape: tuple[Length, ...]
     dtype: np.dtype
     process: int
     position: int
@@ -25,7 +27,7 @@ class Rank(NamedTuple):
         return f"inputs[{self.position}]{owner}"
 
 
-def alike(inputs: Sequence[Any], processes: int) -> list[Rank]:
+def alike(inputs: Sequence[Shaped], processes: int) -> list[Rank]:
     """Returns the ranks, if every process passes the same types as this one."""
     return [
         Rank(tuple(x.shape), x.dtype, process, position)
@@ -35,8 +37,8 @@ def alike(inputs: Sequence[Any], processes: int) -> list[Rank]:
 
 
 def meet(
-    call: str, inputs: Sequence[Any], devices: Sequence[DeviceRef]
-) -> tuple[list[Rank], tuple[Any, ...]]:
+    call: str, inputs: Sequence[Shaped], devices: Sequence[DeviceRef]
+) -> tuple[list[Rank], tuple[jax.Device, ...]]:
     """Returns the ranks of every process, and their JAX devices.
 
     All processes then make the same checks on the same facts. So a mismatch is an error in each,
@@ -66,10 +68,10 @@ def meet(
     return ranks, tuple(found)
 
 
-def _from_every_process(message: Any) -> list[Any]:
+def _from_every_process(message: object) -> list[Any]:
     from jax.experimental import multihost_utils
 
-    # The length must be the same everywhere before anything is known.
+    # Every process has to send as many bytes, without knowing what the others have to say.
     length = 1024 + 128 * max(jax.device_count(), jax.device_count("cpu"))
     padded = np.frombuffer(json.dumps(message).ljust(length).encode(), np.uint8)
     with jax.core.eval_context(), jax.transfer_guard("allow"), jax.set_mesh(None):

@@ -4,7 +4,6 @@ import json
 import statistics
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from maxjax.collectives._trials import Row
 
@@ -13,10 +12,9 @@ Results = Mapping[str, Sequence[Row]]
 _WIDTHS = (12, 12, 9, 12, 10, 10, 8)
 
 
-def _line(margin: str, *cells: Any) -> str:
-    return margin + " ".join(
-        f"{cell:>{width}}" for cell, width in zip(cells, _WIDTHS, strict=False)
-    )
+def _line(margin: str, *cells: object) -> str:
+    pairs = zip(cells, _WIDTHS, strict=False)
+    return margin + " ".join(f"{cell:>{width}}" for cell, width in pairs)
 
 
 def heading(collective: str) -> str:
@@ -45,7 +43,7 @@ def footing(rows: Sequence[Row]) -> str:
     return f"# Wrong elements    : {verdict}\n# Avg bus bandwidth : {average_busbw(rows):.6g}"
 
 
-def write_json(path: Path, setup: Mapping[str, Any], results: Results, passed: bool) -> None:
+def write_json(path: Path, setup: Mapping[str, object], results: Results, passed: bool) -> None:
     keys = ("size", "count", "type", "time_us", "algbw", "busbw", "wrong")
     tables = [
         {

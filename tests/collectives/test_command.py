@@ -93,7 +93,7 @@ def test_inputs_differ_by_rank_position_and_iteration():
 def test_one_wrong_element_on_one_rank_fails(run, monkeypatch, name, function, via):
     correct = getattr(collectives, function)
 
-    def faulty(*args, axis_name):
+    def faulty(*args, axis_name=None):
         results = correct(*args, axis_name=axis_name)
         spoiled = results[-1].at[-1].add(1)
         if axis_name:
