@@ -65,10 +65,8 @@ def check(
     try:
         if registration.reference is None:
             raise UsageError("it has no reference to compare with.\nPass one as reference=.")
-        arrays = [
-            np.asarray(Tensor(x) if is_tensor(x) else x)
-            for x in with_scalars_typed(as_sequence("values", values))
-        ]
+        typed: Sequence[Any] = with_scalars_typed(as_sequence("values", values))
+        arrays = [np.asarray(Tensor(x) if is_tensor(x) else x) for x in typed]
         outputs = None if out_types is None else Outputs.of(_forms.check_out_types(out_types))
         dtypes = [*(x.dtype for x in arrays), *(outputs.dtypes if outputs else ())]
         with jax.enable_x64(jax.enable_x64.value or any_64_bit(dtypes)):
