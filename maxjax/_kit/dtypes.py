@@ -6,23 +6,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
+from maxjax._kit.op import Shaped
 from maxjax.errors import DTypeError
 
 
-def is_integer(dtype: Any) -> bool:
+def is_integer(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.integer)
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
-def is_complex(dtype: Any) -> bool:
+def is_complex(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.complexfloating)
 
 
-def is_inexact(dtype: Any) -> bool:
+def is_inexact(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.inexact)
 
 
@@ -39,7 +41,7 @@ def index_dtype() -> np.dtype:
     return allowed_dtype(np.int64)
 
 
-def common_dtype(*operands: Any) -> np.dtype:
+def common_dtype(*operands: Shaped) -> np.dtype:
     """Returns the dtype that arrays or `Spec`s promote to in JAX's lattice."""
     try:
         return jnp.result_type(*(x if isinstance(x, Array) else x.dtype for x in operands))
@@ -71,13 +73,13 @@ def precision() -> lax.Precision | None:
     return lax.Precision.HIGHEST if jax.default_matmul_precision.value is None else None
 
 
-def check_real(**operands: Array) -> None:
+def check_real(**operands: Shaped) -> None:
     for name, x in operands.items():
         if is_complex(x.dtype):
             raise DTypeError(f"{name} must be real, got {x.dtype}.")
 
 
-def check_integer(**operands: Array) -> None:
+def check_integer(**operands: Shaped) -> None:
     for name, x in operands.items():
         if not is_integer(x.dtype):
             raise DTypeError(

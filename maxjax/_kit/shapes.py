@@ -5,24 +5,27 @@ a composite. These functions take all three.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import jax
 import numpy as np
 
-from maxjax._types.dim import Dim, StaticDim
+from maxjax._types.dim import Dim, Length, StaticDim
 from maxjax.errors import ArgumentError, OutOfRangeError, ShapeError
 
+if TYPE_CHECKING:
+    from maxjax._kit.op import Shaped
 
-def show(shape: Iterable[Any]) -> str:
+
+def show(shape: Iterable[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
-def is_static(size: Any) -> bool:
+def is_static(size: object) -> TypeGuard[int]:
     return isinstance(size, int | np.integer)
 
 
-def is_tensor(value: Any) -> bool:
+def is_tensor(value: object) -> bool:
     """Whether a composite's argument is a tensor or array, as opposed to a number or a list."""
     return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, np.generic)
 
@@ -32,10 +35,10 @@ def holds_tracer(value: object) -> bool:
     return any(isinstance(item, jax.core.Tracer) for item in items)
 
 
-def as_size(value: Any) -> Any:
+def as_size(value: Any) -> Length:
     """Turns a caller's int, name or dim into an int where it is static."""
     if type(value) is int or jax.export.is_symbolic_dim(value):
-        return value
+        return value  # type: ignore[return-value]  # JAX's dims stand in for ints
     dim = Dim(value)
     return int(dim) if isinstance(dim, StaticDim) else dim
 
@@ -43,12 +46,12 @@ def as_size(value: Any) -> Any:
 class UndecidedSize(Exception):
     """`at_most` met dims of JAX's that it cannot order. An exporter can assume it and retry."""
 
-    def __init__(self, small: Any, large: Any) -> None:
+    def __init__(self, small: Length, large: Length) -> None:
         super().__init__(f"cannot tell whether {small} <= {large}")
         self.small, self.large = small, large
 
 
-def at_most(small: Any, large: Any) -> bool:
+def at_most(small: Length, large: Length) -> bool:
     """Whether `small <= large`, for a check that fails if not.
 
     Named dims pass: the check runs again on real sizes when the graph does.
@@ -62,7 +65,7 @@ def at_most(small: Any, large: Any) -> bool:
         raise UndecidedSize(small, large) from None
 
 
-def check_axis(axis: Any, rank: int, argument: str = "axis") -> int:
+def check_axis(axis: object, rank: int, argument: str = "axis") -> int:
     """Returns an axis counted from the front."""
     if not is_static(axis):
         raise ArgumentError(f"{argument} must be one int, got {axis!r}.")
@@ -81,28 +84,28 @@ def check_axes(axes: int | Sequence[int], rank: int, argument: str = "axis") -> 
     return checked
 
 
-def check_rank(rank: int, **operands: Any) -> None:
+def check_rank(rank: int, **operands: "Shaped") -> None:
     for name, x in operands.items():
-        if x.ndim != rank:
+        if len(x.shape) != rank:
             raise ShapeError(f"{name} must have rank {rank}, got shape {show(x.shape)}.")
 
 
-def check_min_rank(rank: int, **operands: Any) -> None:
+def check_min_rank(rank: int, **operands: "Shaped") -> None:
     for name, x in operands.items():
-        if x.ndim < rank:
+        if len(x.shape) < rank:
             raise ShapeError(f"{name} must have rank {rank} or more, got shape {show(x.shape)}.")
 
 
-def rebind_advice(*sizes: Any) -> str:
+def rebind_advice(*sizes: object) -> str:
     """Returns a line of advice for sizes that differ, if one of them is named."""
     if all(map(is_static, sizes)):
         return ""
     return "\nIf the named sizes always agree, say so with F.rebind."
 
 
-def broadcast_shapes(**shapes: Sequence[Any]) -> tuple[Any, ...]:
+def broadcast_shapes(**shapes: Sequence[Length]) -> tuple[Length, ...]:
     """Returns the shape that all broadcast to. A named dim matches only itself and 1."""
-    result: list[Any] = [1] * max(map(len, shapes.values()))
+    result: list[Length] = [1] * max(map(len, shapes.values()))
     for shape in shapes.values():
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:

@@ -1,23 +1,24 @@
-"""The checks on sizes that a caller declares. Like `_shapes`, they take symbolic sizes too."""
+"""The checks on sizes that a caller declares. Like `shapes`, they take symbolic sizes too."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
+from maxjax._kit.op import Shaped
 from maxjax._kit.shapes import at_most, check_axis, rebind_advice, show
+from maxjax._types.dim import Length
 from maxjax.errors import ArgumentError, ShapeError
 
 
-def may_equal(lhs: Any, rhs: Any) -> bool:
+def may_equal(lhs: Length, rhs: Length) -> bool:
     """Whether two sizes are equal, for a check that fails if not. Named dims pass."""
     return at_most(lhs, rhs) and at_most(rhs, lhs)
 
 
-def with_size(shape: Sequence[Any], axis: int, size: Any) -> tuple[Any, ...]:
+def with_size(shape: Sequence[Length], axis: int, size: Length) -> tuple[Length, ...]:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
-def check_at_least(minimum: int, **arguments: Any) -> None:
+def check_at_least(minimum: int, **arguments: Length | Sequence[Length]) -> None:
     """Checks arguments that are each a size, a count or a tuple of them."""
     for name, given in arguments.items():
         sizes, shown = (given, show(given)) if isinstance(given, tuple) else ((given,), given)
@@ -31,7 +32,7 @@ def check_at_least(minimum: int, **arguments: Any) -> None:
 check_not_negative = functools.partial(check_at_least, 0)
 
 
-def check_alike(argument: str, parts: Sequence[Any], free_axis: int | None = None) -> None:
+def check_alike(argument: str, parts: Sequence[Shaped], free_axis: int | None = None) -> None:
     """Checks for one or more tensors whose shapes differ at most along `free_axis`."""
     if not parts:
         raise ArgumentError(f"{argument} must hold at least one tensor.")
@@ -40,7 +41,7 @@ def check_alike(argument: str, parts: Sequence[Any], free_axis: int | None = Non
     for index, part in enumerate(parts):
         pairs = enumerate(zip(first, part.shape, strict=False))
         unequal = [size for axis, (a, b) in pairs if axis != free and a != b for size in (a, b)]
-        if unequal or part.ndim != len(first):
+        if unequal or len(part.shape) != len(first):
             apart = "" if free is None else f" apart from axis {free}"
             raise ShapeError(
                 f"{argument} must have one shape{apart}, but item 0 is {show(first)} "
@@ -48,12 +49,12 @@ def check_alike(argument: str, parts: Sequence[Any], free_axis: int | None = Non
             )
 
 
-def check_broadcasts_to(target: Sequence[Any], **operands: Any) -> None:
+def check_broadcasts_to(target: Sequence[Length], **operands: Shaped) -> None:
     for name, x in operands.items():
         problem = f"{name} {show(x.shape)} does not broadcast to {show(target)}"
-        if x.ndim > len(target):
+        if len(x.shape) > len(target):
             raise ShapeError(f"{problem}, which has fewer axes.")
-        for size, wanted in zip(x.shape, target[len(target) - x.ndim :], strict=True):
+        for size, wanted in zip(x.shape, target[len(target) - len(x.shape) :], strict=True):
             if size != 1 and size != wanted:
                 raise ShapeError(
                     f"{problem}: {size} is neither 1 nor {wanted}.{rebind_advice(size, wanted)}"

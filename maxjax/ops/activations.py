@@ -12,7 +12,7 @@ from maxjax._kit.choices import check_choice
 from maxjax._kit.dtypes import check_real
 from maxjax._kit.roles import Operand
 from maxjax.ops._shared.elementwise import aligned, float_valued, in_common_dtype, real_valued
-from maxjax.ops._tuned.gelu import by_polynomial
+from maxjax.ops._tuned.elementwise import normal_by_polynomial
 
 
 @op
@@ -38,7 +38,7 @@ def leaky_relu(x: Operand, negative_slope: Operand = 0.01) -> Array:
         >>> F.leaky_relu(jnp.array([-2.0, 3.0]), 0.25).tolist()
         [-0.5, 3.0]
     """
-    return real_valued(_leaky_relu, x=x, negative_slope=negative_slope)
+    return real_valued(lambda x, a: jnp.where(x > 0, x, a * x), x=x, negative_slope=negative_slope)
 
 
 @op
@@ -154,16 +154,12 @@ def lisht(x: Operand) -> Array:
     return real_valued(lambda x: x * jnp.tanh(jnp.clip(x, -20, 20)), x=x)
 
 
-def _leaky_relu(x: Array, negative_slope: Array) -> Array:
-    return jnp.where(x > 0, x, negative_slope * x)
-
-
 def _elu(x: Array, alpha: Array) -> Array:
     # An overflow in the branch that is not taken would still make the gradient NaN.
     return jnp.where(x > 0, x, alpha * jnp.expm1(jnp.where(x > 0, 0, x)))
 
 
-@by_polynomial
+@normal_by_polynomial
 def _normal_gate(x: Array) -> Array:
     # 1 + erf(x / √2) cancels to nothing in the negative tail.
     return 0.5 * lax.erfc(x * -math.sqrt(0.5))

@@ -25,9 +25,8 @@ from maxjax._kit.dtypes import (
 from maxjax._kit.roles import Operand, Operands
 from maxjax._kit.sizes import check_alike
 from maxjax.errors import DTypeError
-from maxjax.ops._shared.elementwise import aligned, float_valued, in_common_dtype
+from maxjax.ops._shared.elementwise import aligned, float_valued, in_common_dtype, with_slopes
 from maxjax.ops._shared.nans import guard_nan
-from maxjax.ops._shared.slopes import with_slopes
 
 # Exponents that are compiled in, since a few products are much faster than a general power.
 _MULTIPLIED_OUT = range(-4, 9)

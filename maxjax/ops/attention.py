@@ -1,29 +1,36 @@
 """Scaled dot-product attention."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import at_least_float32, check_real, is_float, is_integer, precision
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import Mask, Operand
 from maxjax._kit.shapes import is_static, show
-from maxjax._types.device import accelerator_architecture_name, accelerator_count
+from maxjax._types.dim import Length
 from maxjax.errors import DTypeError, ShapeError
-from maxjax.ops._shared.cudnn import Attention
 from maxjax.ops._tuned import vector_product
-from maxjax.ops._tuned.attention import by_heads
+from maxjax.ops._tuned.attention import Bias, Keep, Scale, by_heads
+from maxjax.ops._tuned.cudnn import Attention, by_cudnn
 
 
 def _attention_rule(
-    query: Any, key: Any, value: Any, *, mask: Any, is_causal: bool, scale: float | None
+    query: Shaped,
+    key: Shaped,
+    value: Shaped,
+    *,
+    mask: Shaped | None,
+    is_causal: bool,
+    scale: float | None,
 ) -> Spec:
     check_real(query=query, key=key, value=value)
     for name, x in {"query": query, "key": key, "value": value}.items():
-        if x.ndim != 4:
+        if len(x.shape) != 4:
             raise ShapeError(
                 f"{name} must be [batch, length, heads, dim], got shape {show(x.shape)}."
             )
@@ -45,7 +52,7 @@ def _attention_rule(
     return Spec((*query.shape[:3], value.shape[3]), dtype if is_float(dtype) else jnp.dtype("f4"))
 
 
-def _check_mask(mask: Any, shape: tuple[Any, ...]) -> None:
+def _check_mask(mask: Shaped, shape: tuple[Length, ...]) -> None:
     check_real(mask=mask)
     if is_integer(mask.dtype):
         raise DTypeError(
@@ -53,7 +60,7 @@ def _check_mask(mask: Any, shape: tuple[Any, ...]) -> None:
             "If 1 marks what to keep, pass mask != 0."
         )
     pairs = zip(reversed(mask.shape), reversed(shape), strict=False)
-    if mask.ndim > 4 or any(size not in (1, needed) for size, needed in pairs):
+    if len(mask.shape) > 4 or any(size not in (1, needed) for size, needed in pairs):
         raise ShapeError(
             f"mask must broadcast to [batch, heads, query length, key length], {show(shape)}, "
             f"got {show(mask.shape)}.\nFor a [batch, key length] mask, pass mask[:, None, None, :]."
@@ -91,19 +98,17 @@ def scaled_dot_product_attention(
         >>> F.scaled_dot_product_attention(x, x, value, is_causal=True).ravel().tolist()
         [2.0, 3.0]
     """
-    shape, dtype, _ = _attention_rule(
-        query, key, value, mask=mask, is_causal=is_causal, scale=scale
-    )
-    if 0 in (*shape, key.shape[1]):
-        return jnp.zeros(shape, dtype)
-    query, key, value = (x.astype(dtype) for x in (query, key, value))
+    spec = _attention_rule(query, key, value, mask=mask, is_causal=is_causal, scale=scale)
+    if 0 in (*spec.shape, key.shape[1]):
+        return jnp.zeros(spec.shape, spec.dtype)
+    query, key, value = (x.astype(spec.dtype) for x in (query, key, value))
     score_dtype = at_least_float32(query).dtype
     dim = query.shape[3]
     default = max(dim, 1) ** -0.5 if is_static(dim) else lax.rsqrt(jnp.asarray(dim, score_dtype))
     keep, bias = _split_mask(mask, score_dtype)
     call = Attention(_with_xla, is_causal, default if scale is None else scale)
-    attend = call.with_cudnn_if_possible if _has_ampere_or_later() else call.with_xla
-    result = attend(*(x for x in (query, key, value, keep, bias) if x is not None))
+    operands = (x for x in (query, key, value, keep, bias) if x is not None)
+    result = _attend(call, *operands)
     if keep is None:
         return result
     if is_causal:
@@ -111,7 +116,10 @@ def scaled_dot_product_attention(
     return jnp.where(keep.any(-1).swapaxes(1, 2)[..., None], result, 0)
 
 
-def _split_mask(mask: Array | None, dtype: Any) -> tuple[Array | None, Array | None]:
+_attend = by_cudnn(Attention.with_xla)
+
+
+def _split_mask(mask: Array | None, dtype: np.dtype) -> tuple[Keep, Bias]:
     """Returns what to keep and a finite bias, of rank 4: a row of -inf would give NaN."""
     if mask is None:
         return None, None
@@ -128,11 +136,11 @@ def _causal(query: Array, key: Array) -> Array:
 
 @by_heads
 def _with_xla(
-    query: Array, key: Array, value: Array, bias: Any, keep: Any, is_causal: bool, scale: Any
+    query: Array, key: Array, value: Array, bias: Bias, keep: Keep, is_causal: bool, scale: Scale
 ) -> Array:
     # JAX's function takes its softmax in float32, and only values of the keys' size.
     is_usual = query.dtype != jnp.float64 and key.shape == value.shape and query.shape[3] != 0
-    attend: Any = jax.nn.dot_product_attention if is_usual else _written_out
+    attend: Callable[..., Array] = jax.nn.dot_product_attention if is_usual else _written_out
 
     def in_true_float32(*wide: Array) -> Array:
         chosen = "highest" if precision() else jax.default_matmul_precision.value
@@ -144,16 +152,10 @@ def _with_xla(
 
 
 def _written_out(
-    query: Array, key: Array, value: Array, bias: Any, keep: Any, *, is_causal: bool, scale: Any
+    query: Array, key: Array, value: Array, bias: Bias, keep: Keep, *, is_causal: bool, scale: Scale
 ) -> Array:
     key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
     scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) * scale + (0 if bias is None else bias)
-    keep = (True if keep is None else keep) & (_causal(query, key) if is_causal else True)
-    weights = jax.nn.softmax(jnp.where(keep, scores, jnp.finfo(scores.dtype).min))
+    seen = (True if keep is None else keep) & (_causal(query, key) if is_causal else True)
+    weights = jax.nn.softmax(jnp.where(seen, scores, jnp.finfo(scores.dtype).min))
     return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
-
-
-def _has_ampere_or_later() -> bool:
-    if not accelerator_count():
-        return False
-    return int(accelerator_architecture_name().removeprefix("sm_")) >= 80

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from maxjax._dispatch.define import op, op_with
@@ -99,7 +98,7 @@ def approx_equal(lhs: Operand, rhs: Operand, tolerance: Exact = 1e-5) -> Array:
         distance = jnp.abs(at_least_float32(lhs) - at_least_float32(rhs))
         return distance <= tolerance.astype(distance.dtype)
     # The distance between two integers may fit only the unsigned dtype of their width.
-    unsigned = _unsigned(lhs.dtype.itemsize)
+    unsigned = f"u{lhs.dtype.itemsize}"
     distance = jnp.maximum(lhs, rhs).astype(unsigned) - jnp.minimum(lhs, rhs).astype(unsigned)
     return _compare(jnp.less_equal, distance, at_least_float32(tolerance))
 
@@ -145,13 +144,9 @@ def _compare(relation: Callable[[Array, Array], Array], lhs: Array, rhs: Array) 
     if {lhs.dtype.kind, rhs.dtype.kind} != {"i", "u"}:
         return relation(*promote(lhs, rhs))
     # No dtype holds both of the widest signed and unsigned integers, so the sign decides first.
-    unsigned = _unsigned(max(lhs.dtype.itemsize, rhs.dtype.itemsize))
+    unsigned = f"u{max(lhs.dtype.itemsize, rhs.dtype.itemsize)}"
     return jnp.where(
         (lhs < 0) | (rhs < 0),
         relation(lhs >= 0, rhs >= 0),
         relation(lhs.astype(unsigned), rhs.astype(unsigned)),
     )
-
-
-def _unsigned(itemsize: int) -> np.dtype:
-    return np.dtype(f"u{itemsize}")

@@ -1,13 +1,11 @@
 """Complex numbers: as a dtype, and in MAX's form, a last axis of (real, imaginary) pairs."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax._dispatch.define import op, op_with
 from maxjax._kit.dtypes import as_float, at_least_float32, check_real
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import Operand
 from maxjax._kit.shapes import check_min_rank, is_static, show
 from maxjax.errors import DTypeError, ShapeError
@@ -25,9 +23,8 @@ def complex(real: Operand, imag: Operand) -> Array:
         [(1+3j), (2+3j)]
     """
     check_real(real=real, imag=imag)
-    return lax.complex(
-        *(at_least_float32(as_float(part)) for part in aligned(real=real, imag=imag))
-    )
+    real, imag = (at_least_float32(as_float(part)) for part in aligned(real=real, imag=imag))
+    return lax.complex(real, imag)
 
 
 @op
@@ -41,7 +38,7 @@ def conj(x: Operand) -> Array:
     return jnp.conj(x)
 
 
-def _paired(x: Any) -> Spec:
+def _paired(x: Shaped) -> Spec:
     check_real(x=x)
     check_min_rank(1, x=x)
     *leading, last = x.shape

@@ -1,52 +1,36 @@
 """Convolutions over images and volumes."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from maxjax._dispatch.define import op_with
-from maxjax._kit.dtypes import common_dtype, promote
+from maxjax._kit.dtypes import at_least_float32, common_dtype, is_inexact, precision, promote
 from maxjax._kit.op import Spec
 from maxjax._kit.roles import Ints, Operand
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
 from maxjax.ops._shared.conv_plan import ConvPlan, check_operands, make_plan
-from maxjax.ops._shared.convolve import convolve, convolve_transposed
+from maxjax.ops._shared.rereading import rereading
+from maxjax.ops._shared.sliding import SlidingWindow, pad_axis, take_windows
+from maxjax.ops._tuned import taps, transposed_conv
 
 
-def _convolved(
-    rank: int,
-    x: Spec,
-    filter: Spec,
-    stride: Ints,
-    dilation: Ints,
-    padding: Ints,
-    groups: int,
-    bias: Spec | None,
-    input_layout: Any,
-    filter_layout: Any,
-) -> Spec:
+def _convolution_rule(rank: int, x: Spec, filter: Spec, *options: Any) -> Spec:
+    stride, dilation, padding, groups, bias, input_layout, filter_layout = options
     plan = make_plan(rank, stride, dilation, padding, groups, input_layout, filter_layout)
     return _result_type(plan, x, filter, bias)
 
 
-def _spread(
-    x: Spec,
-    filter: Spec,
-    stride: Ints,
-    dilation: Ints,
-    padding: Ints,
-    output_paddings: Ints,
-    bias: Spec | None,
-    input_layout: Any,
-    filter_layout: Any,
-) -> Spec:
+def _transposed_rule(x: Spec, filter: Spec, *options: Any) -> Spec:
+    stride, dilation, padding, output_paddings, bias, input_layout, filter_layout = options
     plan = make_plan(2, stride, dilation, padding, 1, input_layout, filter_layout, output_paddings)
     return _result_type(plan, x, filter, bias)
 
 
-@op_with(rule=partial(_convolved, 2))
+@op_with(rule=partial(_convolution_rule, 2))
 def conv2d(
     x: Operand,
     filter: Operand,
@@ -84,7 +68,7 @@ def conv2d(
     return _apply(plan, x, filter, bias)
 
 
-@op_with(rule=partial(_convolved, 3))
+@op_with(rule=partial(_convolution_rule, 3))
 def conv3d(
     x: Operand,
     filter: Operand,
@@ -111,7 +95,7 @@ def conv3d(
     return _apply(plan, x, filter, bias)
 
 
-@op_with(rule=_spread)
+@op_with(rule=_transposed_rule)
 def conv2d_transpose(
     x: Operand,
     filter: Operand,
@@ -158,9 +142,72 @@ def _apply(plan: ConvPlan, x: Array, filter: Array, bias: Array | None) -> Array
     windows = plan.windows(filter)
     x, filter = jnp.moveaxis(x, plan.channel_axis, -1), filter.transpose(plan.filter_axes)
     if plan.transposed:
-        result = convolve_transposed(x, filter, windows)
+        result = _convolve_transposed(x, filter, windows)
     else:
-        result = convolve(x, filter, windows, plan.groups)
+        result = _convolve(x, filter, windows, plan.groups)
     if biases:
         result += jnp.broadcast_to(biases[0].astype(result.dtype), result.shape)
     return jnp.moveaxis(result.astype(x.dtype), -1, plan.channel_axis)
+
+
+@taps.depthwise_by_gathers
+@taps.depthwise_by_taps
+@taps.pointwise_by_product
+def _convolve(
+    x: Array,
+    filter: Array,
+    windows: Sequence[SlidingWindow],
+    groups: int = 1,
+    spacing: Sequence[int] | None = None,
+) -> Array:
+    """Cross-correlates `x`, its pixels set `spacing` apart, with `filter`.
+
+    `x` is `[batch, *image, channels]`, `filter` is `[*kernel, C, F]`, and they have one dtype.
+    16-bit floats give float32, so that the caller rounds once, after the bias.
+    """
+    spacing = spacing or [1] * len(windows)
+    if not is_inexact(x.dtype):
+        return _convolve_integers(x, filter, windows, groups, spacing)
+    image = "QRS"[-len(windows) :]
+    return lax.conv_general_dilated(
+        at_least_float32(x),
+        at_least_float32(filter),
+        window_strides=[window.stride for window in windows],
+        padding=[(window.before, window.after) for window in windows],
+        lhs_dilation=spacing,
+        rhs_dilation=[window.dilation for window in windows],
+        dimension_numbers=(f"N{image}C", f"{image}IO", f"N{image}C"),
+        feature_group_count=groups,
+        precision=precision(),
+    )
+
+
+@rereading
+@transposed_conv.by_channels
+@transposed_conv.by_phases
+def _convolve_transposed(x: Array, filter: Array, windows: Sequence[SlidingWindow]) -> Array:
+    """Spreads each pixel of `x` over a window, from F channels to C.
+
+    The windows' padding crops the result, and extends it where negative.
+    """
+    full = [
+        SlidingWindow(w.size, 1, w.dilation, w.span - 1 - w.before, w.span - 1 - w.after)
+        for w in windows
+    ]
+    mirrored = lax.rev(filter, range(len(windows))).swapaxes(-1, -2)
+    return _convolve(x, mirrored, full, 1, [window.stride for window in windows])
+
+
+def _convolve_integers(
+    x: Array, filter: Array, windows: Sequence[SlidingWindow], groups: int, spacing: Sequence[int]
+) -> Array:
+    # XLA's integer convolution is not on every platform, but its integer product is.
+    for axis in range(len(windows), 0, -1):
+        window = windows[axis - 1]
+        x = take_windows(pad_axis(x, axis, window, spacing=spacing[axis - 1]), axis, window)
+    *kernel, inputs, outputs = filter.shape
+    patches = x.reshape(*x.shape[:-1], groups, inputs)
+    filters = filter.reshape(*kernel, inputs, groups, outputs // groups)
+    formula = "nhrwsgc,rscgf->nhwgf" if len(windows) == 2 else "ndqhrwsgc,qrscgf->ndhwgf"
+    result = jnp.einsum(formula, patches, filters)
+    return result.reshape(*result.shape[:-2], outputs)

@@ -1,30 +1,41 @@
 """Ops that make a tensor from numbers: constants and evenly spaced values."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from maxjax._dispatch.define import composite, op, op_with, settle_size
 from maxjax._kit.checks import require
-from maxjax._kit.dtypes import allowed_dtype, check_real, index_dtype, is_complex, is_integer
-from maxjax._kit.op import Spec
+from maxjax._kit.dtypes import (
+    allowed_dtype,
+    at_least_float32,
+    check_real,
+    index_dtype,
+    is_complex,
+    is_float,
+    is_inexact,
+    is_integer,
+)
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import DeviceLike, DTypeLike, Exact, Size, Sizes
-from maxjax._kit.shapes import check_rank, is_static, is_tensor
+from maxjax._kit.shapes import as_size, check_rank, is_static, is_tensor
 from maxjax._kit.sizes import check_broadcasts_to, check_not_negative, may_equal
 from maxjax._types.defaults import resolve_dtype
+from maxjax._types.dim import Length
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, ShapeError, UsageError
-from maxjax.ops._shared import ranges
-from maxjax.ops._shared.numbers import as_element, as_number
+from maxjax.ops._shared.numbers import as_element, as_number, check_fits
 from maxjax.ops._shared.rereading import spread
 from maxjax.ops._shared.sharding import sharded_alike
 
 
 @composite
 def full(
-    shape: Sizes, value: Any, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
+    shape: Sizes, value: object, *, dtype: DTypeLike | None = None, device: DeviceLike | None = None
 ) -> Array:
     """Returns a tensor that holds `value` everywhere, in the default dtype unless one is given.
 
@@ -66,7 +77,7 @@ def ones(
 
 
 @composite
-def full_like(input: Any, value: Any) -> Array:
+def full_like(input: Any, value: object) -> Array:
     """Returns `value` everywhere, in the shape, dtype and device of a tensor, array or type.
 
     Example:
@@ -107,7 +118,7 @@ def ones_like(input: Any) -> Array:
     return full_like(input, 1)
 
 
-def _filled(shape: tuple[Any, ...], value: Array, dtype: Any) -> Array:
+def _filled(shape: tuple[int, ...], value: Array, dtype: np.dtype) -> Array:
     check_not_negative(shape=shape)
     check_broadcasts_to(shape, value=value)
     if not is_complex(dtype):
@@ -151,7 +162,7 @@ def arange(
     start, stop, step = as_number("start", start), as_number("stop", stop), as_number("step", step)
     if not is_tensor(step) and step == 0:
         raise ArgumentError("step must not be 0.")
-    length = ranges.known_length(start, stop, step)
+    length = _known_length(start, stop, step)
     if length is None:
         if out_dim is None:
             raise ArgumentError(
@@ -162,11 +173,13 @@ def arange(
         return _arange_between(start, stop, step, out_dim, dtype, device)
     out_dim = length if out_dim is None else settle_size("out_dim", out_dim, lambda: length)
     if is_static(length):
-        start, step = ranges.as_elements(start, step, length, dtype)
+        start, step = _as_elements(start, step, length, dtype)
     return _arange(start, step, length, out_dim, dtype, device)
 
 
-def _arange_rule(start: Any, step: Any, length: Any, out_dim: Any, dtype: Any, device: Any) -> Spec:
+def _arange_rule(
+    start: Shaped, step: Shaped, length: Length, out_dim: Length, dtype: np.dtype, device: object
+) -> Spec:
     check_not_negative(**{"the length (stop - start) / step": length})
     if not may_equal(length, out_dim):
         raise ShapeError(f"out_dim is {out_dim}, but the range has {length} elements.")
@@ -183,12 +196,7 @@ def _arange(
     device: DeviceLike | None,
 ) -> Array:
     _arange_rule(start, step, length, out_dim, dtype, device)
-    return ranges.progression(start, step, out_dim, dtype)
-
-
-@op_with(name="arange")
-def _arange_length(start: Exact, stop: Exact, step: Exact) -> Array:
-    return ranges.measured_length(start, stop, step)
+    return _progression(start, step, out_dim, dtype)
 
 
 @op_with(name="arange")
@@ -201,10 +209,10 @@ def _arange_between(
     device: DeviceLike | None,
 ) -> Array:
     check_not_negative(out_dim=out_dim)
-    length = ranges.measured_length(start, stop, step)
+    length = _measured_length(start, stop, step)
     message = f"out_dim is {out_dim}, but the range has {{}} elements."
     require(length == out_dim, message, length, ShapeError)
-    return ranges.progression(start, step, out_dim, dtype)
+    return _progression(start, step, out_dim, dtype)
 
 
 @composite
@@ -243,3 +251,58 @@ def _linspace(
     values = start + index.astype(wide) * ((stop - start) / steps.astype(wide))
     values = jnp.where(index == steps, stop, values)
     return (jnp.floor(values) if is_integer(dtype) else values).astype(dtype)
+
+
+def _known_length(start: Any, stop: Any, step: Any) -> Length | None:
+    """Returns the length as an int or a dim, or None if it takes a run to find it."""
+    bounds = start, stop, step
+    if any(map(is_tensor, bounds)):
+        return None
+    floats = [bound for bound in bounds if isinstance(bound, float)]
+    if not all(map(math.isfinite, floats)):
+        raise ArgumentError(f"start, stop and step must be finite, got {start}, {stop} and {step}.")
+    if floats and all(isinstance(bound, int | float) for bound in bounds):
+        return max(math.ceil((stop - start) / step), 0)
+    if not all(bound.is_integer() for bound in floats):
+        return None
+    start, stop, step = (int(bound) if isinstance(bound, float) else bound for bound in bounds)
+    if is_static(step) and step < 0:
+        start, stop, step = stop, start, -step
+    length = as_size((stop - start + step - 1) // step)
+    return max(length, 0) if is_static(length) else length
+
+
+def _as_elements(start: object, step: object, length: int, dtype: DType) -> tuple[Any, Any]:
+    """Returns a start and a step as operands, once the values are known to fit the dtype."""
+    if not (isinstance(start, int | float) and isinstance(step, int | float)):
+        return start, step
+    if length == 0:
+        return 0, 1
+    check_fits("start", start, dtype)
+    check_fits("the last value", start + (length - 1) * step, dtype)
+    if dtype.is_integral() and isinstance(start, int) and isinstance(step, int):
+        return as_element("start", start, dtype), step if length > 1 else 1
+    return float(start), float(step)
+
+
+def _measured_length(start: Exact, stop: Exact, step: Exact) -> Array:
+    check_rank(0, start=start, stop=stop, step=step)
+    check_real(start=start, stop=stop, step=step)
+    require(step != 0, "step must not be 0.", error=ArgumentError)
+    floats = [at_least_float32(x).dtype for x in (start, stop, step) if is_float(x.dtype)]
+    # The narrowest float decides, as in NumPy: in float64, a float32 0.3 / 0.1 exceeds 3.
+    dtype = min(floats, key=lambda dtype: dtype.itemsize, default=index_dtype())
+    start, stop, step = (bound.astype(dtype) for bound in (start, stop, step))
+    length = jnp.ceil((stop - start) / step) if floats else -((start - stop) // step)
+    require(jnp.isfinite(length), "start, stop and step must be finite.", error=ArgumentError)
+    return jnp.maximum(length, 0).astype(index_dtype())
+
+
+_arange_length = op_with(name="arange")(_measured_length)
+
+
+def _progression(start: Array, step: Array, length: int, dtype: np.dtype) -> Array:
+    """Returns `start + i * step`: in integers if all are, and otherwise in the widest float."""
+    is_whole = not any(map(is_inexact, (start.dtype, step.dtype, dtype)))
+    wide = index_dtype() if is_whole else allowed_dtype(jnp.float64)
+    return (start.astype(wide) + lax.iota(wide, length) * step.astype(wide)).astype(dtype)

@@ -13,7 +13,7 @@ from maxjax._kit.dtypes import is_complex
 from maxjax._kit.roles import Operand
 from maxjax.ops._shared.elementwise import float_valued
 from maxjax.ops._shared.sharding import partitioned, splits
-from maxjax.ops._tuned.exp2 import by_bits
+from maxjax.ops._tuned.elementwise import exp2_by_bits
 
 
 @op
@@ -49,7 +49,7 @@ def exp2(x: Operand) -> Array:
     return float_valued(_exp2, x=x)
 
 
-@by_bits
+@exp2_by_bits
 def _exp2(x: Array) -> Array:
     return jnp.power(2.0, x)  # jnp.exp2 is exp(x * log(2)), which misses whole powers
 

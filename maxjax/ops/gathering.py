@@ -4,6 +4,8 @@ Negative indices count from the end. One out of range raises, except under a use
 `jax.jit`, where it reads NaN or the dtype's fill value.
 """
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -45,9 +47,8 @@ def gather(input: Operand, indices: Indices, axis: int) -> Array:
     if indices.size == 0:  # jnp.take gets the shape wrong if the axis is empty too
         return jnp.zeros(input.shape[:axis] + indices.shape + input.shape[axis + 1 :], input.dtype)
     own = splits(input)
-    return partitioned(
-        [*own[:axis], *splits(indices), *own[axis + 1 :]], _take, input, indices, axis
-    )
+    result = [*own[:axis], *splits(indices), *own[axis + 1 :]]
+    return partitioned(result, _take, input, indices, axis)
 
 
 @rereading
@@ -87,12 +88,8 @@ def gather_nd(input: Operand, indices: Indices, batch_dims: int = 0) -> Array:
         return spread(input, indices.shape[:-1] + input.shape)
     result = [*splits(indices)[:-1], *splits(input)[len(coordinates) :]]
     result[:batch_dims] = [a or b for a, b in zip(result[:batch_dims], splits(input), strict=False)]
-    return partitioned(result, _take_at, input, coordinates)
-
-
-@rereading
-def _take_at(x: Array, coordinates: tuple[Array, ...]) -> Array:
-    return x.at[coordinates].get(mode="fill")
+    take = rereading(lambda x, at: x.at[at].get(mode="fill"))
+    return partitioned(result, take, input, coordinates)
 
 
 @op
@@ -110,12 +107,8 @@ def take_along_axis(x: Operand, indices: Indices, axis: int = -1) -> Array:
     own, given = (a.shape[:axis] + a.shape[axis + 1 :] for a in (x, indices))
     broadcast_shapes(**{"the other axes of x": own, "of indices": given})
     result = [a or b for a, b in zip(splits(indices), without(x, [axis]), strict=True)]
-    return partitioned(result, _take_along, x, positions(indices, x.shape, axis), axis)
-
-
-@rereading
-def _take_along(x: Array, indices: Array, axis: int) -> Array:
-    return jnp.take_along_axis(x, indices, axis, mode="fill")
+    take = rereading(functools.partial(jnp.take_along_axis, mode="fill"))
+    return partitioned(result, take, x, positions(indices, x.shape, axis), axis)
 
 
 @composite

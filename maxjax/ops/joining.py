@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from maxjax._dispatch.define import composite, op, op_with
 from maxjax._kit.dtypes import promote
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import Operand, Operands, Sizes
 from maxjax._kit.shapes import check_axis, is_static, show
 from maxjax._kit.sizes import check_alike, check_at_least, check_not_negative, may_equal, with_size
-from maxjax._types.dim import Dim
+from maxjax._types.dim import Dim, Length
 from maxjax.errors import ShapeError, UsageError
 from maxjax.ops._shared.numbers import on_host
 from maxjax.ops._shared.sharding import sharded_alike
@@ -44,7 +44,7 @@ def stack(values: Operands, axis: int = 0) -> Array:
 
 
 @composite
-def split(x: Operand, split_size_or_sections: Any, axis: int = 0) -> list[Array]:
+def split(x: Operand, split_size_or_sections: object, axis: int = 0) -> list[Array]:
     """Cuts `x` along an axis into a list of parts.
 
     Args:
@@ -81,8 +81,8 @@ def _split_by_size(x: Operand, split_size_or_sections: int, axis: int) -> list[A
     return _cut(x, [min(size, total - start) for start in range(0, total, size)], axis)
 
 
-def _split_rule(x: Any, split_size_or_sections: tuple[Any, ...], axis: int) -> list[Spec]:
-    axis, sizes = check_axis(axis, x.ndim), split_size_or_sections
+def _split_rule(x: Shaped, split_size_or_sections: tuple[Length, ...], axis: int) -> list[Spec]:
+    axis, sizes = check_axis(axis, len(x.shape)), split_size_or_sections
     check_not_negative(split_size_or_sections=sizes)
     if not may_equal(sum(sizes), x.shape[axis]):
         raise ShapeError(
@@ -99,10 +99,10 @@ def _split(x: Operand, split_size_or_sections: Sizes, axis: int) -> list[Array]:
     return _cut(x, split_size_or_sections, axis % x.ndim)
 
 
-def _chunk_rule(x: Any, chunks: int, axis: int = 0) -> list[Spec]:
+def _chunk_rule(x: Shaped, chunks: int, axis: int = 0) -> list[Spec]:
     check_at_least(1, chunks=chunks)
-    axis = check_axis(axis, x.ndim or 1)
-    if x.ndim == 0:
+    axis = check_axis(axis, len(x.shape) or 1)
+    if len(x.shape) == 0:
         if chunks > 1:
             raise ShapeError(f"a rank-0 tensor cannot be cut into {chunks} chunks.")
         return [Spec((), x.dtype)]

@@ -1,7 +1,6 @@
 """Bands and diagonals. They select and never multiply by a mask, so NaN stays where it is."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +8,12 @@ from jax import Array, lax
 
 from maxjax._dispatch.define import op, op_with
 from maxjax._kit.dtypes import at_least_float32, common_dtype, promote
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import Operand
 from maxjax._kit.shapes import check_min_rank, is_static, show
-from maxjax._types.dim import Dim
+from maxjax._types.dim import Dim, Length
 from maxjax.errors import ArgumentError, ShapeError
-from maxjax.ops._shared.combining import Coordinates, into
+from maxjax.ops._shared.combining import into
 from maxjax.ops._shared.reducing import countable
 from maxjax.ops._shared.sharding import partitioned, sharded_alike, splits
 
@@ -50,7 +49,7 @@ def _band_width(count: int | None, argument: str) -> int:
     return min(count, unbounded)
 
 
-def _diagonal_shape(x: Any) -> tuple[Any, ...]:
+def _diagonal_shape(x: Shaped) -> tuple[Length, ...]:
     check_min_rank(2, x=x)
     *batch, rows, columns = x.shape
     if rows == columns:
@@ -108,12 +107,12 @@ def _embed(x: Array) -> Array:
     return jnp.where(on_diagonal, x[..., None], jnp.zeros((), x.dtype))
 
 
-def _set_diagonal_rule(x: Any, diagonal: Any) -> Spec:
+def _set_diagonal_rule(x: Shaped, diagonal: Shaped) -> Spec:
     needed = _diagonal_shape(x)
     rows, columns = x.shape[-2:]
     # Which of two different sizes is the smaller is open while either has only a name.
     compared = len(needed) if rows == columns or is_static(needed[-1]) else -1
-    if diagonal.ndim != len(needed) or tuple(diagonal.shape[:compared]) != needed[:compared]:
+    if len(diagonal.shape) != len(needed) or tuple(diagonal.shape[:compared]) != needed[:compared]:
         raise ShapeError(f"diagonal must have shape {show(needed)}, got {show(diagonal.shape)}.")
     return Spec(x.shape, common_dtype(x, diagonal))
 
@@ -133,11 +132,8 @@ def set_diagonal(x: Operand, diagonal: Operand) -> Array:
     x, diagonal = promote(x, diagonal)
     _set_diagonal_rule(x, diagonal)
     positions = jnp.arange(diagonal.shape[-1])
-    return into(_replace_distinct, x, (..., positions, positions), diagonal)
-
-
-def _replace_distinct(x: Array, at: Coordinates, updates: Array) -> Array:
-    return x.at[at].set(updates, unique_indices=True)
+    at = (..., positions, positions)
+    return into(lambda x, at, new: x.at[at].set(new, unique_indices=True), x, at, diagonal)
 
 
 @op

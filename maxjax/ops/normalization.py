@@ -1,7 +1,7 @@
 """Softmax, and the normalization layers. All compute in float32 at least."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,14 @@ from maxjax._kit.dtypes import (
     is_float,
     promote,
 )
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import Operand
 from maxjax._kit.shapes import check_axis, check_min_rank, is_static, show
 from maxjax.errors import ArgumentError, ShapeError
+from maxjax.ops._shared.elementwise import real_valued
 from maxjax.ops._shared.reducing import centre
 from maxjax.ops._shared.sharding import partitioned, splits
-from maxjax.ops._tuned.layer_norm import by_statistics
+from maxjax.ops._tuned.normalization import by_statistics
 
 
 @op
@@ -35,9 +36,7 @@ def softmax(value: Operand, axis: int = -1) -> Array:
         >>> F.softmax(jnp.array([1000.0, 1000.0, -jnp.inf])).tolist()
         [0.5, 0.5, 0.0]
     """
-    check_real(value=value)
-    value = as_float(value)
-    return jax.nn.softmax(at_least_float32(value), check_axis(axis, value.ndim)).astype(value.dtype)
+    return _along_axis(jax.nn.softmax, value, axis)
 
 
 @op
@@ -48,11 +47,11 @@ def logsoftmax(value: Operand, axis: int = -1) -> Array:
         >>> F.logsoftmax(jnp.array([0.0, -200.0])).tolist()
         [0.0, -200.0]
     """
-    check_real(value=value)
-    value = as_float(value)
-    return jax.nn.log_softmax(at_least_float32(value), check_axis(axis, value.ndim)).astype(
-        value.dtype
-    )
+    return _along_axis(jax.nn.log_softmax, value, axis)
+
+
+def _along_axis(function: Callable[[Array, int], Array], value: Array, axis: int) -> Array:
+    return real_valued(lambda x: function(x, check_axis(axis, x.ndim)), value=value)
 
 
 @op
@@ -111,7 +110,9 @@ def rms_norm(
     return (normalized * scale).astype(input.dtype)
 
 
-def _group_norm_rule(input: Any, gamma: Any, beta: Any, num_groups: int, epsilon: float) -> Spec:
+def _group_norm_rule(
+    input: Shaped, gamma: Shaped, beta: Shaped, num_groups: int, epsilon: float
+) -> Spec:
     check_min_rank(2, input=input)
     _check_parameters(input, 1, gamma=gamma, beta=beta)
     _check_epsilon(epsilon)
@@ -152,7 +153,7 @@ def group_norm(
     return _scale_and_shift(normalized, gamma, beta, 1).astype(dtype)
 
 
-def _check_parameters(input: Any, axis: int, **parameters: Any) -> None:
+def _check_parameters(input: Shaped, axis: int, **parameters: Shaped) -> None:
     check_real(input=input, **parameters)
     for name, parameter in parameters.items():
         if tuple(parameter.shape) != (input.shape[axis],):
@@ -171,14 +172,14 @@ def _divide_by_rms(x: Array, epsilon: float) -> Array:
     return x * lax.rsqrt(jnp.mean(jnp.square(x), -1, keepdims=True) + epsilon)
 
 
-def _standardize(x: Array, epsilon: float) -> Array:
-    return _standardize_about(x, centre(x, jnp.mean(x, -1, keepdims=True), (x.ndim - 1,)), epsilon)
-
-
 @by_statistics
 def _standardize_about(x: Array, mean: Array, epsilon: float) -> Array:
     # Centre first: mean(x²) - mean(x)² cancels to noise when the mean is large.
     return _divide_by_rms(x - mean, epsilon)
+
+
+def _standardize(x: Array, epsilon: float) -> Array:
+    return _standardize_about(x, centre(x, jnp.mean(x, -1, keepdims=True), (x.ndim - 1,)), epsilon)
 
 
 def _scale_and_shift(x: Array, gamma: Array, beta: Array, axis: int) -> Array:

@@ -1,21 +1,19 @@
 """Sorting, selecting and searching. In all of them NaN is the largest value, and -0.0 is 0.0."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax._dispatch.define import composite, op, op_with
 from maxjax._kit.choices import check_choice
 from maxjax._kit.dtypes import at_least_float32, check_real, index_dtype, is_float, promote
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import Exact, Operand, Size
 from maxjax._kit.shapes import at_most, check_axis, check_rank, is_static, is_tensor
 from maxjax._kit.sizes import with_size
+from maxjax._types.dim import Length
 from maxjax.errors import ShapeError
 from maxjax.ops._shared.sharding import partitioned, splits
-from maxjax.ops._tuned.argsort import by_radix
-from maxjax.ops._tuned.top_k import by_blocks
+from maxjax.ops._tuned.ordering import argsort_by_radix, top_k_by_blocks
 
 
 @op
@@ -32,14 +30,14 @@ def argsort(x: Operand, ascending: bool = True, *, axis: int = -1) -> Array:
     return _order(x, check_axis(axis, x.ndim), ascending)
 
 
-@by_radix
+@argsort_by_radix
 def _order(x: Array, axis: int, ascending: bool) -> Array:
     return jnp.argsort(at_least_float32(x), axis, descending=not ascending).astype(index_dtype())
 
 
-def _selection_rule(input: Any, k: Any, axis: int = -1) -> list[Spec]:
+def _selection_rule(input: Shaped, k: Length, axis: int = -1) -> list[Spec]:
     check_real(input=input)
-    axis = check_axis(axis, input.ndim)
+    axis = check_axis(axis, len(input.shape))
     size = input.shape[axis]
     if not (at_most(0, k) and at_most(k, size)):
         raise ShapeError(f"k must be between 0 and {size}, the size of axis {axis}, got {k}.")
@@ -78,15 +76,15 @@ def bottom_k(input: Operand, k: Size, axis: int = -1) -> list[Array]:
     return _select(input, k, axis, largest=False)
 
 
-def _select(input: Array, k: Any, axis: int, *, largest: bool) -> list[Array]:
+def _select(input: Array, k: int, axis: int, *, largest: bool) -> list[Array]:
     _selection_rule(input, k, axis)
     indices = jnp.moveaxis(_best(jnp.moveaxis(input, axis, -1), k, largest), -1, axis)
     values = jnp.take_along_axis(input, indices, axis, mode="promise_in_bounds")
     return [values, indices.astype(index_dtype())]
 
 
-@by_blocks
-def _best(x: Array, k: Any, largest: bool) -> Array:
+@top_k_by_blocks
+def _best(x: Array, k: int, largest: bool) -> Array:
     return lax.top_k(_ranking_keys(lax.stop_gradient(x), largest), k)[1]
 
 

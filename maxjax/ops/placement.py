@@ -41,8 +41,7 @@ def constant(
     dtype = None if dtype is None else DType(dtype)
     if dtype and dtype.size_in_bits < 8:
         raise DTypeError(f"a constant needs a dtype of 8 bits or more, got {dtype.name}.")
-    is_named = isinstance(value, Dim | Shape) and any(value.parameters)
-    if is_named:
+    if isinstance(value, Dim | Shape) and any(value.parameters):
         value = call_op(copy, value, device)
     if isinstance(value, Handle | jax.Array):
         value = value if dtype is None else cast(value, dtype)
@@ -67,13 +66,12 @@ def _place(array: np.ndarray, device: DeviceRef | None) -> Any:
     if trace is None and (current is None or current.x64):
         return new_tensor(Storage(host.upload(array, device), Hold.OWNED))
     narrow = host.narrowed(array, "value")
-    narrow = (
-        narrow if trace is not None or not device else jax.device_put(narrow, jax_device(device))
-    )
+    if trace is None and device:
+        narrow = jax.device_put(narrow, jax_device(device))
     return narrow if current is None else new_tensor(Storage(narrow, trace=trace))
 
 
-def _same(x: Any) -> Any:
+def _same(x: Handle | jax.Array) -> Any:
     """Returns another tensor with the value of `x`. A store to either leaves the other alone."""
     trace, recorder = mode.current_trace(), mode.current_recorder()
     if not isinstance(x, Handle):
@@ -83,7 +81,7 @@ def _same(x: Any) -> Any:
     return new_tensor(Storage(storage_of(x).snapshot(), trace=trace))
 
 
-def is_on(x: Any, device: DeviceRef) -> bool:
+def is_on(x: object, device: DeviceRef) -> bool:
     """Whether all of a tensor or a JAX array is on a device."""
     value = described(x)
     return location(value) == device and not is_sharded(value)

@@ -11,31 +11,26 @@ from jax import Array, lax
 
 from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import as_float, at_least_float32, check_real, is_float, is_integer
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import Ints, Operand, Sizes
 from maxjax._kit.shapes import check_rank, is_static
 from maxjax.errors import ShapeError
 from maxjax.ops._shared.nans import may_lose_nan, restore_nan
 from maxjax.ops._shared.reducing import divide, integer_mean
 from maxjax.ops._shared.sharding import partitioned, without
-from maxjax.ops._shared.sliding import (
-    SlidingWindow,
-    evenly_padded_windows,
-    overhang,
-    pad_axis,
-    take_windows,
-)
-from maxjax.ops._tuned.pooling import by_taps
+from maxjax.ops._shared.sliding import SlidingWindow, overhang, pad_axis, take_windows
+from maxjax.ops._tuned._lowering import lowering
+from maxjax.ops._tuned.taps import pool_by_taps
 
 _Windows = tuple[SlidingWindow, ...]
 
 
 def _windows(
-    input: Any, kernel_size: Any, stride: Ints, dilation: Ints, padding: Ints, ceil_mode: bool
+    input: Shaped, kernel_size: Ints, stride: Ints, dilation: Ints, padding: Ints, ceil_mode: bool
 ) -> _Windows:
     check_rank(4, input=input)
     image = input.shape[1:3]
-    windows = given = evenly_padded_windows(kernel_size, stride, dilation, padding)
+    windows = given = SlidingWindow.pair(kernel_size, stride, dilation, padding)
     if ceil_mode:  # ceil(a / b) is (a + b - 1) // b
         windows = [w._replace(after=w.after + w.stride - 1) for w in given]
     if overhang("input", image, windows):
@@ -46,21 +41,17 @@ def _windows(
     return tuple(windows)
 
 
-def _pooled_shape(input: Any, *arguments: Any) -> tuple[Any, ...]:
-    rows, columns = _windows(input, *arguments)
-    batch, height, width, channels = input.shape
-    return batch, rows.count(height), columns.count(width), channels
+def _pooled(input: Spec, windows: _Windows, dtype: np.dtype) -> Spec:
+    (batch, height, width, channels), (rows, columns) = input.shape, windows
+    return Spec((batch, rows.count(height), columns.count(width), channels), dtype)
 
 
-def _max_pooled(
-    input: Any, kernel_size: Any, stride: Ints, dilation: Ints, padding: Ints, ceil_mode: bool
-) -> Spec:
+def _max_pool_rule(input: Spec, *geometry: Any) -> Spec:
     check_real(input=input)
-    shape = _pooled_shape(input, kernel_size, stride, dilation, padding, ceil_mode)
-    return Spec(shape, input.dtype)
+    return _pooled(input, _windows(input, *geometry), input.dtype)
 
 
-@op_with(rule=_max_pooled)
+@op_with(rule=_max_pool_rule)
 def max_pool2d(
     input: Operand,
     kernel_size: Sizes,
@@ -89,28 +80,19 @@ def max_pool2d(
     check_real(input=input)
     windows = _windows(input, kernel_size, stride, dilation, padding, ceil_mode)
     if is_float(input.dtype):
-        maxima = partitioned(
-            without(input, [1, 2]), _float_maxima, at_least_float32(input), windows
-        )
-        return maxima.astype(input.dtype)
+        kept, wide = without(input, [1, 2]), at_least_float32(input)
+        return partitioned(kept, _float_maxima, wide, windows).astype(input.dtype)
     lowest = False if input.dtype == jnp.bool_ else jnp.iinfo(input.dtype).min
     return _reduce(input, lowest, lax.max, windows)
 
 
-def _avg_pooled(
-    input: Any,
-    kernel_size: Any,
-    stride: Ints,
-    dilation: Ints,
-    padding: Ints,
-    ceil_mode: bool,
-    count_boundary: bool,
-) -> Spec:
-    shape = _pooled_shape(input, kernel_size, stride, dilation, padding, ceil_mode)
-    return Spec(shape, np.dtype(np.float32) if input.dtype == jnp.bool_ else input.dtype)
+def _avg_pool_rule(input: Spec, *options: Any) -> Spec:
+    *geometry, _count_boundary = options
+    dtype = np.dtype(np.float32) if input.dtype == jnp.bool_ else input.dtype
+    return _pooled(input, _windows(input, *geometry), dtype)
 
 
-@op_with(rule=_avg_pooled)
+@op_with(rule=_avg_pool_rule)
 def avg_pool2d(
     input: Operand,
     kernel_size: Sizes,
@@ -151,31 +133,28 @@ def avg_pool2d(
     return divide(totals, counts).astype(x.dtype)
 
 
-def _pixels_seen(window: SlidingWindow, length: Any) -> Array:
+def _pixels_seen(window: SlidingWindow, length: int) -> Array:
     """Counts the elements of each window that are not padding."""
     positions = window.positions(window.count(length)) - window.before
     return ((positions >= 0) & (positions < length)).sum(axis=1)
 
 
-@by_taps
-def _reduce(x: Array, identity: Any, combine: Callable[..., Array], windows: _Windows) -> Array:
-    pooled = _reduce_window(x, identity, combine, windows)
-    if not (combine is lax.max and may_lose_nan(x) and _may_be_disjoint(x, windows)):
-        return pooled
-
-    def restored(pooled: Array, x: Array) -> Array:
-        return restore_nan(pooled, x, lambda x: _reduce_window(x, 0, lax.add, windows))
-
-    return lax.platform_dependent(pooled, x, cpu=restored, default=lambda pooled, _: pooled)
-
-
-def _may_be_disjoint(x: Array, windows: _Windows) -> bool:
-    """XLA runs windows that share no pixel as a reduction."""
+def _loses_nan(x: Array, identity: float, combine: Callable[..., Array], windows: _Windows) -> bool:
+    """XLA runs windows that share no pixel as a reduction, whose maximum may pass over NaN."""
     counts = (window.count(length) for window, length in zip(windows, x.shape[1:3], strict=True))
-    return all(
+    may_be_disjoint = (
         not is_static(count + window.size) or count == 1 or window.stride >= window.size
         for window, count in zip(windows, counts, strict=True)
     )
+    return combine is lax.max and may_lose_nan(x) and all(may_be_disjoint)
+
+
+@lowering(_loses_nan, any_arrays=True)
+def _keeping_nan(
+    x: Array, identity: float, combine: Callable[..., Array], windows: _Windows
+) -> Array:
+    maxima = _reduce_window(x, identity, combine, windows)
+    return restore_nan(maxima, x, lambda x: _reduce_window(x, 0, lax.add, windows))
 
 
 def _reduce_window(
@@ -184,15 +163,11 @@ def _reduce_window(
     sizes, strides, dilations, before, after = zip(
         SlidingWindow(1), *windows, SlidingWindow(1), strict=True
     )
-    return lax.reduce_window(
-        x,
-        np.array(identity, x.dtype),
-        combine,
-        sizes,
-        strides,
-        list(zip(before, after, strict=True)),
-        window_dilation=dilations,
-    )
+    start, padding = np.array(identity, x.dtype), list(zip(before, after, strict=True))
+    return lax.reduce_window(x, start, combine, sizes, strides, padding, window_dilation=dilations)
+
+
+_reduce = pool_by_taps(_keeping_nan(_reduce_window))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -1,7 +1,6 @@
 """Printing from compiled code."""
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
@@ -38,7 +37,7 @@ def _print(value: Exact | None, label: str) -> Array:
 _PRINT = Op(_print, "print", has_effect=True)
 
 
-def print_tensor(value: Any, label: str = "debug_tensor") -> None:
+def print_tensor(value: object, label: str = "debug_tensor") -> None:
     """Prints a tensor under a label, or a string, each time that the model runs."""
     if isinstance(value, str):
         call_op(_PRINT, None, value if label == "debug_tensor" else f"{label} = {value}")

@@ -1,7 +1,6 @@
 """Products of vectors, matrices and tensors. None conjugates a complex operand."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,14 +9,7 @@ from maxjax._dispatch.define import op, op_with
 from maxjax._kit.dtypes import at_least_float32, promote
 from maxjax._kit.op import Op
 from maxjax._kit.roles import Ints, Operand
-from maxjax._kit.shapes import (
-    broadcast_shapes,
-    check_axes,
-    check_min_rank,
-    is_static,
-    rebind_advice,
-    show,
-)
+from maxjax._kit.shapes import broadcast_shapes, check_axes, check_min_rank, rebind_advice, show
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._shared.elementwise import aligned
 from maxjax.ops._shared.reducing import countable
@@ -75,15 +67,18 @@ def _contract_axes(
     return vector_product.tensordot(lhs, rhs, lhs_axes, rhs_axes).astype(lhs.dtype)
 
 
-@row_product.by_swap
-@row_product.by_bands
-@row_product.by_pair
-def _times_stored(x: Array, matrix: Array) -> Array:
-    return _matmul(x, matrix)
+def _matmul(lhs: Array, rhs: Array) -> Array:
+    lhs, rhs = promote(lhs, rhs)
+    return vector_product.matmul(lhs, rhs).astype(lhs.dtype)
 
 
-def _paired_axes(axes: Any, lhs_rank: int, rhs_rank: int) -> tuple[Sequence[int], Sequence[int]]:
-    if is_static(axes):
+_times_stored = row_product.by_swap(row_product.by_bands(row_product.by_pair(_matmul)))
+
+
+def _paired_axes(
+    axes: int | Sequence[Ints], lhs_rank: int, rhs_rank: int
+) -> tuple[Sequence[int], Sequence[int]]:
+    if isinstance(axes, int):
         most = min(lhs_rank, rhs_rank)
         if not 0 <= axes <= most:
             raise ShapeError(f"axes must be between 0 and {most}, the lower rank, got {axes}.")
@@ -107,11 +102,6 @@ def _check_contraction(lhs: Array, lhs_axis: int, rhs: Array, rhs_axis: int) -> 
             f"axis {lhs_axis} of lhs and axis {rhs_axis} of rhs must have one size, "
             f"got {left} and {right}.{rebind_advice(left, right)}"
         )
-
-
-def _matmul(lhs: Array, rhs: Array) -> Array:
-    lhs, rhs = promote(lhs, rhs)
-    return vector_product.matmul(lhs, rhs).astype(lhs.dtype)
 
 
 @op

@@ -1,22 +1,22 @@
 """Sums, extremes and counts over axes."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from maxjax._dispatch.define import composite, op, op_with
 from maxjax._kit.dtypes import as_float, at_least_float32, check_real, index_dtype, is_integer
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import Axes, Operand, Sizes
 from maxjax._kit.shapes import as_size, is_static, show
 from maxjax._kit.sizes import check_not_negative
+from maxjax._types.dim import Length
 from maxjax.errors import ShapeError
-from maxjax.ops._shared.reducing import Reduction, countable, integer_mean
-from maxjax.ops._shared.scanning import product_of
+from maxjax.ops._shared.reducing import Reduction, countable, integer_mean, product_of
 from maxjax.ops._shared.sharding import partitioned, splits
-from maxjax.ops._tuned.argmax import by_blocks
+from maxjax.ops._tuned.ordering import argmax_by_blocks
 from maxjax.ops.arithmetic import elementwise_max, elementwise_min
 
 
@@ -51,9 +51,8 @@ def prod(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     reduction = Reduction(x, axis, keepdims)
     x = countable(x)
     kept = [split for axis, split in enumerate(splits(x)) if axis not in reduction.axes]
-    return reduction.finish(
-        partitioned(kept, product_of, at_least_float32(x), reduction.axes), x.dtype
-    )
+    products = partitioned(kept, product_of, at_least_float32(x), reduction.axes)
+    return reduction.finish(products, x.dtype)
 
 
 @op
@@ -122,9 +121,14 @@ def _min(x: Operand, axis: Axes, keepdims: bool) -> Array:
     return _extreme(jnp.min, x, Reduction(x, axis, keepdims))
 
 
-def _extreme(choose: Callable[..., Array], x: Array, reduction: Reduction) -> Array:
+def _check_choosable(x: Array, reduction: Reduction) -> None:
     check_real(x=x)
-    reduction.check_not_empty()
+    if reduction.count == 0:
+        raise ShapeError(f"x has no elements along axes {list(reduction.axes)} to choose from.")
+
+
+def _extreme(choose: Callable[..., Array], x: Array, reduction: Reduction) -> Array:
+    _check_choosable(x, reduction)
     return reduction.finish(reduction.extreme(choose, at_least_float32(x)), x.dtype)
 
 
@@ -161,19 +165,17 @@ def argmin(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
 
 
 def _index_of_extreme(locate: Callable[..., Array], x: Array, reduction: Reduction) -> Array:
-    check_real(x=x)
-    reduction.check_not_empty()
+    _check_choosable(x, reduction)
     axes = reduction.axes
     first = axes[0] if axes else 0
     adjacent = jnp.moveaxis(at_least_float32(x), axes, range(first, first + len(axes)))
-    merged = adjacent.reshape(
-        *adjacent.shape[:first], reduction.count, *adjacent.shape[first + len(axes) :]
-    )
+    before, after = adjacent.shape[:first], adjacent.shape[first + len(axes) :]
+    merged = adjacent.reshape(*before, reduction.count, *after)
     return _locate(merged, locate, first, index_dtype()).reshape(reduction.shape)
 
 
-@by_blocks
-def _locate(x: Array, locate: Callable[..., Array], axis: int, dtype: Any) -> Array:
+@argmax_by_blocks
+def _locate(x: Array, locate: Callable[..., Array], axis: int, dtype: np.dtype) -> Array:
     return locate(x, axis, dtype)
 
 
@@ -215,11 +217,11 @@ def count_nonzero(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Arra
     return reduction.sum(countable(x != 0)).reshape(reduction.shape)
 
 
-def _sum_to_shape_rule(x: Any, shape: tuple[Any, ...]) -> Spec:
-    if len(shape) > x.ndim:
-        raise ShapeError(f"shape {show(shape)} has more axes than x, which has {x.ndim}.")
+def _sum_to_shape_rule(x: Shaped, shape: tuple[Length, ...]) -> Spec:
+    if len(shape) > len(x.shape):
+        raise ShapeError(f"shape {show(shape)} has more axes than x, which has {len(x.shape)}.")
     check_not_negative(shape=shape)
-    for size, target in zip(x.shape[x.ndim - len(shape) :], shape, strict=True):
+    for size, target in zip(x.shape[len(x.shape) - len(shape) :], shape, strict=True):
         left_over = as_size(size if target == 0 else size % target)
         if is_static(left_over) and left_over:
             raise ShapeError(

@@ -14,10 +14,11 @@ from maxjax._dispatch.handles import shape_of
 from maxjax._kit.checks import require
 from maxjax._kit.choices import check_choice
 from maxjax._kit.dtypes import check_integer, check_real, index_dtype, is_complex, is_inexact
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import Exact, Operand, Size, Sizes
 from maxjax._kit.shapes import as_size, at_most, check_axis, is_tensor, show
 from maxjax._kit.sizes import check_not_negative, may_equal, with_size
+from maxjax._types.dim import DimLike, Length
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._shared.numbers import on_host
 from maxjax.ops._shared.rereading import rereading, spread
@@ -78,18 +79,18 @@ def repeat_interleave(
     return _repeat_each(x, repeats, axis, size)
 
 
-def _settle_total(out_dim: Any, total: Any) -> Any:
+def _settle_total(out_dim: DimLike | None, total: Length) -> Length:
     return total if out_dim is None else settle_size("out_dim", out_dim, lambda: total)
 
 
-def _repeated_axis(shape: tuple[Any, ...], axis: Any) -> tuple[tuple[Any, ...], int]:
+def _repeated_axis(shape: tuple[Length, ...], axis: int | None) -> tuple[tuple[Length, ...], int]:
     """Returns the shape to repeat, which is flat if there is no axis, and the axis in it."""
     if axis is None:
         return (math.prod(shape),), 0
     return shape, check_axis(axis if type(axis) is int else as_size(axis), len(shape))
 
 
-def _repeat_all_rule(x: Any, repeats: Any, axis: int | None, out_dim: Any) -> Spec:
+def _repeat_all_rule(x: Shaped, repeats: Length, axis: int | None, out_dim: Length) -> Spec:
     shape, axis = _repeated_axis(x.shape, axis)
     check_not_negative(repeats=repeats)
     if not may_equal(out_dim, shape[axis] * repeats):
@@ -106,24 +107,24 @@ def _repeat_all(x: Operand, repeats: Size, axis: int | None, out_dim: Size) -> A
     return lax.reshape(copies, result.shape)
 
 
-def _check_counts(repeats: Any, size: Any) -> None:
+def _check_counts(repeats: Shaped, size: Length) -> None:
     check_integer(repeats=repeats)
     length = math.prod(repeats.shape)
-    if repeats.ndim > 1 or not (length == 1 or may_equal(length, size)):
+    if len(repeats.shape) > 1 or not (length == 1 or may_equal(length, size)):
         raise ShapeError(
             f"repeats must hold one count, or one for each of the {size} positions, "
             f"got shape {show(repeats.shape)}."
         )
 
 
-def _counts(repeats: Array, size: Any) -> Array:
+def _counts(repeats: Array, size: Length) -> Array:
     """Returns a count for each of `size` positions."""
     _check_counts(repeats, size)
     require(repeats >= 0, "repeats must not be negative, but holds {}.", repeats, ShapeError)
     return jnp.broadcast_to(jnp.maximum(repeats.astype(index_dtype()), 0), (size,))
 
 
-def _total_count_rule(repeats: Spec, size: Any) -> Spec:
+def _total_count_rule(repeats: Spec, size: Length) -> Spec:
     _check_counts(repeats, size)
     return Spec((), index_dtype())
 
@@ -133,7 +134,7 @@ def _total_count(repeats: Exact, size: Size) -> Array:
     return _counts(repeats, size).sum()
 
 
-def _repeat_each_rule(x: Any, repeats: Any, axis: int | None, out_dim: Any) -> Spec:
+def _repeat_each_rule(x: Shaped, repeats: Shaped, axis: int | None, out_dim: Length) -> Spec:
     shape, axis = _repeated_axis(x.shape, axis)
     _check_counts(repeats, shape[axis])
     check_not_negative(out_dim=out_dim)
@@ -156,11 +157,11 @@ def _repeat_each(x: Operand, repeats: Exact, axis: int | None, out_dim: Size) ->
     return rereading(jnp.take)(x.reshape(shape), jnp.cumsum(ends), axis, mode="fill")
 
 
-def _pad_rule(input: Any, paddings: tuple[Any, ...], mode: str, value: Any) -> Spec:
+def _pad_rule(input: Shaped, paddings: tuple[Length, ...], mode: str, value: Shaped) -> Spec:
     check_choice("mode", mode, ("constant", "reflect", "edge"))
-    if len(paddings) != 2 * input.ndim:
+    if len(paddings) != 2 * len(input.shape):
         raise ShapeError(
-            f"paddings must hold {2 * input.ndim} widths, got {show(paddings)}.\n"
+            f"paddings must hold {2 * len(input.shape)} widths, got {show(paddings)}.\n"
             "List them for every axis, the first axis first: [before0, after0, before1, ...]."
         )
     check_not_negative(paddings=paddings)
@@ -223,11 +224,11 @@ def _surround_jvp(
     return _surround(input, value, widths), inner_dot + jnp.where(is_border, value_dot, 0)
 
 
-def _extend(x: Array, axis: int, before: Any, after: Any, mode: str) -> Array:
-    def mirrored(start: Any, width: Any) -> Array:
+def _extend(x: Array, axis: int, before: int, after: int, mode: str) -> Array:
+    def mirrored(start: int, width: int) -> Array:
         return lax.rev(lax.slice_in_dim(x, start, start + width, axis=axis), [axis])
 
-    def repeated(index: Any, width: Any) -> Array:
+    def repeated(index: int, width: int) -> Array:
         border = lax.slice_in_dim(x, index, index + 1, axis=axis)
         return jnp.broadcast_to(border, with_size(x.shape, axis, width))
 

@@ -7,9 +7,10 @@ from jax import Array, lax
 from maxjax._dispatch.define import op
 from maxjax._kit.roles import Operand
 from maxjax._kit.shapes import check_axis
-from maxjax.ops._shared.reducing import countable
-from maxjax.ops._shared.scanning import running_products, shifted, to_accumulate
+from maxjax.ops._shared.reducing import countable, running_products, shifted, to_accumulate
 from maxjax.ops._tuned.cumsum import by_blocks
+
+_Accumulate = Callable[..., Array]  # called as `lax.cumsum` is
 
 
 @op
@@ -42,12 +43,7 @@ def cumprod(x: Operand, axis: int = -1, exclusive: bool = False, reverse: bool =
 
 
 def _scan(
-    accumulate: Callable[..., Array],
-    identity: int,
-    x: Array,
-    axis: int,
-    exclusive: bool,
-    reverse: bool,
+    accumulate: _Accumulate, identity: int, x: Array, axis: int, exclusive: bool, reverse: bool
 ) -> Array:
     axis = check_axis(axis, x.ndim)
     x = countable(x)
@@ -57,5 +53,5 @@ def _scan(
 
 
 @by_blocks
-def _running(x: Array, accumulate: Callable[..., Array], axis: int, reverse: bool) -> Array:
+def _running(x: Array, accumulate: _Accumulate, axis: int, reverse: bool) -> Array:
     return accumulate(to_accumulate(x), axis, reverse=reverse).astype(x.dtype)

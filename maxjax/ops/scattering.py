@@ -4,18 +4,17 @@ Negative indices count from the end. One out of range raises, except under a use
 `jax.jit`, where its update is dropped.
 """
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
 from maxjax._dispatch.define import composite, op, op_with
 from maxjax._kit.checks import require
 from maxjax._kit.dtypes import check_integer, common_dtype, index_dtype, is_integer, promote
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import Indices, Mask, Operand, Size
 from maxjax._kit.shapes import as_size, at_most, check_axis, check_rank, rebind_advice, show
 from maxjax._kit.sizes import check_broadcasts_to, with_size
+from maxjax._types.dim import Length
 from maxjax.errors import DTypeError, ShapeError
 from maxjax.ops._shared import combining as combine
 from maxjax.ops._shared.coordinates import own_positions, positions, vector_positions
@@ -23,15 +22,15 @@ from maxjax.ops._shared.rereading import rereading
 from maxjax.ops._shared.sharding import partitioned, splits
 
 
-def _check_updates(updates: Any, shape: tuple[Any, ...], origin: str) -> None:
+def _check_updates(updates: Shaped, shape: tuple[Length, ...], origin: str) -> None:
     if updates.shape != shape:
         raise ShapeError(
             f"updates must have shape {show(shape)}, {origin}, got {show(updates.shape)}."
-            + (rebind_advice(*shape, *updates.shape) if updates.ndim == len(shape) else "")
+            + (rebind_advice(*shape, *updates.shape) if len(updates.shape) == len(shape) else "")
         )
 
 
-def _check_order(updates: Any, indices: Any) -> None:
+def _check_order(updates: Shaped, indices: Shaped) -> None:
     if is_integer(updates.dtype) and not is_integer(indices.dtype):
         raise DTypeError(
             f"indices must hold integers, got {indices.dtype}.\n"
@@ -39,11 +38,11 @@ def _check_order(updates: Any, indices: Any) -> None:
         )
 
 
-def _scatter_rule(input: Any, updates: Any, indices: Any, axis: int) -> Spec:
-    axis = check_axis(axis, input.ndim)
+def _scatter_rule(input: Shaped, updates: Shaped, indices: Shaped, axis: int) -> Spec:
+    axis = check_axis(axis, len(input.shape))
     _check_order(updates, indices)
     check_integer(indices=indices)
-    check_rank(input.ndim, indices=indices)
+    check_rank(len(input.shape), indices=indices)
     _check_updates(updates, indices.shape, "that of indices")
     for other, (size, limit) in enumerate(zip(indices.shape, input.shape, strict=True)):
         if other != axis and not at_most(size, limit):
@@ -69,9 +68,8 @@ def _scatter_nd(how: combine.How, input: Array, updates: Array, indices: Array) 
     _check_updates(updates, shape, "one slice of input for each vector of indices")
     input, updates = promote(input, updates)
     if not coordinates:  # an empty vector points to the whole input
-        return combine.into(
-            how, input[None], (jnp.zeros(indices.shape[:-1], index_dtype()),), updates
-        )[0]
+        zeros = jnp.zeros(indices.shape[:-1], index_dtype())
+        return combine.into(how, input[None], (zeros,), updates)[0]
     return combine.into(how, input, tuple(coordinates), updates)
 
 
@@ -209,7 +207,10 @@ def index_add(input: Operand, updates: Operand, indices: Indices, axis: int = 0)
         raise DTypeError(
             f"updates must be {input.dtype} like input, got {updates.dtype}.\nUse F.cast."
         )
-    coordinates = (*[slice(None)] * axis, positions(indices, input.shape, axis))
+    coordinates: combine.Coordinates = (
+        *[slice(None)] * axis,
+        positions(indices, input.shape, axis),
+    )
     return combine.into(combine.add, input, coordinates, updates)
 
 

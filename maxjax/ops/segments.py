@@ -1,11 +1,10 @@
 """Reductions over the groups that integer ids define, and histograms."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from maxjax._dispatch.define import composite, op, settle_size
 from maxjax._kit.checks import require
@@ -21,10 +20,11 @@ from maxjax._kit.dtypes import (
 from maxjax._kit.roles import Exact, Indices, Operand, Size
 from maxjax._kit.shapes import check_rank, show
 from maxjax._kit.sizes import check_not_negative
+from maxjax._types.dim import DimLike, Length
 from maxjax.errors import ShapeError
+from maxjax.ops._shared.combining import multiply
 from maxjax.ops._shared.reducing import countable, divide, integer_mean
 from maxjax.ops._shared.rereading import spread
-from maxjax.ops._shared.segmenting import Segments
 
 
 @composite
@@ -118,7 +118,7 @@ def segment_min(
     return _segment_min(data, segment_ids, _settle(segment_ids, num_segments), fill_value)
 
 
-def _settle(segment_ids: Any, num_segments: Any) -> Any:
+def _settle(segment_ids: Indices, num_segments: DimLike | None) -> Length:
     return settle_size("num_segments", num_segments, lambda: _count_segments(segment_ids))
 
 
@@ -135,30 +135,30 @@ def _past_largest(ids: Array) -> Array:
 @op
 def _segment_sum(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
     data = countable(data)
-    return Segments(data, segment_ids, num_segments).sum(at_least_float32(data)).astype(data.dtype)
+    return _Segments(data, segment_ids, num_segments).sum(at_least_float32(data)).astype(data.dtype)
 
 
 @op
 def _segment_prod(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
     data = countable(data)
-    return Segments(data, segment_ids, num_segments).prod(at_least_float32(data)).astype(data.dtype)
+    segments = _Segments(data, segment_ids, num_segments)
+    return segments.combine(_products, at_least_float32(data)).astype(data.dtype)
 
 
 @op
 def _segment_mean(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
-    segments = Segments(data, segment_ids, num_segments)
+    segments = _Segments(data, segment_ids, num_segments)
     if is_integer(data.dtype):
         return integer_mean(data, segments.sum, segments.sizes())
     data = as_float(data)
-    return divide(segments.sum(at_least_float32(data)), jnp.maximum(segments.sizes(), 1)).astype(
-        data.dtype
-    )
+    totals = segments.sum(at_least_float32(data))
+    return divide(totals, jnp.maximum(segments.sizes(), 1)).astype(data.dtype)
 
 
 @op
 def _segment_sqrt_n(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
     check_real(data=data)
-    segments = Segments(data, segment_ids, num_segments)
+    segments = _Segments(data, segment_ids, num_segments)
     data = as_float(data)
     totals = segments.sum(at_least_float32(data))
     sizes = jnp.maximum(segments.sizes(), 1).astype(totals.dtype)
@@ -169,21 +169,20 @@ def _segment_sqrt_n(data: Operand, segment_ids: Indices, num_segments: Size) -> 
 def _segment_max(
     data: Operand, segment_ids: Indices, num_segments: Size, fill_value: Operand
 ) -> Array:
-    segments = Segments(data, segment_ids, num_segments)
-    return _extremes(jax.ops.segment_max, segments, data, fill_value)
+    return _extremes(jax.ops.segment_max, data, segment_ids, num_segments, fill_value)
 
 
 @op
 def _segment_min(
     data: Operand, segment_ids: Indices, num_segments: Size, fill_value: Operand
 ) -> Array:
-    segments = Segments(data, segment_ids, num_segments)
-    return _extremes(jax.ops.segment_min, segments, data, fill_value)
+    return _extremes(jax.ops.segment_min, data, segment_ids, num_segments, fill_value)
 
 
 def _extremes(
-    choose: Callable[..., Array], segments: Segments, data: Array, fill_value: Array
+    choose: Callable[..., Array], data: Array, segment_ids: Array, count: int, fill_value: Array
 ) -> Array:
+    segments = _Segments(data, segment_ids, count)
     check_real(data=data, fill_value=fill_value)
     check_rank(0, fill_value=fill_value)
     data, fill_value = promote(data, fill_value)
@@ -239,4 +238,41 @@ def _bincount(x: Indices, weights: Exact | None, length: Size) -> Array:
     check_not_negative(length=length)
     require(x >= 0, "x holds {}, but only values of 0 or more have a bin.", x)
     weights = jnp.ones(x.shape, index_dtype()) if weights is None else countable(weights)
-    return Segments(weights, x, length).sum(at_least_float32(weights)).astype(weights.dtype)
+    return _Segments(weights, x, length).sum(at_least_float32(weights)).astype(weights.dtype)
+
+
+class _Segments:
+    """The checked ids of a segment op. Its methods take arrays of the shape of `data`."""
+
+    def __init__(self, data: Array, segment_ids: Array, count: int) -> None:
+        check_integer(segment_ids=segment_ids)
+        if data.shape[: segment_ids.ndim] != segment_ids.shape:
+            raise ShapeError(
+                f"the shape of data, {show(data.shape)}, must start with that of segment_ids, "
+                f"{show(segment_ids.shape)}."
+            )
+        check_not_negative(num_segments=count)
+        self._ids = segment_ids.astype(index_dtype()).ravel()
+        self._row_shape = data.shape[segment_ids.ndim :]
+        self._count = count
+
+    def combine(self, segment_op: Callable[..., Array], data: Array) -> Array:
+        """Applies one of the `jax.ops.segment_*` functions, which drop ids out of range."""
+        rows = data.reshape(self._ids.size, *self._row_shape)
+        if self._count == 0:  # JAX cannot differentiate a scatter into nothing
+            return rows[:0]
+        return segment_op(rows, self._ids, self._count)
+
+    def sum(self, data: Array) -> Array:
+        return self.combine(jax.ops.segment_sum, data)
+
+    def sizes(self) -> Array:
+        """Returns how many rows each segment has, in the shape of a result."""
+        sizes = jax.ops.segment_sum(jnp.ones_like(self._ids), self._ids, self._count)
+        return lax.broadcast_in_dim(sizes, (self._count, *self._row_shape), [0])
+
+
+def _products(rows: Array, ids: Array, count: int) -> Array:
+    """`jax.ops.segment_prod`, which has no derivative of its own."""
+    ones = jnp.ones((count, *rows.shape[1:]), rows.dtype)
+    return multiply(ones, (jnp.where(ids < 0, count, ids),), rows)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,12 +12,12 @@ from maxjax._dispatch.define import composite, op, op_with, settle_size
 from maxjax._dispatch.handles import shape_of
 from maxjax._kit.checks import require
 from maxjax._kit.dtypes import check_integer
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import Exact, Operand, Sizes
 from maxjax._kit.shapes import as_size, check_axes, check_axis, is_tensor, show
 from maxjax._kit.sizes import check_broadcasts_to, check_not_negative, may_equal
 from maxjax._kit.traits import RESHAPES, VIEW
-from maxjax._types.dim import Dim, names_in
+from maxjax._types.dim import Dim, Length, names_in
 from maxjax._types.layouts import FilterLayout
 from maxjax.errors import ArgumentError, ShapeError, UsageError
 from maxjax.ops._shared.numbers import on_host
@@ -43,7 +42,7 @@ def reshape(x: Operand, shape: Sizes) -> Array:
     return _reshape(x, shape)
 
 
-def _reshaped(old: tuple[Any, ...], shape: tuple[Any, ...]) -> tuple[Any, ...]:
+def _reshaped(old: tuple[Length, ...], shape: tuple[Length, ...]) -> tuple[Length, ...]:
     """Returns `shape`, checked against the old one and with its -1 filled in."""
     count = math.prod(old)
     given = [size for size in shape if size != -1]
@@ -134,7 +133,7 @@ def permute(x: Operand, dims: Sequence[int]) -> Array:
 
 
 @composite
-def broadcast_to(x: Operand, shape: Any, out_dims: Sizes | None = None) -> Array:
+def broadcast_to(x: Operand, shape: object, out_dims: Sizes | None = None) -> Array:
     """Repeats `x` along its axes of size 1, and along new leading axes, to fill a shape.
 
     Args:
@@ -164,7 +163,7 @@ def broadcast_to(x: Operand, shape: Any, out_dims: Sizes | None = None) -> Array
     return _broadcast_to_held(x, shape, sizes)
 
 
-def _broadcast(x: Array, shape: tuple[Any, ...]) -> Array:
+def _broadcast(x: Array, shape: tuple[Length, ...]) -> Array:
     check_not_negative(shape=shape)
     check_broadcasts_to(shape, x=x)
     return spread(x, shape)
@@ -182,7 +181,7 @@ def _size_at(shape: Exact, axis: int) -> Array:
     return shape[axis]
 
 
-def _broadcast_to_held_rule(x: Spec, shape: Any, out_dims: tuple[Any, ...]) -> Spec:
+def _broadcast_to_held_rule(x: Spec, shape: Shaped, out_dims: tuple[Length, ...]) -> Spec:
     check_integer(shape=shape)
     # A named size on either side can be compared only when the model runs.
     facing = zip(reversed(x.shape), reversed(out_dims), strict=False)
@@ -222,12 +221,12 @@ def rebind(
     return _rebind(x, _settle_sizes("shape", declared, actual.__getitem__), message)
 
 
-def _rebind_error(actual: Sequence[Any], declared: Sequence[Any], message: str) -> ShapeError:
+def _rebind_error(actual: Sequence[Length], declared: Sequence[Length], message: str) -> ShapeError:
     problem = f"x has shape {show(actual)}, not {show(declared)}"
     return ShapeError(f"{problem}: {message}" if message else f"{problem}.")
 
 
-def _rebind_rule(x: Any, shape: tuple[Any, ...], message: str) -> Spec:
+def _rebind_rule(x: Shaped, shape: tuple[Length, ...], message: str) -> Spec:
     if not all(map(may_equal, x.shape, shape)):
         raise _rebind_error(x.shape, shape, message)
     return Spec(shape, x.dtype)
@@ -238,7 +237,7 @@ def _rebind(x: Operand, shape: Sizes, message: str) -> Array:
     return lax.reshape(x, _rebind_rule(x, shape, message).shape)
 
 
-def _declared_sizes(argument: str, given: Any) -> list[Any]:
+def _declared_sizes(argument: str, given: object) -> list[Length]:
     if isinstance(given, int | np.integer | str | Dim):
         return [as_size(given)]
     if not isinstance(given, Iterable):
@@ -246,9 +245,11 @@ def _declared_sizes(argument: str, given: Any) -> list[Any]:
     return [as_size(size) for size in given]
 
 
-def _settle_sizes(argument: str, declared: list[Any], measure: Callable[[int], Any]) -> list[Any]:
+def _settle_sizes(
+    argument: str, declared: list[Length], measure: Callable[[int], object]
+) -> list[Length]:
     """Settles each size. A name is measured at its first axis, and keeps that size."""
-    settled: dict[Any, Any] = {}
+    settled: dict[Length, Length] = {}
     for axis, size in enumerate(declared):
         if size not in settled:
             settled[size] = settle_size(argument, size, partial(measure, axis))

@@ -7,16 +7,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from maxjax._dispatch.define import composite, op_with
 from maxjax._dispatch.handles import shape_of
 from maxjax._kit.checks import none_failed, require
 from maxjax._kit.dtypes import index_dtype, is_inexact
-from maxjax._kit.op import Op, Spec
-from maxjax._kit.packed import in_form_of
+from maxjax._kit.op import Op, Shaped, Spec
+from maxjax._kit.packed import Packed, in_form_of
 from maxjax._kit.roles import Exact, Exacts, Operand
 from maxjax._kit.shapes import at_most, broadcast_shapes, is_static, show
+from maxjax._types.dim import Length
 from maxjax.errors import DTypeError, OutOfRangeError, ShapeError
 from maxjax.ops._shared.window import (
     From,
@@ -30,7 +32,7 @@ from maxjax.ops._shared.window import (
 
 
 @composite
-def slice_tensor(x: Operand, indices: Any) -> Array:
+def slice_tensor(x: Operand, indices: object) -> Array:
     """Returns the part of `x` that `indices` select, by NumPy's basic indexing.
 
     Args:
@@ -73,7 +75,7 @@ def _read(x: Operand, window: Window, offsets: Exact | None, tensors: Exacts) ->
     return x if ok is None else jnp.where(ok, x, _fill_value(x.dtype))
 
 
-def _take(x: Array, axis: int, first: Any, length: Any, step: Any) -> Array:
+def _take(x: Array, axis: int, first: Any, length: Length, step: Any) -> Array:
     if not is_static(step):
         return jnp.take(x, first + jnp.arange(length) * step, axis, mode="clip")
     extent = (length - 1) * abs(step) + 1
@@ -85,7 +87,7 @@ def _take(x: Array, axis: int, first: Any, length: Any, step: Any) -> Array:
     return x if step > 0 else jnp.flip(x, axis)
 
 
-def _fill_value(dtype: Any) -> Array:
+def _fill_value(dtype: np.dtype) -> Array:
     """What JAX's own gather reads out of range."""
     if is_inexact(dtype) or dtype == jnp.bool_:
         return jnp.asarray(jnp.nan).astype(dtype)
@@ -93,14 +95,17 @@ def _fill_value(dtype: Any) -> Array:
 
 
 def _locate(
-    shape: Sequence[Any], window: Window, offsets: Array | None, tensors: Any, *, strict: bool
+    shape: Sequence[int],
+    window: Window,
+    offsets: Array | None,
+    tensors: Sequence[Array],
+    *,
+    strict: bool,
 ) -> tuple[list[tuple[Any, Any]], Array | None]:
     """Returns each axis's first position and step, and whether the tensors are in range."""
     _check_declared(window)
-    next_offset, tensors = (
-        iter(() if offsets is None else offsets.astype(index_dtype())),
-        iter(tensors),
-    )
+    next_offset = iter(() if offsets is None else offsets.astype(index_dtype()))
+    next_tensor = iter(tensors)
     located, verdicts = [], []
     for axis, (span, size) in enumerate(zip(window.spans, shape, strict=True)):
         first, step = span.start, span.step
@@ -112,14 +117,14 @@ def _locate(
         elif span.source is From.INDEX:
             if size == 0:
                 raise OutOfRangeError(f"every index is out of range for {where}.")
-            index = index_scalar(next(tensors))
+            index = index_scalar(next(next_tensor))
             verdicts.append((index >= -size) & (index < size))
             require(verdicts[-1], f"index {{}} is out of range for {where}.", index)
             first = jnp.where(index < 0, index + size, index)
         else:
             if not at_most(span.length, size):
                 raise OutOfRangeError(f"a slice of size {span.length} does not fit {where}.")
-            start, stop, step = fill_bounds(span.start, tensors)
+            start, stop, step = fill_bounds(span.start, next_tensor)
             for bound in (jnp.asarray(b) for b in (start, stop) if strict and b is not None):
                 verdicts.append((bound >= -size) & (bound <= size))
                 require(verdicts[-1], f"the bound {{}} is out of range for {where}.", bound)
@@ -131,7 +136,7 @@ def _locate(
     return located, functools.reduce(operator.and_, verdicts) if verdicts else None
 
 
-def _check_span(span: Span, size: Any, where: str) -> None:
+def _check_span(span: Span, size: int, where: str) -> None:
     """Checks the bounds that were taken on trust because a dim was named."""
     if span.length == 0:
         return
@@ -145,7 +150,9 @@ def _check_span(span: Span, size: Any, where: str) -> None:
         )
 
 
-def _check_source(source: Any, dtype: Any, shape: Sequence[Any], broadcast: bool) -> None:
+def _check_source(
+    source: Shaped, dtype: np.dtype, shape: Sequence[Length], broadcast: bool
+) -> None:
     if source.dtype != dtype:
         raise DTypeError(
             f"source is {source.dtype} but destination is {dtype}.\nCast it with F.cast."
@@ -175,7 +182,7 @@ def _write(
     offsets: Exact | None,
     tensors: Exacts,
     broadcast: bool,
-) -> list[Any]:
+) -> list[Array | Packed]:
     """Replaces a window, unless it is out of range or an earlier check of the run has failed."""
     _check_source(source, destination.dtype, window.shape, broadcast)
     located, ok = _locate(destination.shape, window, offsets, tensors, strict=True)
@@ -197,9 +204,8 @@ def _write(
         return old.at[jnp.ix_(*axes)].set(new, mode="drop")
 
     # Without the barrier, JAX 0.10 may fuse in a source that overlaps, and overwrite it midway.
-    return [
-        lax.optimization_barrier(jax.tree.map(update, destination, in_form_of(destination, source)))
-    ]
+    updated = jax.tree.map(update, destination, in_form_of(destination, source))
+    return [lax.optimization_barrier(updated)]
 
 
 write_window = Op(_write, "buffer_store_slice", rule=_write_rule, updates=1, takes_packed=True)

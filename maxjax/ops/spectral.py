@@ -1,7 +1,7 @@
 """The inverse real Fourier transform, and the window function that goes with it."""
 
 import enum
-from typing import Any, cast
+from typing import cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,10 +10,11 @@ from jax import Array, lax
 from maxjax._dispatch.define import op, op_with
 from maxjax._kit.choices import check_member
 from maxjax._kit.dtypes import allowed_dtype, as_float, at_least_float32, is_complex, is_inexact
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import DeviceLike, DTypeLike, Operand, Size
 from maxjax._kit.shapes import at_most, check_min_rank, show
 from maxjax._kit.sizes import check_at_least, check_not_negative
+from maxjax._types.dim import Length
 from maxjax.dtype import DType
 from maxjax.errors import DTypeError, ShapeError
 
@@ -29,14 +30,10 @@ class Normalization(enum.Enum):
     FORWARD = "forward"
 
 
-def _signal(
-    input_tensor: Any,
-    n: Any,
-    axis: int,
-    normalization: Any,
-    input_is_complex: bool,
-    buffer_size_mb: int,
+def _irfft_rule(
+    input_tensor: Shaped, n: Length | None, axis: int, normalization: object, *options: object
 ) -> Spec:
+    input_is_complex, _buffer_size_mb = options
     check_member("normalization", normalization, Normalization)
     check_min_rank(1, input_tensor=input_tensor)
     shape, dtype = list(input_tensor.shape), input_tensor.dtype
@@ -56,7 +53,7 @@ def _signal(
     return Spec(tuple(shape), jnp.finfo(dtype).dtype if is_inexact(dtype) else np.dtype(np.float32))
 
 
-@op_with(rule=_signal)
+@op_with(rule=_irfft_rule)
 def irfft(
     input_tensor: Operand,
     n: Size | None = None,
@@ -82,7 +79,7 @@ def irfft(
         >>> F.irfft(jnp.array([4.0, 2.0, 0.0])).tolist()
         [2.0, 1.0, 0.0, 1.0]
     """
-    signal = _signal(input_tensor, n, axis, normalization, input_is_complex, buffer_size_mb)
+    signal = _irfft_rule(input_tensor, n, axis, normalization, input_is_complex, buffer_size_mb)
     bins = at_least_float32(as_float(input_tensor))
     if not is_complex(bins.dtype):
         parts = jnp.unstack(bins, axis=-1) if input_is_complex else (bins, jnp.zeros_like(bins))

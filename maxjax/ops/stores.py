@@ -14,7 +14,7 @@ from maxjax.ops.slicing import write_window
 
 
 @named_in_errors
-def buffer_store(destination: Any, source: Any) -> None:
+def buffer_store(destination: Any, source: object) -> None:
     """Overwrites all of `destination` in place. Values read from it earlier do not change.
 
     Args:
@@ -31,7 +31,7 @@ def buffer_store(destination: Any, source: Any) -> None:
 
 
 @named_in_errors
-def buffer_store_slice(destination: Any, source: Any, indices: Any) -> None:
+def buffer_store_slice(destination: Any, source: object, indices: object) -> None:
     """Overwrites a part of `destination` in place, at a cost that depends only on that part.
 
     Args:
@@ -52,7 +52,7 @@ def buffer_store_slice(destination: Any, source: Any, indices: Any) -> None:
     store(destination, source, indices)
 
 
-def check_destination(destination: Any, argument: str = "destination") -> None:
+def check_destination(destination: object, argument: str = "destination") -> None:
     if is_mutable(destination):
         return
     if isinstance(destination, Handle):
@@ -63,7 +63,7 @@ def check_destination(destination: Any, argument: str = "destination") -> None:
     raise UsageError(f"{argument} is a {kind}, which cannot be stored into.\n{advice}")
 
 
-def store(destination: Any, source: Any, indices: Any, *, broadcast: bool = False) -> None:
+def store(destination: Any, source: object, indices: object, *, broadcast: bool = False) -> None:
     check_destination(destination)
     source, indices = unwrapped(source), unwrapped(indices)
     planned = plan_window(shape_of(destination), indices, stored=shape_of(source))

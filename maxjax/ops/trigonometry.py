@@ -5,8 +5,7 @@ from jax import Array, lax
 
 from maxjax._dispatch.define import op
 from maxjax._kit.roles import Operand
-from maxjax.ops._shared.elementwise import float_valued, real_valued
-from maxjax.ops._shared.slopes import with_slopes
+from maxjax.ops._shared.elementwise import float_valued, real_valued, with_slopes
 
 
 @op

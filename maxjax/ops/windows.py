@@ -1,28 +1,20 @@
 """Cutting an axis into windows, and adding windows back together."""
 
-from typing import Any
-
 from jax import Array
 
 from maxjax._dispatch.define import op, op_with
 from maxjax._kit.dtypes import at_least_float32
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
 from maxjax._kit.roles import Ints, Operand, Size, Sizes
 from maxjax._kit.shapes import at_most, check_axis, check_min_rank, check_rank, is_static, show
 from maxjax._kit.sizes import check_at_least, may_equal
+from maxjax._types.dim import Length
 from maxjax.errors import OutOfRangeError, ShapeError
-from maxjax.ops._shared.sliding import (
-    SlidingWindow,
-    add_windows,
-    evenly_padded_windows,
-    overhang,
-    per_axis,
-    take_windows,
-)
+from maxjax.ops._shared.sliding import SlidingWindow, add_windows, overhang, per_axis, take_windows
 
 
-def _slid(x: Any, size: Any, step: int, axis: int) -> Spec:
-    axis = check_axis(axis, x.ndim)
+def _sliding_window_rule(x: Shaped, size: Length, step: int, axis: int) -> Spec:
+    axis = check_axis(axis, len(x.shape))
     check_at_least(1, size=size, step=step)
     if not at_most(size, x.shape[axis]):
         raise ShapeError(f"size {size} is more than the {x.shape[axis]} elements of axis {axis}.")
@@ -30,7 +22,7 @@ def _slid(x: Any, size: Any, step: int, axis: int) -> Spec:
     return Spec((*x.shape[:axis], count, size, *x.shape[axis + 1 :]), x.dtype)
 
 
-@op_with(rule=_slid)
+@op_with(rule=_sliding_window_rule)
 def sliding_window(x: Operand, size: Size, step: int = 1, axis: int = -1) -> Array:
     """Replaces an axis of `n` elements by its windows: `[(n - size) // step + 1, size]`.
 
@@ -40,7 +32,7 @@ def sliding_window(x: Operand, size: Size, step: int = 1, axis: int = -1) -> Arr
         >>> F.sliding_window(jnp.arange(6), 3, step=2).tolist()
         [[0, 1, 2], [2, 3, 4]]
     """
-    _slid(x, size, step, axis)
+    _sliding_window_rule(x, size, step, axis)
     return take_windows(x, axis % x.ndim, SlidingWindow(size, step))
 
 
@@ -71,12 +63,10 @@ def overlap_add(x: Operand, step: int, axis: int = -2) -> Array:
     return add_windows(at_least_float32(x), first, window, window.extent(count)).astype(x.dtype)
 
 
-def _folded(
-    input: Any, output_size: Any, kernel_size: Any, stride: Ints, dilation: Ints, padding: Ints
-) -> Spec:
+def _fold_rule(input: Shaped, output_size: Ints, *geometry: Ints) -> Spec:
     check_rank(3, input=input)
     height, width = per_axis("output_size", output_size, 2, minimum=0)
-    rows, columns = windows = evenly_padded_windows(kernel_size, stride, dilation, padding)
+    rows, columns = windows = SlidingWindow.pair(*geometry)
     if problem := overhang("output_size", (height, width), windows):
         raise ShapeError(problem)
     batch, values, blocks = input.shape
@@ -96,7 +86,7 @@ def _folded(
     return Spec((batch, values // area, height, width), input.dtype)
 
 
-@op_with(rule=_folded)
+@op_with(rule=_fold_rule)
 def fold(
     input: Operand,
     output_size: Sizes,
@@ -119,9 +109,9 @@ def fold(
         >>> F.fold(jnp.ones((1, 4, 2)), output_size=(2, 3), kernel_size=(2, 2)).tolist()
         [[[[1.0, 2.0, 1.0], [1.0, 2.0, 1.0]]]]
     """
-    image = _folded(input, output_size, kernel_size, stride, dilation, padding)
+    image = _fold_rule(input, output_size, kernel_size, stride, dilation, padding)
     batch, channels, height, width = image.shape
-    rows, columns = evenly_padded_windows(kernel_size, stride, dilation, padding)
+    rows, columns = SlidingWindow.pair(kernel_size, stride, dilation, padding)
     x = at_least_float32(input).reshape(
         batch, channels, rows.size, columns.size, rows.count(height), columns.count(width)
     )

@@ -7,6 +7,7 @@ import pytest
 
 from maxjax.errors import DTypeError, ShapeError
 from maxjax.ops import attention
+from maxjax.ops._tuned import cudnn
 from tests.support import assert_matches, assert_named_dims, assert_refuses, assert_same
 
 pytestmark = pytest.mark.bulk
@@ -168,7 +169,7 @@ def test_refusals(changes, error, match):
 @pytest.mark.torch
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine without cuDNN")
 def test_a_gpu_without_cudnn_falls_back(monkeypatch):
-    monkeypatch.setattr(attention, "accelerator_count", lambda: 1)
-    monkeypatch.setattr(attention, "accelerator_architecture_name", lambda: "sm_90")
+    monkeypatch.setattr(cudnn, "accelerator_count", lambda: 1)
+    monkeypatch.setattr(cudnn, "accelerator_architecture_name", lambda: "sm_90")
     arrays = [*operands(4, 6, dtype=jnp.bfloat16), rng.random(6) < 2]
     assert_same(masked(*arrays), expected(*arrays[:3]))

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from maxjax import functional as F
 from maxjax.ops import attention
+from maxjax.ops._tuned import cudnn
 from tests.support import assert_same
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -29,12 +30,12 @@ def _an_h100():
     if ON_GPU:
         yield
         return
-    cudnn = "jax._src.cudnn.fused_attention_stablehlo"
+    binding = "jax._src.cudnn.fused_attention_stablehlo"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(f"{cudnn}.check_cudnn_version", lambda: 91200)
-        patch.setattr(f"{cudnn}.check_compute_capability", lambda _: True)
-        patch.setattr(attention, "accelerator_count", lambda: 1)
-        patch.setattr(attention, "accelerator_architecture_name", lambda: "sm_90")
+        patch.setattr(f"{binding}.check_cudnn_version", lambda: 91200)
+        patch.setattr(f"{binding}.check_compute_capability", lambda _: True)
+        patch.setattr(cudnn, "accelerator_count", lambda: 1)
+        patch.setattr(cudnn, "accelerator_architecture_name", lambda: "sm_90")
         yield
     jax.clear_caches()
 
@@ -152,7 +153,7 @@ def test_what_cudnn_is_handed_means_the_same(mask, monkeypatch):
     arrays = [*operands(), *_MASKS[mask]]
     want = by_numpy(*arrays, is_causal=True)[0]
     arrays[1][:, 6:] = np.nan
-    call = attention.Attention(None, True, 0.25).with_cudnn
+    call = cudnn.Attention(None, True, 0.25).with_cudnn
     got = jax.jit(lambda q, k, v, *masks: call(q, k, v, *split(*masks)))(*arrays)
     assert np.isfinite(got).all()
     assert_same(np.where(want == 0, 0, got).astype(got.dtype), want.astype(got.dtype))

@@ -5,7 +5,7 @@ The input and the updates have one dtype. Coordinates out of range are dropped.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from types import EllipsisType
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from maxjax._kit.shapes import is_static
 from maxjax.ops._shared.rereading import rereading
 from maxjax.ops._shared.sharding import partitioned, splits
 
-Coordinates = tuple[Any, ...]
+Coordinates = tuple[Array | slice | EllipsisType, ...]
 How = Callable[[Array, Coordinates, Array], Array]
 
 
@@ -33,12 +33,8 @@ def replace(input: Array, at: Coordinates, updates: Array) -> Array:
 def add(input: Array, at: Coordinates, updates: Array) -> Array:
     if input.dtype == jnp.bool_:
         return maximum(input, at, updates)
-    return (
-        at_least_float32(input)
-        .at[at]
-        .add(at_least_float32(updates), mode="drop")
-        .astype(input.dtype)
-    )
+    totals = at_least_float32(input).at[at].add(at_least_float32(updates), mode="drop")
+    return totals.astype(input.dtype)
 
 
 @rereading  # to count the ties
@@ -67,7 +63,9 @@ def _multiply(input: Array, at: Coordinates, updates: Array) -> Array:
 
 
 @_multiply.defjvp
-def _multiply_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _multiply_jvp(
+    primals: tuple[Array, Coordinates, Array], tangents: tuple[Array, object, Array]
+) -> tuple[Array, Array]:
     """JAX has no derivative for repeated coordinates."""
     (input, at, updates), (input_dot, _, updates_dot) = primals, tangents
     indexed, row = input.shape[: len(at)], input.shape[len(at) :]
@@ -79,7 +77,7 @@ def _multiply_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _multiply(input, at, updates), factors * input_dot + input * factors_dot
 
 
-def _slopes_of_products(rows: Array, rows_dot: Array, targets: Array, count: Any) -> Array:
+def _slopes_of_products(rows: Array, rows_dot: Array, targets: Array, count: int) -> Array:
     """Returns the tangent of the product of the rows at each target. Negative ones are dropped.
 
     It differentiates running products of the sorted rows. That divides by nothing, so zeros and

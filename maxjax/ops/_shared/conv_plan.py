@@ -1,16 +1,14 @@
-"""Checks a convolution's arguments, and reads its operands according to their layouts.
+"""Checks a convolution's arguments, and reads its operands according to their layouts."""
 
-An operand here is an array or a `Spec`: only its shape is read.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from maxjax._kit.choices import check_member
-from maxjax._kit.op import Spec
+from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.roles import Ints
 from maxjax._kit.shapes import at_most, check_rank, is_static, show
 from maxjax._kit.sizes import check_at_least, check_not_negative
+from maxjax._types.dim import Length
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._shared.sliding import AXIS_NAMES, SlidingWindow, overhang, per_axis
@@ -57,40 +55,38 @@ class ConvPlan:
             letters = "FCRS"
         return [letters.index(letter) for letter in "QRSCF"[3 - self.rank :]]
 
-    def image(self, x: Any) -> tuple[Any, ...]:
+    def image(self, x: Shaped) -> tuple[Length, ...]:
         return x.shape[2:] if self.channel_axis == 1 else x.shape[1:-1]
 
-    def windows(self, filter: Any) -> list[SlidingWindow]:
+    def windows(self, filter: Shaped) -> list[SlidingWindow]:
         kernel = [filter.shape[axis] for axis in self.filter_axes[:-2]]
         extras = self.output_paddings or (0,) * self.rank
         after = [crop - extra for crop, extra in zip(self.padding[1::2], extras, strict=True)]
-        return list(
-            map(SlidingWindow, kernel, self.stride, self.dilation, self.padding[::2], after)
-        )
+        before = self.padding[::2]
+        return list(map(SlidingWindow, kernel, self.stride, self.dilation, before, after))
 
-    def channels(self, filter: Any) -> tuple[Any, Any]:
+    def channels(self, filter: Shaped) -> tuple[Length, Length]:
         """Returns how many channels the filter takes and gives."""
         c, f = (filter.shape[axis] for axis in self.filter_axes[-2:])
         return (f, c) if self.transposed else (c * self.groups, f)
 
-    def result_shape(self, x: Any, filter: Any) -> tuple[Any, ...]:
+    def result_shape(self, x: Shaped, filter: Shaped) -> tuple[Length, ...]:
         shape = [x.shape[0]]
         for length, window in zip(self.image(x), self.windows(filter), strict=True):
-            cropped = window.extent(length) - window.before - window.after
-            shape.append(cropped if self.transposed else window.count(length))
+            shape.append(window.cropped(length) if self.transposed else window.count(length))
         shape.insert(self.channel_axis, self.channels(filter)[1])
         return tuple(shape)
 
 
 def make_plan(
     rank: int,
-    stride: Any,
-    dilation: Any,
-    padding: Any,
+    stride: Ints,
+    dilation: Ints,
+    padding: Ints,
     groups: int,
-    input_layout: Any,
-    filter_layout: Any,
-    output_paddings: Any = None,
+    input_layout: object,
+    filter_layout: object,
+    output_paddings: Ints | None = None,
 ) -> ConvPlan:
     """Checks the static arguments of a convolution over `rank` image axes."""
     check_at_least(1, groups=groups)
@@ -112,15 +108,14 @@ def make_plan(
     )
 
 
-def check_operands(plan: ConvPlan, x: Any, filter: Any, bias: Any) -> None:
+def check_operands(plan: ConvPlan, x: Shaped, filter: Shaped, bias: Shaped | None) -> None:
     check_rank(plan.rank + 2, x=x, filter=filter)
     if problem := _misfit(plan, x, filter):
         layouts = f"x is read as {plan.input_layout.value} and filter as {plan.filter_layout.value}"
         if plan.transposed:
-            last = plan.filter_layout is FilterLayout.RSCF
-            layouts += (
-                f", here {'(height, width, out, in)' if last else '(in, out, height, width)'}"
-            )
+            is_rscf = plan.filter_layout is FilterLayout.RSCF
+            order = "height, width, out, in" if is_rscf else "in, out, height, width"
+            layouts += f", here ({order})"
         raise ShapeError("\n".join([problem, f"{layouts}.", *_remedies(plan, x, filter)]))
     _, outputs = plan.channels(filter)
     if bias is not None and bias.shape != (outputs,):
@@ -130,9 +125,9 @@ def check_operands(plan: ConvPlan, x: Any, filter: Any, bias: Any) -> None:
         )
 
 
-def _per_side(padding: Any, rank: int) -> tuple[int, ...]:
+def _per_side(padding: Ints, rank: int) -> tuple[int, ...]:
     check_not_negative(padding=padding)
-    if not isinstance(padding, tuple):
+    if not isinstance(padding, Sequence):
         return (padding,) * (2 * rank)
     if len(padding) != 2 * rank:
         sides = ", ".join(_SIDES[-2 * rank :])
@@ -141,10 +136,10 @@ def _per_side(padding: Any, rank: int) -> tuple[int, ...]:
             doubled = tuple(width for width in padding for _ in range(2))
             message += f"\nTo pad both sides of each axis, pass {doubled}."
         raise ArgumentError(message)
-    return padding
+    return tuple(padding)
 
 
-def _misfit(plan: ConvPlan, x: Any, filter: Any) -> str | None:
+def _misfit(plan: ConvPlan, x: Shaped, filter: Shaped) -> str | None:
     """Says why the operands' shapes do not go together, if they do not."""
     image, channels = plan.image(x), x.shape[plan.channel_axis]
     inputs, outputs = plan.channels(filter)
@@ -167,7 +162,7 @@ def _misfit(plan: ConvPlan, x: Any, filter: Any) -> str | None:
     return None
 
 
-def _remedies(plan: ConvPlan, x: Any, filter: Any) -> Iterator[str]:
+def _remedies(plan: ConvPlan, x: Shaped, filter: Shaped) -> Iterator[str]:
     """Suggests each change of layouts or groups under which the operands would fit."""
     usual, pytorch, *_ = _FILTER_LAYOUTS[plan.rank]
     image = range(2, plan.rank + 2)

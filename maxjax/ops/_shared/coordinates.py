@@ -1,7 +1,5 @@
 """Turns the indices of the gathers and scatters into checked coordinates for `x.at[...]`."""
 
-from typing import Any
-
 from jax import Array, lax
 
 from maxjax._kit.checks import checked_indices
@@ -10,7 +8,7 @@ from maxjax._kit.shapes import check_min_rank, is_static, show
 from maxjax.errors import OutOfRangeError, ShapeError
 
 
-def positions(indices: Array, shape: tuple[Any, ...], axis: int) -> Array:
+def positions(indices: Array, shape: tuple[int, ...], axis: int) -> Array:
     """Returns indices into one axis of `shape`, checked and counted from the front."""
     check_integer(indices=indices)
     if shape[axis] == 0 and indices.size != 0:
@@ -18,12 +16,12 @@ def positions(indices: Array, shape: tuple[Any, ...], axis: int) -> Array:
     return checked_indices(indices, shape[axis], axis)
 
 
-def own_positions(shape: tuple[Any, ...], axis: int) -> Array:
+def own_positions(shape: tuple[int, ...], axis: int) -> Array:
     """Returns the coordinate of each element of `shape` along `axis`."""
     return lax.broadcasted_iota(index_dtype(), shape, axis)
 
 
-def vector_positions(indices: Array, shape: tuple[Any, ...], first_axis: int = 0) -> list[Array]:
+def vector_positions(indices: Array, shape: tuple[int, ...], first_axis: int = 0) -> list[Array]:
     """Splits the last axis of `indices` into positions along consecutive axes of `shape`."""
     check_integer(indices=indices)
     check_min_rank(1, indices=indices)

@@ -1,12 +1,15 @@
-"""The shape and dtype rules that elementwise ops share.
+"""What elementwise ops share: shape and dtype rules, and derivatives written by hand.
 
 Operands are passed by keyword, so that errors can name them, and reach `function` in order.
 """
 
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from maxjax._kit.dtypes import as_float, at_least_float32, check_real, promote
 from maxjax._kit.shapes import broadcast_shapes
@@ -46,3 +49,21 @@ def real_valued(function: Callable[..., Array], /, **operands: Array) -> Array:
     """`float_valued`, for a function that is not defined on complex numbers."""
     check_real(**operands)
     return float_valued(function, **operands)
+
+
+def with_slopes(
+    function: Callable[..., Array], *slopes: Callable[..., Array]
+) -> Callable[..., Array]:
+    """Gives an elementwise function a partial derivative for each operand.
+
+    Only those of operands that move are computed, so the others cost nothing and may be infinite.
+    """
+
+    def jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Any]:
+        pairs = zip(slopes, tangents, strict=True)
+        moving = [(slope, step) for slope, step in pairs if not isinstance(step, SymbolicZero)]
+        return differentiable(*primals), sum(slope(*primals) * step for slope, step in moving)
+
+    differentiable = jax.custom_jvp(function)
+    differentiable.defjvp(jvp, symbolic_zeros=True)
+    return differentiable

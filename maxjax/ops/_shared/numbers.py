@@ -26,16 +26,13 @@ def _plain(value: Any) -> Any:
     return as_size(value) if isinstance(value, Dim) else value
 
 
-def as_number(argument: str, value: Any) -> Any:
+def as_number(argument: str, value: object) -> Any:
     """Returns a real Python number where the value is known, and otherwise a dim or a tensor."""
     value = _plain(value)
     if isinstance(value, str):
         return Dim(value)
-    if (
-        isinstance(value, int | float | Dim)
-        or is_tensor(value)
-        or jax.export.is_symbolic_dim(value)
-    ):
+    is_dim = isinstance(value, Dim) or jax.export.is_symbolic_dim(value)
+    if isinstance(value, int | float) or is_dim or is_tensor(value):
         return value
     raise UsageError(f"{argument} must be a real number, a Dim or a rank-0 tensor, got {value!r}.")
 
@@ -61,7 +58,7 @@ def check_fits(argument: str, number: float, dtype: DType) -> None:
         )
 
 
-def as_element(argument: str, value: Any, dtype: DType) -> Any:
+def as_element(argument: str, value: object, dtype: DType) -> object:
     """Returns an operand that holds a real number as `dtype` will. Anything else is left as is."""
     value = _plain(value)
     if not isinstance(value, int | float):

@@ -2,20 +2,19 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax._kit.dtypes import allowed_dtype, index_dtype
+from maxjax._kit.dtypes import allowed_dtype, at_least_float32, index_dtype
 from maxjax._kit.roles import Axes
 from maxjax._kit.shapes import check_axes, is_static
-from maxjax.errors import OutOfRangeError, ShapeError
+from maxjax.errors import OutOfRangeError
 from maxjax.ops._shared.nans import restore_nan
-from maxjax.ops._tuned.centring import by_suspicion
+from maxjax.ops._tuned.normalization import by_suspicion
 
 
 class Reduction:
@@ -41,10 +40,6 @@ class Reduction:
         else:
             self.shape = tuple(1 if i in self.axes else size for i, size in enumerate(x.shape))
 
-    def check_not_empty(self) -> None:
-        if self.count == 0:
-            raise ShapeError(f"x has no elements along axes {list(self.axes)} to choose from.")
-
     def sum(self, x: Array) -> Array:
         """Adds up in the dtype of `x`, keeping its rank."""
         return jnp.sum(x, self.axes, dtype=x.dtype, keepdims=True)
@@ -53,11 +48,13 @@ class Reduction:
         """Averages floats, keeping the rank."""
         return divide(self.sum(x), self.count)
 
-    def extreme(self, choose: Callable[..., Array], x: Array, initial: Any = None) -> Array:
+    def extreme(
+        self, choose: Callable[..., Array], x: Array, initial: float | None = None
+    ) -> Array:
         """Applies `jnp.max` or `jnp.min`, keeping the rank. NaN wins."""
         return restore_nan(choose(x, self.axes, keepdims=True, initial=initial), x, self.sum)
 
-    def finish(self, result: Array, dtype: Any) -> Array:
+    def finish(self, result: Array, dtype: np.dtype) -> Array:
         return result.reshape(self.shape).astype(dtype)
 
 
@@ -66,7 +63,7 @@ def countable(x: Array) -> Array:
     return x.astype(index_dtype()) if x.dtype == jnp.bool_ else x
 
 
-def divide(totals: Array, count: Any) -> Array:
+def divide(totals: Array, count: int | Array) -> Array:
     """Divides floats by a count, correctly rounded."""
     # XLA would multiply by the reciprocal, which makes the mean of 41 ones less than 1.
     return totals / lax.optimization_barrier(jnp.full(totals.shape, count, totals.dtype))
@@ -95,7 +92,7 @@ def _common_value_or_mean(x: Array, mean: Array, axes: tuple[int, ...]) -> Array
     return jnp.where(highest == lowest, highest, mean)
 
 
-def integer_mean(x: Array, add_up: Callable[[Array], Array], count: Any) -> Array:
+def integer_mean(x: Array, add_up: Callable[[Array], Array], count: int | Array) -> Array:
     """Returns `add_up(x) / count` rounded toward zero, exact even if that total would overflow.
 
     This is long division, on digits narrow enough that all of `x` can be added up. Most inputs
@@ -113,3 +110,51 @@ def integer_mean(x: Array, add_up: Callable[[Array], Array], count: Any) -> Arra
         digit, remainder = jnp.divmod((remainder << digit_bits) + add_up(digits), count)
         quotient = (quotient << digit_bits) + digit
     return jnp.where((quotient < 0) & (remainder > 0), quotient + 1, quotient).astype(x.dtype)
+
+
+def to_accumulate(x: Array) -> Array:
+    """Casts floats to the next wider type, where there is one."""
+    return x.astype(allowed_dtype(np.float64)) if x.dtype == jnp.float32 else at_least_float32(x)
+
+
+def shifted(x: Array, axis: int, reverse: bool, first: int = 0) -> Array:
+    """Moves each element one step on along an axis, and starts each line with `first`."""
+    shift = [(0, 0, 0)] * x.ndim
+    shift[axis] = (-1, 1, 0) if reverse else (1, -1, 0)
+    return lax.pad(x, jnp.asarray(first, x.dtype), shift)
+
+
+def product_of(x: Array, axes: Sequence[int]) -> Array:
+    def by_steps(x: Array) -> Array:
+        for axis in sorted(axes, reverse=True):
+            x = _multiply_by_steps(x, axis)[0]
+        return x
+
+    return _multiply(lambda x: jnp.prod(x, axes, promote_integers=False), by_steps, x, axes)
+
+
+def running_products(x: Array, axis: int, reverse: bool) -> Array:
+    at_once = functools.partial(lax.cumprod, axis=axis, reverse=reverse)
+    return _multiply(at_once, lambda x: _multiply_by_steps(x, axis, reverse)[1], x, [axis])
+
+
+def _multiply(
+    at_once: Callable[[Array], Array],
+    by_steps: Callable[[Array], Array],
+    x: Array,
+    axes: Sequence[int],
+) -> Array:
+    """JAX differentiates a product by halving its axis, which a symbolic size does not allow."""
+    if all(is_static(x.shape[axis]) for axis in axes):
+        return at_once(x)
+    differentiable = jax.custom_jvp(lambda x: at_once(x))
+    differentiable.defjvp(functools.partial(jax.jvp, by_steps))
+    return differentiable(x)
+
+
+def _multiply_by_steps(x: Array, axis: int, reverse: bool = False) -> tuple[Array, Array]:
+    """Returns the product along an axis, and the running products."""
+    rows = jnp.moveaxis(x, axis, 0)
+    one = jnp.ones_like(rows, shape=rows.shape[1:])
+    total, running = lax.scan(lambda so_far, row: (so_far * row,) * 2, one, rows, reverse=reverse)
+    return total, jnp.moveaxis(running, 0, axis)

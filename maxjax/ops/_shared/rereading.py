@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxjax._kit.dtypes import at_least_float32, is_narrow
+from maxjax._types.dim import Length
 from maxjax.ops._shared.closures import on_arrays
 
 _P = ParamSpec("_P")
@@ -40,6 +41,6 @@ def rereading(function: Callable[_P, Array]) -> Callable[_P, Array]:
     return call
 
 
-def spread(x: Array, shape: tuple[int, ...]) -> Array:
+def spread(x: Array, shape: tuple[Length, ...]) -> Array:
     """`jnp.broadcast_to`, as a function that rereads."""
     return x if x.shape == shape else rereading(jnp.broadcast_to)(x, shape)

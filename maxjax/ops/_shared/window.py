@@ -5,8 +5,7 @@ Positions that are known now go into an operand, `offsets`, so that a new one co
 
 import enum
 import functools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -18,7 +17,8 @@ from maxjax._dispatch.handles import shape_of
 from maxjax._kit.dtypes import check_integer, index_dtype
 from maxjax._kit.roles import Exacts, Size
 from maxjax._kit.shapes import as_size, is_static, is_tensor, show
-from maxjax._types.dim import Dim, evaluate, names_in
+from maxjax._kit.signature import MapsSizes
+from maxjax._types.dim import Dim, Length, evaluate, names_in
 from maxjax.errors import ArgumentError, OutOfRangeError, UsageError
 
 
@@ -39,16 +39,16 @@ class Span(NamedTuple):
 
     source: From
     start: Any  # the first position, or for BOUNDS the slice's (start, stop, step)
-    length: Any
+    length: Length
     step: Any
-    declared: Any  # the size that the caller gave to the axis
+    declared: Length  # the size that the caller gave to the axis
 
 
 class Window(NamedTuple):
     spans: tuple[Span, ...]
-    shape: tuple[Any, ...]  # of the result, with axes added and dropped
+    shape: tuple[Length, ...]  # of the result, with axes added and dropped
 
-    def map_sizes(self, convert: Callable[[Any], Any]) -> "Window":
+    def map_sizes(self, convert: MapsSizes) -> "Window":
         spans = tuple(Span(span.source, *map(convert, span[1:])) for span in self.spans)
         return Window(spans, convert(self.shape))
 
@@ -57,12 +57,12 @@ class Window(NamedTuple):
         return f"{show(self.shape)} from {show(starts)}"
 
 
-_Plan = tuple[Window, np.ndarray | None, list[Any]]
+_Plan = tuple[Window, np.ndarray | None, list[object]]
 _PLAIN = frozenset([int, type(None)])
 
 
 def plan_window(
-    shape: Sequence[Any], indices: Any, *, stored: Sequence[Any] | None = None
+    shape: Sequence[Length], indices: object, *, stored: Sequence[Length] | None = None
 ) -> _Plan:
     """Returns a window, its offsets and its tensors.
 
@@ -75,7 +75,7 @@ def plan_window(
     return _plan_plain(tuple(shape), plain, stored is not None)
 
 
-def _plain_entries(indices: Any) -> tuple[Any, ...] | None:
+def _plain_entries(indices: Any) -> tuple[object, ...] | None:
     """Returns indices in a hashable form, if they hold nothing but ints and slices of ints."""
     entries = []
     for entry in indices if type(indices) in (tuple, list) else (indices,):
@@ -90,18 +90,18 @@ def _plain_entries(indices: Any) -> tuple[Any, ...] | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan_plain(shape: tuple[Any, ...], entries: tuple[Any, ...], is_store: bool) -> _Plan:
+def _plan_plain(shape: tuple[Length, ...], entries: tuple[object, ...], is_store: bool) -> _Plan:
     indices = [slice(*entry) if type(entry) is tuple else entry for entry in entries]
     return _plan(shape, indices, () if is_store else None)
 
 
-def _plan(shape: Sequence[Any], indices: Any, stored: Sequence[Any] | None) -> _Plan:
+def _plan(shape: Sequence[Length], indices: object, stored: Sequence[Length] | None) -> _Plan:
     entries = _one_entry_per_axis(indices, len(shape))
     rank = sum(entry is None or isinstance(entry, slice | tuple) for entry in entries)
     spans: list[Span] = []
-    result: list[Any] = []
+    result: list[Length] = []
     offsets: list[int] = []
-    tensors: list[Any] = []
+    tensors: list[object] = []
     for entry in entries:
         if entry is None:
             if stored is not None:
@@ -111,10 +111,7 @@ def _plan(shape: Sequence[Any], indices: Any, stored: Sequence[Any] | None) -> _
         axis, size = len(spans), shape[len(spans)]
         if isinstance(entry, slice | tuple):
             bounds, declared = entry if isinstance(entry, tuple) else (entry, None)
-            if declared is None and stored is not None and len(stored) == rank:
-                fallback = stored[len(result)]
-            else:
-                fallback = None
+            fallback = stored[len(result)] if stored is not None and len(stored) == rank else None
             span = _plan_slice(bounds, declared, fallback, size, axis, tensors, stored is not None)
             result.append(span.declared)
         else:
@@ -124,18 +121,15 @@ def _plan(shape: Sequence[Any], indices: Any, stored: Sequence[Any] | None) -> _
             span = Span(From.OFFSET, None, *span[2:])
         spans.append(span)
     dtype = np.int32 if max(offsets, default=0) < 2**31 else np.int64
-    return (
-        Window(tuple(spans), tuple(result)),
-        np.array(offsets, dtype) if offsets else None,
-        tensors,
-    )
+    window = Window(tuple(spans), tuple(result))
+    return window, np.array(offsets, dtype) if offsets else None, tensors
 
 
-def _is_pair(entry: Any) -> bool:
+def _is_pair(entry: Sequence[object]) -> bool:
     return len(entry) == 2 and isinstance(entry[0], slice)
 
 
-def _one_entry_per_axis(indices: Any, rank: int) -> list[Any]:
+def _one_entry_per_axis(indices: object, rank: int) -> list[object]:
     if not isinstance(indices, tuple | list) or (_is_pair(indices) and type(indices[1]) is str):
         indices = (indices,)
     gaps = [position for position, entry in enumerate(indices) if entry is ...]
@@ -153,7 +147,7 @@ def _one_entry_per_axis(indices: Any, rank: int) -> list[Any]:
     return [*indices[:gap], *[slice(None)] * (rank - given), *indices[gap + 1 :]]
 
 
-def _position(value: Any, tensors: list[Any]) -> Any:
+def _position(value: Any, tensors: list[object]) -> Any:
     """Returns an index or a bound as an int or a dim, or as `TENSOR` once it is in `tensors`."""
     if value is None or type(value) is int:
         return value
@@ -172,7 +166,7 @@ def _position(value: Any, tensors: list[Any]) -> Any:
     return as_size(value)
 
 
-def _counts_from_end(position: Any) -> bool:
+def _counts_from_end(position: Length) -> bool:
     """A named one does if it falls as its dims grow and is never positive, as `-n`."""
     if isinstance(position, Dim):
         names = names_in([position])
@@ -181,7 +175,7 @@ def _counts_from_end(position: Any) -> bool:
     return bool(position < 0)
 
 
-def _plan_index(index: Any, size: Any, axis: int, tensors: list[Any]) -> Span:
+def _plan_index(index: object, size: Length, axis: int, tensors: list[object]) -> Span:
     position = _position(index, tensors)
     if position is TENSOR:
         return Span(From.INDEX, None, 1, 1, 1)
@@ -195,13 +189,15 @@ def _plan_index(index: Any, size: Any, axis: int, tensors: list[Any]) -> Span:
 
 def _plan_slice(
     bounds: slice,
-    declared: Any,
-    fallback: Any,
-    size: Any,
+    declared: object,
+    fallback: Length | None,
+    size: Length,
     axis: int,
-    tensors: list[Any],
+    tensors: list[object],
     strict: bool,
 ) -> Span:
+    first: Length
+    length: Length
     first_tensor = len(tensors)
     start, stop, step = (_position(b, tensors) for b in (bounds.start, bounds.stop, bounds.step))
     step = 1 if step is None else step
@@ -232,10 +228,12 @@ def _plan_slice(
     return Span(source, first, length, step, length if declared is None else declared)
 
 
-def _named_range(start: Any, stop: Any, step: Any, size: Any) -> tuple[Any, Any]:
+def _named_range(
+    start: Length | None, stop: Length | None, step: Length, size: Length
+) -> tuple[Length, Length]:
     """Returns a slice's first position and length, taking its bounds to be in range."""
 
-    def position(bound: Any, default: Any) -> Any:
+    def position(bound: Length | None, default: Length) -> Length:
         if bound is None:
             return default
         if is_static(bound) and is_static(size):
@@ -255,16 +253,18 @@ def index_scalar(tensor: Array) -> Array:
     check_integer(**{"an index": tensor})
     scalar = tensor.reshape(()).astype(index_dtype())
     # A huge unsigned index must not wrap around to a valid negative one.
-    wrapped = operator.and_(tensor.dtype.kind == "u", scalar < 0)
+    wrapped = (scalar < 0) & (tensor.dtype.kind == "u")
     return jnp.where(wrapped, jnp.iinfo(scalar.dtype).max, scalar)
 
 
-def traced_range(start: Any, stop: Any, step: Any, size: Any) -> tuple[Array, Array]:
+def traced_range(
+    start: int | Array | None, stop: int | Array | None, step: int | Array, size: int
+) -> tuple[Array, Array]:
     """Returns the first position and the length of a slice by NumPy's rules, on arrays."""
     forward = jnp.asarray(step > 0)
     low, high = jnp.where(forward, 0, -1), jnp.where(forward, size, size - 1)
 
-    def position(bound: Any, default: Array) -> Array:
+    def position(bound: int | Array | None, default: Array) -> Array:
         if bound is None:
             return default
         bound = jnp.asarray(bound)
@@ -275,11 +275,11 @@ def traced_range(start: Any, stop: Any, step: Any, size: Any) -> tuple[Array, Ar
     return first.astype(index_dtype()), jnp.maximum(-((first - end) // step), 0)
 
 
-def fill_bounds(bounds: Sequence[Any], tensors: Any) -> list[Any]:
+def fill_bounds(bounds: Sequence[object], tensors: Iterator[Array]) -> list[Any]:
     return [index_scalar(next(tensors)) if bound is TENSOR else bound for bound in bounds]
 
 
 @op
-def _slice_length(tensors: Exacts, bounds: tuple[Any, ...], size: Size) -> Array:
+def _slice_length(tensors: Exacts, bounds: tuple[object, ...], size: Size) -> Array:
     start, stop, step = fill_bounds(bounds, iter(tensors))
     return traced_range(start, stop, step, size)[1]

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,51 +11,59 @@ from jax import Array, lax
 from maxjax._kit.shapes import is_static
 from maxjax.ops._shared.closures import on_arrays
 
-_F = TypeVar("_F", bound=Callable[..., Any])
+_Function = Callable[..., Array]
+_Plain = TypeVar("_Plain", bound=_Function)
 
 
 def lowering(
-    suits: Callable[..., bool], *, plain_derivative: bool = False, plain_batch: bool = False
-) -> Callable[[Callable[..., Any]], Callable[[_F], _F]]:
+    suits: Callable[..., bool],
+    *,
+    platform: str | None = "cpu",
+    any_arrays: bool = False,
+    plain_derivative: bool = False,
+    plain_batch: bool = False,
+) -> Callable[[_Function], Callable[[_Plain], _Plain]]:
     """Turns a tuned function into a decorator for the plain one that it stands in for.
 
-    The two take the same positional arguments, and so does `suits`. The tuned one runs on a CPU,
-    if the arrays have fixed sizes, are not sharded, and suit it. The platform is settled only when
-    the program is lowered, so a saved model holds both.
+    The two take the same positional arguments, and so does `suits`, which says whether to use it.
 
     Args:
+        platform: Where the tuned one runs. That is settled only when the program is lowered, so a
+            saved model holds both. None is for a primitive, whose own rules settle it.
+        any_arrays: Offer it arrays that are empty, sharded or of symbolic size too.
         plain_derivative: Under differentiation, use the plain function instead.
         plain_batch: Likewise under `vmap`. It needs `plain_derivative`.
     """
 
-    def make_decorator(tuned: Callable[..., Any]) -> Callable[[_F], _F]:
-        def decorate(plain: _F) -> _F:
-            @functools.wraps(plain)
-            def choose(*arguments: Any) -> Any:
-                default, arrays = on_arrays(plain, *arguments)
-                if not (_are_ordinary(arrays, arguments) and suits(*arguments)):
-                    return plain(*arguments)
-                fast, _ = on_arrays(tuned, *arguments)
-                if plain_batch:
-                    fast = jax.custom_batching.custom_vmap(fast)
-                    fast.def_vmap(functools.partial(_map_batched, default))
-                if plain_derivative:
-                    fast = jax.custom_jvp(fast)
-                    fast.defjvp(functools.partial(jax.jvp, default))
-                return lax.platform_dependent(*arrays, cpu=fast, default=default)
+    def stand_in(tuned: _Function, plain: _Plain) -> _Plain:
+        @functools.wraps(plain)
+        def choose(*arguments: object) -> Array:
+            default, arrays = on_arrays(plain, *arguments)
+            if not ((any_arrays or _are_ordinary(arrays, arguments)) and suits(*arguments)):
+                return plain(*arguments)
+            fast, _ = on_arrays(tuned, *arguments)
+            if plain_batch:
+                fast = jax.custom_batching.custom_vmap(fast)
+                fast.def_vmap(functools.partial(_map_batched, default))
+            if plain_derivative:
+                fast = jax.custom_jvp(fast)
+                fast.defjvp(functools.partial(jax.jvp, default))
+            if platform is None:
+                return fast(*arrays)
+            return lax.platform_dependent(*arrays, default=default, **{platform: fast})
 
-            return cast(_F, choose)
+        return cast(_Plain, choose)
 
-        return decorate
-
-    return make_decorator
+    return lambda tuned: lambda plain: stand_in(tuned, plain)
 
 
-def _map_batched(function: Any, size: int, is_batched: list[bool], *arrays: Array) -> Any:
+def _map_batched(
+    function: _Function, size: int, is_batched: list[bool], *arrays: Array
+) -> tuple[Array, bool]:
     return jax.vmap(function, [0 if b else None for b in is_batched])(*arrays), True
 
 
-def _are_ordinary(arrays: list[Array], arguments: tuple[Any, ...]) -> bool:
+def _are_ordinary(arrays: list[Array], arguments: tuple[object, ...]) -> bool:
     return (
         all(is_static(x.size) and x.size > 0 for x in arrays)
         and all(jax.typeof(x).sharding.mesh.empty for x in arrays)

@@ -1,7 +1,6 @@
 """Attention in the form that XLA fuses into one kernel, which never stores all the scores."""
 
 import functools
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,8 +8,12 @@ from jax import Array, lax
 from maxjax._kit.dtypes import at_least_float32, precision
 from maxjax.ops._tuned._lowering import lowering
 
+Bias = Array | None  # finite, and added to the scores
+Keep = Array | None  # true where a query may see a key
+Scale = float | Array  # an array only if the head size is symbolic
 
-def _suits(query: Array, key: Array, value: Array, bias: Any, keep: Any, *options: Any) -> bool:
+
+def _suits(query: Array, key: Array, *others: object) -> bool:
     # For a few queries, as in decoding, rearranging the keys would cost more than it saves.
     batch, length, heads, _ = query.shape
     return length >= 16 and batch * heads * length * key.shape[1] >= 2**19
@@ -18,7 +21,7 @@ def _suits(query: Array, key: Array, value: Array, bias: Any, keep: Any, *option
 
 @lowering(_suits, plain_derivative=True, plain_batch=True)
 def by_heads(
-    query: Array, key: Array, value: Array, bias: Any, keep: Any, is_causal: bool, scale: Any
+    query: Array, key: Array, value: Array, bias: Bias, keep: Keep, is_causal: bool, scale: Scale
 ) -> Array:
     """A query that sees no key gets NaN, for the caller to replace."""
     dtype, group = query.dtype, query.shape[2] // key.shape[2]
@@ -46,7 +49,7 @@ def by_heads(
     return result.transpose(0, 2, 1, 3).astype(dtype)
 
 
-def _attend(query: Array, key: Array, bias: Any, keep: Any = None, *, value: Array) -> Array:
+def _attend(query: Array, key: Array, bias: Bias, keep: Keep = None, *, value: Array) -> Array:
     scores = jnp.einsum("bhqd,bhdk->bhqk", query, key, precision=precision())
     if bias is not None:
         scores += bias.astype(scores.dtype)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from maxjax._kit.dtypes import allowed_dtype, is_float, is_integer
-from maxjax.ops._shared.scanning import shifted, to_accumulate
+from maxjax.ops._shared.reducing import shifted, to_accumulate
 from maxjax.ops._tuned._lowering import apart, batching_itself, lowering
 
 # XLA makes one kernel of a loop whose body touches under 1 kB, as it does for this many totals.
@@ -81,9 +81,8 @@ def _add_up(x: Array, reverse: bool) -> Array:
     width = inner if inner >= _WIDE else min(inner, _LANES)
     height = min(count, max(_LANES // width, 1))
     down, across = -(-count // height), -(-inner // width)
-    zero = jnp.zeros(
-        (height, 1, width), allowed_dtype(np.float64) if is_float(x.dtype) else x.dtype
-    )
+    wide = allowed_dtype(np.float64) if is_float(x.dtype) else x.dtype
+    zero = jnp.zeros((height, 1, width), wide)
 
     # A tile that overhangs is shifted back inside, and writes some totals a second time.
     def add_tile(tile: Array, totals: Array) -> Array:

@@ -68,9 +68,8 @@ def _is_float32_row(x: Array, weight: Array) -> bool:
 
 
 def _suits_swap(x: Array, weight: Array) -> bool:
-    return (
-        _is_float32_row(x, weight) and weight.size >= 2**19 and jax.__version_info__ >= (0, 12, 2)
-    )
+    is_faster = weight.size >= 2**19 and jax.__version_info__ >= (0, 12, 2)
+    return _is_float32_row(x, weight) and is_faster
 
 
 @lowering(_suits_swap, plain_derivative=True)
@@ -101,6 +100,5 @@ def _suits_pair(x: Array, weight: Array) -> bool:
 def by_pair(x: Array, weight: Array) -> Array:
     """Adds a second row: for one, XLA would widen a bfloat16 `[in, out]` weight into a copy."""
     pair = lax.optimization_barrier(jnp.tile(x.reshape(1, -1), (2, 1)))
-    return (
-        lax.optimization_barrier(matmul(pair, weight))[0].astype(x.dtype).reshape(*x.shape[:-1], -1)
-    )
+    products = lax.optimization_barrier(matmul(pair, weight))
+    return products[0].astype(x.dtype).reshape(*x.shape[:-1], -1)

@@ -4,7 +4,6 @@ Pixels of the result that are a stride apart, a phase, meet the same few taps of
 each phase is an ordinary convolution of `x` itself.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -15,6 +14,9 @@ from maxjax.ops._shared.sliding import SlidingWindow
 from maxjax.ops._tuned._lowering import lowering
 
 _MOST_PHASES = 16
+
+# Along one axis: the taps of a phase, and the padding that gives it its share of the result.
+_Phase = tuple[slice, tuple[int, int]]
 
 
 def _suits(x: Array, filter: Array, windows: Sequence[SlidingWindow]) -> bool:
@@ -37,47 +39,35 @@ def _suits_channels(x: Array, filter: Array, windows: Sequence[SlidingWindow]) -
 def by_channels(x: Array, filter: Array, windows: Sequence[SlidingWindow]) -> Array:
     """Computes phases that all have as many taps as the channels of one convolution."""
     rows, columns = windows
-    height, width = _result_image(x, windows)
+    _, *image, channels = x.shape
+    height, width = map(SlidingWindow.cropped, windows, image)
     taps = rows.size // rows.stride, columns.size // columns.stride
     split = filter.reshape(taps[0], rows.stride, taps[1], columns.stride, *filter.shape[2:])
-    kernel = split[::-1, :, ::-1].transpose(0, 2, 5, 1, 3, 4).reshape(*taps, x.shape[3], -1)
+    kernel = split[::-1, :, ::-1].transpose(0, 2, 5, 1, 3, 4).reshape(*taps, channels, -1)
     padding = [
         (count - 1 - w.before // w.stride, -(-(w.before + length) // w.stride) - given)
-        for w, count, given, length in zip(
-            windows, taps, x.shape[1:3], (height, width), strict=True
-        )
+        for w, count, given, length in zip(windows, taps, image, (height, width), strict=True)
     ]
     phases = _convolve(x, kernel, padding)
     woven = phases.reshape(*phases.shape[:3], rows.stride, -1).swapaxes(2, 3)
-    image = woven.reshape(len(x), phases.shape[1] * rows.stride, -1, filter.shape[2])
+    woven = woven.reshape(len(x), phases.shape[1] * rows.stride, -1, filter.shape[2])
     top, left = (w.before % w.stride for w in windows)
-    return image[:, top : top + height, left : left + width]
+    return woven[:, top : top + height, left : left + width]
 
 
 @lowering(_suits)
 def by_phases(x: Array, filter: Array, windows: Sequence[SlidingWindow]) -> Array:
     batch, *image, _ = x.shape
-    height, width = _result_image(x, windows)
+    height, width = map(SlidingWindow.cropped, windows, image)
     rows, columns = map(_phases, windows, image, (height, width))
-    phases = [
-        _convolve(
-            x,
-            filter[row_taps, column_taps][::-1, ::-1].swapaxes(2, 3),
-            (row_padding, column_padding),
-        )
-        for (row_taps, row_padding), (column_taps, column_padding) in itertools.product(
-            rows, columns
-        )
-    ]
-    lines = [
-        jnp.stack(phases[i : i + len(columns)], 3) for i in range(0, len(phases), len(columns))
-    ]
-    woven = jnp.stack(lines, 2)
+
+    def phase(row: _Phase, column: _Phase) -> Array:
+        (row_taps, row_padding), (column_taps, column_padding) = row, column
+        kernel = filter[row_taps, column_taps][::-1, ::-1].swapaxes(2, 3)
+        return _convolve(x, kernel, (row_padding, column_padding))
+
+    woven = jnp.stack([jnp.stack([phase(row, column) for column in columns], 3) for row in rows], 2)
     return woven.reshape(batch, woven.shape[1] * len(rows), -1, filter.shape[2])[:, :height, :width]
-
-
-def _result_image(x: Array, windows: Sequence[SlidingWindow]) -> list[int]:
-    return [w.extent(n) - w.before - w.after for w, n in zip(windows, x.shape[1:3], strict=True)]
 
 
 def _convolve(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> Array:
@@ -91,10 +81,7 @@ def _convolve(x: Array, kernel: Array, padding: Sequence[tuple[int, int]]) -> Ar
     )
 
 
-def _phases(
-    window: SlidingWindow, length: int, result_length: int
-) -> list[tuple[slice, tuple[int, int]]]:
-    """Returns each phase's taps, and the padding that gives it its share of the result."""
+def _phases(window: SlidingWindow, length: int, result_length: int) -> list[_Phase]:
     count = -(-result_length // window.stride)
     phases = []
     for phase in range(window.stride):

@@ -5,18 +5,18 @@ Given that request, JAX 0.12.2 multiplies a matrix and a vector in a scalar loop
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from maxjax._kit.dtypes import at_least_float32, is_float, precision
 from maxjax._kit.portable import exporting
 from maxjax._kit.shapes import is_static
+from maxjax.ops._tuned._lowering import lowering
 
 
-def _suits(free_sizes: Sequence[Any], arrays: Sequence[Array]) -> bool:
+def _suits(product: Callable[..., Array], free_sizes: Sequence[int], *arrays: Array) -> bool:
     return (
         (jax.__version_info__ >= (0, 12, 2) or exporting.get())  # a later JAX may load it
         and jax.default_matmul_precision.value in (None, "highest", "float32")
@@ -26,19 +26,18 @@ def _suits(free_sizes: Sequence[Any], arrays: Sequence[Array]) -> bool:
     )
 
 
-def multiply(product: Callable[..., Array], free_sizes: Sequence[Any], *arrays: Array) -> Array:
-    """Calls a function that multiplies matrices, whose counts of rows and columns are given.
-
-    Unlike a `lowering`, this also serves named dims and sharded arrays.
-    """
-    if not _suits(free_sizes, arrays):
+@lowering(_suits, any_arrays=True)
+def _by_default_precision(
+    product: Callable[..., Array], free_sizes: Sequence[int], *arrays: Array
+) -> Array:
+    with jax.default_matmul_precision("default"):
         return product(*arrays)
 
-    def unasked(*arrays: Array) -> Array:
-        with jax.default_matmul_precision("default"):
-            return product(*arrays)
 
-    return lax.platform_dependent(*arrays, cpu=unasked, default=product)
+@_by_default_precision
+def multiply(product: Callable[..., Array], free_sizes: Sequence[int], *arrays: Array) -> Array:
+    """Calls a function that multiplies matrices, whose counts of rows and columns are given."""
+    return product(*arrays)
 
 
 def matmul(lhs: Array, rhs: Array) -> Array:
@@ -63,5 +62,5 @@ def tensordot(lhs: Array, rhs: Array, lhs_axes: Sequence[int], rhs_axes: Sequenc
     return multiply(product, free_sizes, lhs, rhs)
 
 
-def other_sizes(x: Array, axes: Sequence[int]) -> list[Any]:
+def other_sizes(x: Array, axes: Sequence[int]) -> list[int]:
     return [size for axis, size in enumerate(x.shape) if axis not in axes]

@@ -20,6 +20,9 @@ from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from maxjax._kit.shapes import is_static
+from maxjax._types.device import accelerator_architecture_name, accelerator_count
+from maxjax.ops._tuned._lowering import lowering
+from maxjax.ops._tuned.attention import Scale
 
 _LONGEST_GRID = 2**16 - 1  # the batch and the heads are axes of a CUDA grid
 _WIDEST_GRADIENT = 128  # the head size up to which every card has a backward kernel
@@ -31,7 +34,7 @@ class Attention(NamedTuple):
 
     plain: Callable[..., Array]
     is_causal: bool
-    scale: float | Array  # an array only if the head size is symbolic
+    scale: Scale
     # JAX's binding needs the program's devices, which JAX keeps only if it finds that binding in
     # the program. It searches a primitive's parameters too, so they hold one traced call.
     traced: Jaxpr | None = None
@@ -64,34 +67,37 @@ class Attention(NamedTuple):
         bias = jnp.maximum(bias, _FAR_BELOW[query.dtype.name])
         return attend(query, key, value, bias.astype(query.dtype))
 
-    def _suits_cudnn(self, operands: Sequence[Array]) -> bool:
-        query, key, value, *masks = operands
-        if query.dtype.name not in _FAR_BELOW or key.shape != value.shape:
-            return False
-        if not all(is_static(size) for x in operands for size in x.shape) or not self.scale > 0:
-            return False
-        if key.shape[1] == 1 or (masks and (query.shape[1] % 2 or key.shape[1] % 2)):
-            return False
-        meshes = [jax.typeof(x).sharding.mesh for x in operands]
-        meshes.append(jax.sharding.get_abstract_mesh())
-        return not any(m.explicit_axes or (m.auto_axes and m.manual_axes) for m in meshes)
 
-    def with_cudnn_if_possible(self, *operands: Array) -> Array:
-        if not self._suits_cudnn(operands):
-            return self.with_xla(*operands)
-        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
-        try:
-            traced = jax.make_jaxpr(self.with_cudnn)(*types).jaxpr
-        except (RuntimeError, ValueError):  # it is not installed, or declines the head size
-            return self.with_xla(*operands)
-        # Under `shard_map`, JAX's own primitives would make their operands vary alike.
-        varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
-        axes = frozenset().union(*varying)
-        alike = [
-            lax.pcast(x, tuple(axes - own), to="varying") if axes - own else x
-            for x, own in zip(operands, varying, strict=True)
-        ]
-        return _result_p.bind(*alike, call=self._replace(traced=traced))[0]
+def _suits(call: Attention, *operands: Array) -> bool:
+    query, key, value, *masks = operands
+    if not accelerator_count() or int(accelerator_architecture_name().removeprefix("sm_")) < 80:
+        return False  # it takes Ampere or later
+    if query.dtype.name not in _FAR_BELOW or key.shape != value.shape:
+        return False
+    if not all(is_static(size) for x in operands for size in x.shape) or not call.scale > 0:
+        return False
+    if key.shape[1] == 1 or (masks and (query.shape[1] % 2 or key.shape[1] % 2)):
+        return False
+    meshes = [jax.typeof(x).sharding.mesh for x in operands]
+    meshes.append(jax.sharding.get_abstract_mesh())
+    return not any(m.explicit_axes or (m.auto_axes and m.manual_axes) for m in meshes)
+
+
+@lowering(_suits, platform=None, any_arrays=True)
+def by_cudnn(call: Attention, *operands: Array) -> Array:
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+    try:
+        traced = jax.make_jaxpr(call.with_cudnn)(*types).jaxpr
+    except (RuntimeError, ValueError):  # it is not installed, or declines the head size
+        return call.with_xla(*operands)
+    # Under `shard_map`, JAX's own primitives would make their operands vary alike.
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    axes = frozenset().union(*varying)
+    alike = [
+        lax.pcast(x, tuple(axes - own), to="varying") if axes - own else x
+        for x, own in zip(operands, varying, strict=True)
+    ]
+    return _result_p.bind(*alike, call=call._replace(traced=traced))[0]
 
 
 def _result(attend: Callable[..., Array], *operands: Array) -> list[Array]:
