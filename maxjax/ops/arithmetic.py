@@ -175,7 +175,7 @@ def _whole_power(lhs: Operand, exponent: int, exponent_is_float: bool) -> Array:
 
 @op_with(name="pow")
 def _half_power(lhs: Operand) -> Array:
-    """XLA takes a square root, if it can see the exponent."""
+    """With 0.5 as a constant in the program, XLA turns the power into a square root."""
     return in_common_dtype(lambda base: base**0.5, lhs=as_float(lhs))
 
 

@@ -1,6 +1,5 @@
 """Convolutions over images and volumes."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,8 @@ from maxjax.ops._shared.conv_plan import ConvPlan, check_operands, make_plan
 from maxjax.ops._shared.rereading import rereading
 from maxjax.ops._shared.sliding import SlidingWindow, pad_axis, take_windows
 from maxjax.ops._tuned import taps, transposed_conv
+
+_Windows = list[SlidingWindow]
 
 
 def _convolution_rule(rank: int, x: Spec, filter: Spec, *options: Any) -> Spec:
@@ -153,21 +154,20 @@ def _apply(plan: ConvPlan, x: Array, filter: Array, bias: Array | None) -> Array
 @taps.depthwise_by_gathers
 @taps.depthwise_by_taps
 @taps.pointwise_by_product
-def _convolve(
-    x: Array,
-    filter: Array,
-    windows: Sequence[SlidingWindow],
-    groups: int = 1,
-    spacing: Sequence[int] | None = None,
+def _convolve(x: Array, filter: Array, windows: _Windows, groups: int) -> Array:
+    return _correlate(x, filter, windows, groups, [1] * len(windows))
+
+
+def _correlate(
+    x: Array, filter: Array, windows: _Windows, groups: int, spacing: list[int]
 ) -> Array:
     """Cross-correlates `x`, its pixels set `spacing` apart, with `filter`.
 
     `x` is `[batch, *image, channels]`, `filter` is `[*kernel, C, F]`, and they have one dtype.
     16-bit floats give float32, so that the caller rounds once, after the bias.
     """
-    spacing = spacing or [1] * len(windows)
     if not is_inexact(x.dtype):
-        return _convolve_integers(x, filter, windows, groups, spacing)
+        return _correlate_integers(x, filter, windows, groups, spacing)
     image = "QRS"[-len(windows) :]
     return lax.conv_general_dilated(
         at_least_float32(x),
@@ -185,7 +185,7 @@ def _convolve(
 @rereading
 @transposed_conv.by_channels
 @transposed_conv.by_phases
-def _convolve_transposed(x: Array, filter: Array, windows: Sequence[SlidingWindow]) -> Array:
+def _convolve_transposed(x: Array, filter: Array, windows: _Windows) -> Array:
     """Spreads each pixel of `x` over a window, from F channels to C.
 
     The windows' padding crops the result, and extends it where negative.
@@ -195,11 +195,11 @@ def _convolve_transposed(x: Array, filter: Array, windows: Sequence[SlidingWindo
         for w in windows
     ]
     mirrored = lax.rev(filter, range(len(windows))).swapaxes(-1, -2)
-    return _convolve(x, mirrored, full, 1, [window.stride for window in windows])
+    return _correlate(x, mirrored, full, 1, [window.stride for window in windows])
 
 
-def _convolve_integers(
-    x: Array, filter: Array, windows: Sequence[SlidingWindow], groups: int, spacing: Sequence[int]
+def _correlate_integers(
+    x: Array, filter: Array, windows: _Windows, groups: int, spacing: list[int]
 ) -> Array:
     # XLA's integer convolution is not on every platform, but its integer product is.
     for axis in range(len(windows), 0, -1):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax._dispatch.define import composite, op, op_with, settle_size
+from maxjax._dispatch.define import composite, op_with, settle_size
 from maxjax._dispatch.handles import shape_of
 from maxjax._kit.checks import require
 from maxjax._kit.dtypes import check_integer
@@ -163,15 +163,13 @@ def broadcast_to(x: Operand, shape: object, out_dims: Sizes | None = None) -> Ar
     return _broadcast_to_held(x, shape, sizes)
 
 
-def _broadcast(x: Array, shape: tuple[Length, ...]) -> Array:
+def _broadcast(x: Operand, shape: Sizes) -> Array:
     check_not_negative(shape=shape)
     check_broadcasts_to(shape, x=x)
     return spread(x, shape)
 
 
-@op
-def _broadcast_to(x: Operand, shape: Sizes) -> Array:
-    return _broadcast(x, shape)
+_broadcast_to = op_with(name="broadcast_to")(_broadcast)
 
 
 @op_with(name="broadcast_to")

@@ -162,16 +162,10 @@ def _check_source(
         raise ShapeError(f"source must have shape {show(shape)}, got {show(source.shape)}.")
 
 
-def _write_rule(
-    destination: Spec,
-    source: Spec,
-    window: Window,
-    offsets: Spec | None,
-    tensors: list[Spec],
-    broadcast: bool,
-) -> list[Spec]:
+def _write_rule(destination: Spec, source: Spec, window: Window, *rest: object) -> list[Spec]:
+    _offsets, _tensors, broadcast = rest
     _check_declared(window)
-    _check_source(source, destination.dtype, window.shape, broadcast)
+    _check_source(source, destination.dtype, window.shape, bool(broadcast))
     return [destination]
 
 

@@ -37,7 +37,7 @@ def add(input: Array, at: Coordinates, updates: Array) -> Array:
     return totals.astype(input.dtype)
 
 
-@rereading  # to count the ties
+@rereading  # its derivative counts the values that tie, which a narrow float cannot
 def maximum(input: Array, at: Coordinates, updates: Array) -> Array:
     check_real(input=input)
     return input.at[at].max(updates, mode="drop")

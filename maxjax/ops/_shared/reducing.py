@@ -73,7 +73,7 @@ def divide(totals: Array, count: int | Array) -> Array:
 def centre(x: Array, mean: Array, axes: tuple[int, ...]) -> Array:
     """Returns the mean of `x` over axes, made exact where the values are all equal.
 
-    Its rounding error would be all of their spread, which a normalization scales up to 1.
+    There the mean's rounding error would be the whole deviation, and normalizing would make it 1.
     """
     return _common_value_or_mean(x, mean, axes)
 

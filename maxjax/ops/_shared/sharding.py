@@ -25,7 +25,7 @@ def without(x: Array, axes: Iterable[int]) -> Splits:
 
 
 def sharded_alike(*arrays: Array) -> list[Array]:
-    """Splits arrays of one rank along every axis that one of them, as long there, is split on."""
+    """Splits each axis of each array as another is split there, if both have the same size."""
     if len({jax.typeof(x).sharding for x in arrays}) == 1 or (mesh := _mesh(arrays)) is None:
         return list(arrays)
     axes = range(arrays[0].ndim)

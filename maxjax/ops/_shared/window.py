@@ -167,7 +167,7 @@ def _position(value: Any, tensors: list[object]) -> Any:
 
 
 def _counts_from_end(position: Length) -> bool:
-    """A named one does if it falls as its dims grow and is never positive, as `-n`."""
+    """Whether a position is negative. A named one is if, like `-n`, it falls from 0 or below."""
     if isinstance(position, Dim):
         names = names_in([position])
         small, large = (evaluate(position, dict.fromkeys(names, size)) for size in (1, 2**20))

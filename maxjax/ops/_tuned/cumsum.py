@@ -13,7 +13,7 @@ from maxjax.ops._tuned._lowering import apart, batching_itself, lowering
 
 # XLA makes one kernel of a loop whose body touches under 1 kB, as it does for this many totals.
 _LANES = 4
-# From here on, a step is worth the launch of its own kernels.
+# With this many totals side by side, a step is worth the launch of its own kernels.
 _WIDE = 256
 # The elements of a block fill one vector.
 _BLOCK = 8

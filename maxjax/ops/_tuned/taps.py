@@ -59,10 +59,8 @@ def _offsets(windows: _Windows) -> Iterator[tuple[int, ...]]:
     return itertools.product(*(range(0, w.span, w.dilation) for w in windows))
 
 
-def _is_depthwise(
-    x: Array, filter: Array, windows: _Windows, groups: int, spacing: object = None
-) -> bool:
-    return not spacing and is_float(x.dtype) and 1 < groups == x.shape[-1] and _are_few(windows)
+def _is_depthwise(x: Array, filter: Array, windows: _Windows, groups: int) -> bool:
+    return is_float(x.dtype) and 1 < groups == x.shape[-1] and _are_few(windows)
 
 
 @lowering(_is_depthwise)
@@ -71,14 +69,12 @@ def depthwise_by_taps(x: Array, filter: Array, windows: _Windows, groups: int) -
     return _weighted_sum(_taps, x, filter, windows, groups)
 
 
-def _suits_gathers(
-    x: Array, filter: Array, windows: _Windows, groups: int, spacing: object = None
-) -> bool:
+def _suits_gathers(x: Array, filter: Array, windows: _Windows, groups: int) -> bool:
     # Numbering a pixel for each tap has to cost less than padding it once.
     is_cheap = x.dtype == jnp.float32 and groups >= 32 and math.prod(w.size for w in windows) <= 9
     is_copied = 2**17 <= x.size < 2**31 and any(w.before or w.after for w in windows)
     pays = is_cheap and is_copied and filter.shape[-1] == groups
-    return pays and _is_depthwise(x, filter, windows, groups, spacing)
+    return pays and _is_depthwise(x, filter, windows, groups)
 
 
 @lowering(_suits_gathers, plain_derivative=True)
@@ -101,10 +97,8 @@ def _weighted_sum(
     return functools.reduce(jnp.add, products)
 
 
-def _is_pointwise(
-    x: Array, filter: Array, windows: _Windows, groups: int, spacing: object = None
-) -> bool:
-    return not spacing and is_float(x.dtype) and groups == 1 and all(w.size == 1 for w in windows)
+def _is_pointwise(x: Array, filter: Array, windows: _Windows, groups: int) -> bool:
+    return is_float(x.dtype) and groups == 1 and all(w.size == 1 for w in windows)
 
 
 @lowering(_is_pointwise)
