@@ -2,11 +2,14 @@
 
 import functools
 from collections.abc import Sequence
+from typing import TypeVar
 
 from maxjax._kit.op import Shaped
 from maxjax._kit.shapes import at_most, check_axis, rebind_advice, show
 from maxjax._types.dim import Length
 from maxjax.errors import ArgumentError, ShapeError
+
+_Size = TypeVar("_Size", bound=Length)
 
 
 def may_equal(lhs: Length, rhs: Length) -> bool:
@@ -14,7 +17,7 @@ def may_equal(lhs: Length, rhs: Length) -> bool:
     return at_most(lhs, rhs) and at_most(rhs, lhs)
 
 
-def with_size(shape: Sequence[Length], axis: int, size: Length) -> tuple[Length, ...]:
+def with_size(shape: Sequence[_Size], axis: int, size: _Size) -> tuple[_Size, ...]:
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
