@@ -45,6 +45,7 @@ nav:
   - Guides:
       - tensors.md
       - graphs.md
+      - sizes.md
       - modules.md
       - saved-models.md
       - kernels.md

@@ -21,7 +21,8 @@ _LINK = re.compile(r"\[([^]\n]+)\]\(([^):\s]+)\)")
 
 
 def module_named(prefix: str) -> Any:
-    return importlib.import_module("maxjax." + ("functional" if prefix == "F" else prefix))
+    paths = {"F": "maxjax.functional", "maxjax": "maxjax"}
+    return importlib.import_module(paths.get(prefix, f"maxjax.{prefix}"))
 
 
 def names_of(directive: re.Match[str]) -> list[str]:

@@ -6,6 +6,7 @@ from maxjax.engine import InferenceSession
 from maxjax.errors import MaxjaxError
 from maxjax.graph import BufferType, DeviceRef, Dim, Graph, TensorType
 from maxjax.graph import ops as _graph_ops  # noqa: F401  (so that `graph.ops` is always there)
+from maxjax.nn._compiled import compile
 from maxjax.tensor import Tensor
 
 __version__ = "0.1.0"
@@ -20,6 +21,7 @@ __all__ = [
     "MaxjaxError",
     "Tensor",
     "TensorType",
+    "compile",
     "custom",
     "driver",
     "engine",

@@ -5,8 +5,10 @@ recorded, and a compiled model on each call. With `key=`, which is required unde
 the like, a draw depends on that key alone.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, SupportsIndex
 
 import jax
@@ -15,15 +17,17 @@ import numpy as np
 from jax import Array, lax
 
 from maxjax._dispatch import generator, host, mode, traced
-from maxjax._dispatch.define import call_op, composite, named_in_errors, op
+from maxjax._dispatch.define import call_op, composite, named_in_errors, op_with
 from maxjax._dispatch.handles import Handle, described, device_of, new_tensor, shape_of, storage_of
 from maxjax._dispatch.lazy import LazyRecorder
 from maxjax._dispatch.storage import Hold, Storage, is_sharded, location
 from maxjax._kit.dtypes import check_integer, check_real, is_float, is_integer
 from maxjax._kit.op import Op
+from maxjax._kit.padding import is_padded, known_as, raveled, reshaped
 from maxjax._kit.roles import DeviceLike, DTypeLike, Exact, Sizes
 from maxjax._kit.shapes import is_tensor, show
 from maxjax._kit.sizes import check_broadcasts_to, check_not_negative
+from maxjax._kit.traits import PARALLEL, Sized
 from maxjax._tensor.contexts import call_on_tensors
 from maxjax._types.arrays import ArrayLike, TensorLike
 from maxjax._types.defaults import resolve_device, resolve_dtype
@@ -277,11 +281,11 @@ def _state_from(state: Exact, seed: Exact) -> list[Array]:
     return [jnp.stack([bits >> 32, bits]).astype(jnp.uint32)]
 
 
-_advance = Op(_split_state, "next_key", updates=1)
-_reseed = Op(_state_from, "set_seed", updates=1)
+_advance = Op(_split_state, "next_key", axes=PARALLEL, updates=1)
+_reseed = Op(_state_from, "set_seed", axes=PARALLEL, updates=1)
 
 
-@op
+@op_with(axes=PARALLEL)
 def _seed(state: Exact) -> Array:
     high, low = state.astype(jnp.int64)
     return high << 32 | low
@@ -292,7 +296,24 @@ def _working_dtype(dtype: np.dtype) -> type:
     return jnp.float64 if dtype.itemsize == 8 else jnp.float32
 
 
-@op
+def _unless_indexed(generator: str | None, shape: Sizes, **_: object) -> object:
+    """Only under JAX's default settings does a number depend on its position and not the size."""
+    is_threefry = (generator or jax.default_prng_impl.value) == _THREEFRY
+    return () if is_threefry and jax.threefry_partitionable.value else shape
+
+
+def _by_true_position(draw: Callable[..., Array], shape: Sizes, *parameters: Array) -> Array:
+    """Calls `draw(shape, *parameters)` so that padding changes none of the numbers."""
+    if not is_padded(*shape[1:]):
+        return draw(shape, *parameters)
+    flat = [
+        raveled(known_as(jnp.broadcast_to(x, shape), shape)) if x.ndim else x for x in parameters
+    ]
+    count = math.prod(shape)
+    return reshaped(known_as(draw((count,), *flat), (count,)), shape)
+
+
+@op_with(axes=Sized(exact=_unless_indexed))
 def _uniform(
     key: Exact,
     generator: str | None,
@@ -308,14 +329,17 @@ def _uniform(
     key = jax.random.wrap_key_data(key, impl=generator)
     if is_integer(dtype):
         low, high = (x if is_integer(x.dtype) else jnp.ceil(x).astype(int) for x in (low, high))
-        return jax.random.randint(key, shape, low, high, dtype)
-    values = jax.random.uniform(key, shape, _working_dtype(dtype), low, high).astype(dtype)
+        return _by_true_position(partial(jax.random.randint, key, dtype=dtype), shape, low, high)
+    working = _working_dtype(dtype)
+    values = _by_true_position(
+        lambda shape, *ends: jax.random.uniform(key, shape, working, *ends), shape, low, high
+    ).astype(dtype)
     # Rounding can reach the high end, which is excluded.
     last = jnp.nextafter(*(lax.stop_gradient(x).astype(dtype) for x in (high, low)))
     return jnp.where(values > last, last, values)
 
 
-@op
+@op_with(axes=Sized(exact=_unless_indexed))
 def _gaussian(
     key: Exact,
     generator: str | None,
@@ -329,6 +353,7 @@ def _gaussian(
     check_broadcasts_to(shape, mean=mean, std=std)
     check_real(mean=mean, std=std)
     working = _working_dtype(dtype)
-    noise = jax.random.normal(jax.random.wrap_key_data(key, impl=generator), shape, working)
+    key = jax.random.wrap_key_data(key, impl=generator)
+    noise = _by_true_position(partial(jax.random.normal, key, dtype=working), shape)
     values = noise * std.astype(working) + mean.astype(working)
     return (jnp.round(values) if is_integer(dtype) else values).astype(dtype)

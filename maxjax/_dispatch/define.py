@@ -14,6 +14,7 @@ from maxjax._dispatch.recorder import size_is_needed
 from maxjax._kit.op import Op
 from maxjax._kit.packed import unpack
 from maxjax._kit.shapes import as_size, is_tensor
+from maxjax._kit.traits import PARALLEL
 from maxjax._types.dim import Length, SymbolicDim
 from maxjax._types.habits import check_call
 from maxjax.errors import MaxjaxError, blame
@@ -42,6 +43,7 @@ def op_with(*, name: str | None = None, **fields: Any) -> Decorator:
 
 
 op = op_with()
+elementwise = op_with(axes=PARALLEL)
 
 
 def named_in_errors(function: Callable[_P, _R], *, overrule: bool = True) -> Callable[_P, _R]:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from maxjax._dispatch.storage import DTYPES, Storage, location
-from maxjax._kit.op import Shaped
+from maxjax._types.arrays import Shaped
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import Length

@@ -13,7 +13,8 @@ from maxjax._dispatch.recorder import Recorder
 from maxjax._dispatch.storage import Storage, location
 from maxjax._ir.program import Kind, Program
 from maxjax._kit.dtypes import allowed_dtype
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._types.arrays import Shaped
 from maxjax._types.defaults import setting
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import Length

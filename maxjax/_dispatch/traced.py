@@ -23,7 +23,7 @@ from maxjax._kit.checks import Check, Report, absorb
 from maxjax._kit.dtypes import allowed_dtype
 from maxjax._kit.packed import Stored, unpack
 from maxjax._types.defaults import setting
-from maxjax.errors import DTypeError
+from maxjax.errors import DTypeError, UsageError
 
 
 @dataclass
@@ -57,6 +57,19 @@ _effects: ContextVar[Effects | None] = ContextVar("effects", default=None)
 def current_effects() -> Effects | None:
     effects = _effects.get()
     return effects if effects is not None and effects.trace == mode.current_trace() else None
+
+
+def store(storage: Storage, value: Stored) -> None:
+    """Gives a tensor a new value under a trace. The user's transform sees to any donation."""
+    if effects := current_effects():
+        effects.store(storage, value)
+    elif storage.trace == mode.current_trace():
+        storage.value = value
+    else:
+        raise UsageError(
+            "the destination comes from outside this JAX transform, so the store would be "
+            "lost.\nPass the tensor in as an argument, and return it."
+        )
 
 
 def heed(report: Report | None) -> None:

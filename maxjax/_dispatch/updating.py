@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from maxjax._dispatch import eager, mode, traced
+from maxjax._dispatch import eager, traced
 from maxjax._dispatch.donation import exclusively
 from maxjax._dispatch.handles import Handle
 from maxjax._kit.body import Data, Result, as_list
 from maxjax._kit.checks import Report
 from maxjax._kit.op import Op, Statics
 from maxjax._kit.packed import Stored
-from maxjax.errors import UsageError
 
 
 def in_place(
@@ -40,19 +39,9 @@ def in_place(
 def under_trace(
     op: Op, statics: Statics, operands: Sequence[object], values: list[Data]
 ) -> list[Stored]:
-    """Gives the destinations new values. Nothing is donated: the user's transform sees to that."""
     storages = [x._storage for x in operands[: op.updates] if isinstance(x, Handle)]
-    trace, effects = mode.current_trace(), traced.current_effects()
-    if effects is None and any(storage.trace != trace for storage in storages):
-        raise UsageError(
-            "the destination comes from outside this JAX transform, so the store would be "
-            "lost.\nPass the tensor in as an argument, and return it."
-        )
     results, report = eager.run(op, statics, values, None, False)
     for storage, result in zip(storages, as_list(results), strict=False):
-        if effects is None:
-            storage.value = result
-        else:
-            effects.store(storage, result)
+        traced.store(storage, result)
     traced.heed(report)
     return as_list(results)

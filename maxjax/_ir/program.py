@@ -13,6 +13,7 @@ from jax import Array
 
 from maxjax._kit.dtypes import index_dtype
 from maxjax._kit.op import Op, Spec, Statics
+from maxjax._kit.padding import true_size
 from maxjax._kit.shapes import is_static
 from maxjax._kit.signature import MapsSizes, dims_in, signature_of
 from maxjax._types.device import DeviceRef
@@ -63,7 +64,7 @@ class SizeOperand:
 
     def evaluate(self) -> Array | np.ndarray:
         """Returns the array, once the dims have been given their sizes."""
-        sizes = self.sizes
+        sizes = [true_size(size) for size in self.sizes]
         if all(map(is_static, sizes)):
             return np.array(sizes, np.int64).reshape(self.shape)
         return jnp.stack([jnp.asarray(size, index_dtype()) for size in sizes]).reshape(self.shape)

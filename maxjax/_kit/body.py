@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 
 from maxjax._kit.checks import collector
-from maxjax._kit.op import Op, Shaped, Statics
+from maxjax._kit.op import Op, Statics
 from maxjax._kit.packed import Packed, Stored, unpack
 from maxjax._kit.shapes import show
 from maxjax._kit.signature import signature_of
+from maxjax._types.arrays import Shaped
 from maxjax.errors import ArgumentError, MaxjaxError, blame
 
 _T = TypeVar("_T")

@@ -17,6 +17,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from maxjax._kit.dtypes import index_dtype
+from maxjax._kit.padding import true_size
 from maxjax._kit.shapes import is_static
 from maxjax._types.defaults import setting
 from maxjax.errors import MaxjaxError, OutOfRangeError, blame
@@ -131,7 +132,8 @@ def checked_indices(indices: Array, size: int, axis: int, argument: str = "indic
     A bad index becomes `size`, which `mode="fill"` reads as NaN and `mode="drop"` skips.
     """
     signed = indices.astype(index_dtype())
-    ok = (signed >= (0 if indices.dtype.kind == "u" else -size)) & (signed < size)
+    end = true_size(size)
+    ok = (signed >= (0 if indices.dtype.kind == "u" else -end)) & (signed < end)
     message = f"{argument} holds {{}}, out of range for axis {axis} of size {size}."
     if signed.ndim and is_static(size) and size > 0:
         # 0 is in range, so one reduction tells whether an index is bad, and which. Negated and
@@ -141,4 +143,4 @@ def checked_indices(indices: Array, size: int, axis: int, argument: str = "indic
         require(culprit == 0, message, culprit)
     else:
         require(ok, message, signed)
-    return jnp.where(ok, jnp.where(signed < 0, signed + size, signed), size)
+    return jnp.where(ok, jnp.where(signed < 0, signed + end, signed), size)

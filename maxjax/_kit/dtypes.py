@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from maxjax._kit.op import Shaped
+from maxjax._types.arrays import Shaped
 from maxjax.errors import DTypeError
 
 

@@ -9,9 +9,10 @@ import jax
 
 from maxjax._kit.body import explaining, run_body
 from maxjax._kit.checks import collecting
-from maxjax._kit.op import Op, Shaped, Spec, Statics
+from maxjax._kit.op import Op, Spec, Statics
 from maxjax._kit.shapes import UndecidedSize, as_size, is_static, show
 from maxjax._kit.signature import dims_in, map_sizes, signature_of
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Dim, Length, parse_dim
 from maxjax.errors import MaxjaxError, ShapeError, reword
 

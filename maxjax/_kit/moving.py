@@ -5,7 +5,7 @@ from jax import Array
 
 from maxjax._kit.op import Op, Spec
 from maxjax._kit.roles import DeviceLike, DTypeLike, Exact
-from maxjax._kit.traits import VIEW
+from maxjax._kit.traits import PARALLEL, VIEW
 from maxjax._types.device import DeviceRef, jax_device
 
 
@@ -26,5 +26,5 @@ def _transfer_rule(x: Spec, target: DeviceRef) -> Spec:
 
 
 copy = Op(_copy, "copy", axes=VIEW)
-convert = Op(_convert, "cast")
+convert = Op(_convert, "cast", axes=PARALLEL)
 transfer = Op(_transfer, "transfer_to", rule=_transfer_rule, axes=VIEW, spans_devices=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,15 +15,6 @@ from maxjax._types.tensor_type import Type
 # A call's arguments in the order of the op's parameters. An operand's place holds how many arrays
 # it has, and the arrays themselves travel in a list beside it.
 Statics: TypeAlias = tuple[object, ...]
-
-
-class Shaped(Protocol):
-    """An array, or anything that stands for one."""
-
-    @property
-    def shape(self) -> tuple[Length, ...]: ...
-    @property
-    def dtype(self) -> np.dtype: ...
 
 
 class Spec(NamedTuple):

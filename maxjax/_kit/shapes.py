@@ -5,16 +5,15 @@ a composite. These functions take all three.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, TypeGuard
+from typing import Any, TypeGuard
 
 import jax
 import numpy as np
 
+from maxjax._kit.padding import true_shapes
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Dim, Length, StaticDim
 from maxjax.errors import ArgumentError, OutOfRangeError, ShapeError
-
-if TYPE_CHECKING:
-    from maxjax._kit.op import Shaped
 
 
 def show(shape: Iterable[object]) -> str:
@@ -54,8 +53,11 @@ class UndecidedSize(Exception):
 def at_most(small: Length, large: Length) -> bool:
     """Whether `small <= large`, for a check that fails if not.
 
-    Named dims pass: the check runs again on real sizes when the graph does.
+    Named dims pass: the check runs again on real sizes when the graph does. So does any room,
+    since a padded program runs only at true sizes that its ops' rules have passed.
     """
+    if true_shapes.get() is not None:
+        return True
     if isinstance(small, Dim) or isinstance(large, Dim):
         slack = as_size(large - small)
         return not is_static(slack) or slack >= 0
@@ -84,13 +86,13 @@ def check_axes(axes: int | Sequence[int], rank: int, argument: str = "axis") -> 
     return checked
 
 
-def check_rank(rank: int, **operands: "Shaped") -> None:
+def check_rank(rank: int, **operands: Shaped) -> None:
     for name, x in operands.items():
         if len(x.shape) != rank:
             raise ShapeError(f"{name} must have rank {rank}, got shape {show(x.shape)}.")
 
 
-def check_min_rank(rank: int, **operands: "Shaped") -> None:
+def check_min_rank(rank: int, **operands: Shaped) -> None:
     for name, x in operands.items():
         if len(x.shape) < rank:
             raise ShapeError(f"{name} must have rank {rank} or more, got shape {show(x.shape)}.")

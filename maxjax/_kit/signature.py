@@ -195,8 +195,18 @@ class Signature:
                 statics[position] = _static(parameter.name, parameter.role, value)
         return tuple(statics), operands
 
+    def arguments(self, statics: Statics, operands: Sequence[object]) -> dict[str, object]:
+        """Returns a call's arguments by name. Several operands come as a tuple."""
+        values = (tuple(x) if type(x) is list else x for x in self._joined(statics, operands))
+        return {parameter.name: x for parameter, x in zip(self.parameters, values, strict=True)}
+
     def call(self, function: Callable[..., _T], statics: Statics, operands: Sequence[object]) -> _T:
         """Calls the op's body, or its shape rule."""
+        values = self._joined(statics, operands)
+        named = zip(self.parameters[self._positional :], values[self._positional :], strict=True)
+        return function(*values[: self._positional], **{p.name: value for p, value in named})
+
+    def _joined(self, statics: Statics, operands: Sequence[object]) -> list[object]:
         remaining = iter(operands)
         values: list[object] = []
         for (_, role, _, _), static in zip(self.parameters, statics, strict=True):
@@ -208,8 +218,7 @@ class Signature:
                 values.append([next(remaining) for _ in range(cast(int, static))])
             else:
                 values.append(allowed_dtype(static) if role is Role.DTYPE else static)
-        named = zip(self.parameters[self._positional :], values[self._positional :], strict=True)
-        return function(*values[: self._positional], **{p.name: value for p, value in named})
+        return values
 
     def operand_parameters(self, statics: Statics) -> list[Parameter]:
         """Returns the parameter of each operand; those of a sequence are named with an index."""

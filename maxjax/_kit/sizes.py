@@ -4,8 +4,8 @@ import functools
 from collections.abc import Sequence
 from typing import TypeVar
 
-from maxjax._kit.op import Shaped
 from maxjax._kit.shapes import at_most, check_axis, rebind_advice, show
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
 from maxjax.errors import ArgumentError, ShapeError
 

@@ -3,8 +3,8 @@
 import difflib
 from collections.abc import Sequence
 
-from maxjax._kit.op import Shaped
 from maxjax._kit.shapes import show
+from maxjax._types.arrays import Shaped
 from maxjax.dtype import DType
 from maxjax.errors import DTypeError, MissingWeightError, ShapeError
 

@@ -6,7 +6,16 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
-from maxjax._types.dim import Dim
+from maxjax._types.dim import Dim, Length
+
+
+class Shaped(Protocol):
+    """An array, or anything that stands for one."""
+
+    @property
+    def shape(self) -> tuple[Length, ...]: ...
+    @property
+    def dtype(self) -> np.dtype: ...
 
 
 @runtime_checkable

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from maxjax._types import mlir
+from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.dim import Length, SymbolicDim
 from maxjax._types.layouts import FilterLayout
@@ -27,10 +28,12 @@ class Type:
     shape: Shape
     device: DeviceRef
 
-    def __init__(self, dtype: DTypeLike, shape: ShapeLike, device: DeviceLike) -> None:
+    def __init__(
+        self, dtype: DTypeLike, shape: ShapeLike, device: DeviceLike | None = None
+    ) -> None:
         self.dtype = dtype if type(dtype) is DType else DType(dtype)
         self.shape = Shape(shape)
-        self.device = DeviceRef.from_device(device)
+        self.device = resolve_device() if device is None else DeviceRef.from_device(device)
         if min(self.shape.static_dims, default=0) < 0:
             raise UsageError(
                 f"a size cannot be negative, got shape {self.shape}.\n"
@@ -66,7 +69,7 @@ class Type:
 
 
 class TensorType(Type):
-    """The dtype, shape and device of a tensor, without its data.
+    """The dtype, shape and device of a tensor, without its data. The device may be the default.
 
     Example:
         >>> from maxjax.graph import TensorType
@@ -78,7 +81,7 @@ class TensorType(Type):
         self,
         dtype: DTypeLike,
         shape: ShapeLike,
-        device: DeviceLike,
+        device: DeviceLike | None = None,
         _layout: FilterLayout | None = None,
     ) -> None:
         super().__init__(dtype, shape, device)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from maxjax._kit.op import Shaped
 from maxjax._kit.shapes import rebind_advice, show
+from maxjax._types.arrays import Shaped
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax._types.dim import Length
 from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError

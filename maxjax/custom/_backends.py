@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax import Array, lax
 
-from maxjax._kit.op import Shaped
+from maxjax._types.arrays import Shaped
 from maxjax._types.device import DeviceRef, accelerator_count, jax_device
 from maxjax.custom._triton import TRITON
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 
-from maxjax._kit.op import Shaped
+from maxjax._types.arrays import Shaped
 from maxjax._types.device import DeviceRef, accelerator_count, jax_device
 from maxjax.custom._registry import Function
 from maxjax.custom._triton import check_triton_limits

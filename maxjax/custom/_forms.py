@@ -11,17 +11,20 @@ import numpy as np
 from jax import lax
 
 from maxjax._dispatch import mode
+from maxjax._dispatch.handles import shape_of
 from maxjax._kit.body import firm
 from maxjax._kit.checks import none_failed
 from maxjax._kit.dtypes import allowed_dtype
-from maxjax._kit.op import Op, Spec
+from maxjax._kit.op import Op, Spec, Statics
 from maxjax._kit.packed import Stored, unpack
+from maxjax._kit.padding import rooms
 from maxjax._kit.roles import DeviceLike, Exacts
 from maxjax._kit.shapes import as_size, is_tensor, show
-from maxjax._kit.signature import MapsSizes, map_sizes
+from maxjax._kit.signature import MapsSizes, dims_in, map_sizes
+from maxjax._kit.traits import EXACT, Parallel
 from maxjax._types.defaults import setting
 from maxjax._types.device import DeviceRef, accelerator_count
-from maxjax._types.dim import Length, StaticDim, evaluate, names_in
+from maxjax._types.dim import Dim, Length, StaticDim, evaluate, names_in
 from maxjax._types.tensor_type import TensorType
 from maxjax.custom._refs import operands_written
 from maxjax.custom._registry import Registration, check_arguments
@@ -97,7 +100,7 @@ class Outputs(NamedTuple):
         return [Spec(shape, allowed_dtype(dtype)) for shape, dtype in zip(*self, strict=True)]
 
     def structs(self) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in self.specs()]
+        return [jax.ShapeDtypeStruct(rooms(x.shape), x.dtype) for x in self.specs()]
 
     def __repr__(self) -> str:
         return show(f"{dtype}{show(shape)}" for shape, dtype in zip(*self, strict=True))
@@ -180,7 +183,21 @@ def op_for(form: Form, writes: tuple[int, ...] = ()) -> Op:
             *operands,
         )
 
-    return Op(body, registration.name, rule=rule, updates=len(writes), takes_packed=True)
+    def mixed(buffers: Statics, values: Statics, **others: object) -> object:
+        operands = (*buffers, *values) if 0 in writes else (*values, *buffers)
+        shape = shape_of(operands[0]) if operands else ()
+        axes, chosen = range(len(shape)), registration.parallel
+        parallel = (
+            axes[chosen]
+            if isinstance(chosen, slice)
+            else [a % len(shape) for a in chosen if -len(shape) <= a < len(shape)]
+        )
+        free = {*names_in(shape)} - {*names_in(shape[a] for a in axes if a not in parallel)}
+        names = names_in(dims_in((operands, *others.values())))
+        return tuple(Dim(name) for name in names if name not in free)
+
+    axes = Parallel(exact=mixed) if registration.parallel else EXACT
+    return Op(body, registration.name, rule, axes, updates=len(writes), takes_packed=True)
 
 
 @functools.lru_cache(maxsize=_CACHE_SIZE)

@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, Var, jaxpr_as_fun
 
 from maxjax._kit.dtypes import is_complex
-from maxjax._kit.op import Shaped
 from maxjax._kit.packed import Packed, Stored, unpack
+from maxjax._types.arrays import Shaped
 from maxjax.custom._backends import launch
 from maxjax.custom._tiling import plan_tiles, resized
 from maxjax.custom._triton import has_triton, nested

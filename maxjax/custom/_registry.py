@@ -31,6 +31,7 @@ class Registration:
     validate: Function | None = None
     writes: tuple[int, ...] | None = None
     moves_only: bool = False
+    parallel: tuple[int, ...] | slice = ()
 
 
 class UnknownOpError(ArgumentError, LookupError):
@@ -47,6 +48,7 @@ def register(
     reference: Function | None = None,
     gradient: Function | None = None,
     validate: Function | None = None,
+    parallel: int | Sequence[int] | slice = (),
 ) -> Callable[[_F], _F]:
     """Registers a Pallas kernel for `F.custom` and `F.inplace_custom`, replacing any of that name.
 
@@ -61,6 +63,8 @@ def register(
         gradient: `gradient(*operands, *cotangents, **parameters)` gives one array, or None,
             for each operand.
         validate: `validate(*operands, **parameters)` raises if shapes or dtypes do not fit.
+        parallel: The axes of the first operand, such as `0` or `slice(-1)`, whose positions do
+            not affect each other. A compiled model may pad their dims, with any values.
 
     Example:
         >>> from maxjax import custom
@@ -75,14 +79,24 @@ def register(
     tile = _as_tuple(block)
     if not all(size is None or (is_static(size) and size > 0) for size in tile):
         raise ArgumentError(f"{name}: block must hold positive ints or None, got {block!r}.")
-    tile = tuple(size and int(size) for size in tile)
+    tile, axes = tuple(size and int(size) for size in tile), _parallel_axes(name, parallel)
 
     def decorate(kernel: _F) -> _F:
         _check_functions(name, "kernel", kernel, reference, gradient, validate)
-        _registrations[name] = Registration(name, kernel, tile, {}, reference, gradient, validate)
+        _registrations[name] = Registration(
+            name, kernel, tile, {}, reference, gradient, validate, parallel=axes
+        )
         return kernel
 
     return decorate
+
+
+def _parallel_axes(name: str, given: int | Sequence[int] | slice) -> tuple[int, ...] | slice:
+    if isinstance(given, slice):
+        return given
+    if not all(map(is_static, _as_tuple(given))):
+        raise ArgumentError(f"{name}: parallel must be an axis, several or a slice, got {given!r}.")
+    return tuple(map(int, _as_tuple(given)))
 
 
 def register_launcher(
@@ -94,6 +108,7 @@ def register_launcher(
     validate: Function | None = None,
     writes: int | Sequence[int] = (),
     moves_only: bool = False,
+    parallel: int | Sequence[int] | slice = (),
 ) -> Callable[[_F], _F]:
     """Registers a function on arrays that makes its own `pallas_call` or `plgpu.kernel`.
 
@@ -102,7 +117,7 @@ def register_launcher(
     can also run on other platforms. It declines a call by raising `NotImplementedError`.
 
     The name's launcher for the other platform stays, and so do the options that are not given
-    again. `reference`, `gradient` and `validate` are as in `register`.
+    again. `reference`, `gradient`, `validate` and `parallel` are as in `register`.
 
     Args:
         platform: "cuda" or "cpu".
@@ -131,6 +146,7 @@ def register_launcher(
             validate=validate or earlier.validate,
             writes=written or earlier.writes,
             moves_only=moves_only or earlier.moves_only,
+            parallel=_parallel_axes(name, parallel) or earlier.parallel,
         )
         return launcher
 

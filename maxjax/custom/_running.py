@@ -14,10 +14,10 @@ import numpy as np
 from jax import Array, lax
 
 from maxjax._kit.dtypes import is_inexact, precision
-from maxjax._kit.op import Shaped
 from maxjax._kit.packed import Packed, Stored, in_form_of, pack, unpack
 from maxjax._kit.portable import exporting
 from maxjax._kit.shapes import is_static, show
+from maxjax._types.arrays import Shaped
 from maxjax.custom._cuda import cuda_obstacle
 from maxjax.custom._refs import run_kernel
 from maxjax.custom._registry import Function, Registration, keywords_for

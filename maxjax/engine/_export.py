@@ -13,11 +13,12 @@ from maxjax._kit.portable import exporting
 from maxjax._kit.shapes import UndecidedSize
 from maxjax._types.defaults import setting
 from maxjax._types.dim import Dim, Length, evaluate, names_in
+from maxjax.engine._compiled import Compiled
 from maxjax.engine._constraints import Assumptions
 from maxjax.engine._model_file import SavedModel
 from maxjax.engine._plan import Plan
 from maxjax.engine._restore import SavedProgram, as_dtype
-from maxjax.engine._stages import Compiled, Counting
+from maxjax.engine._stages import Counting
 from maxjax.errors import CompileError, MaxjaxError
 
 _PLATFORMS = ("cpu", "cuda")

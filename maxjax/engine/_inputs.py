@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from maxjax._dispatch import host
+from maxjax._dispatch import host, mode
 from maxjax._dispatch.handles import Handle, storage_of, unwrapped
-from maxjax._dispatch.storage import is_sharded, location
+from maxjax._dispatch.storage import Storage, is_sharded, location
 from maxjax._kit.body import Data
 from maxjax._kit.dtypes import allowed_dtype
 from maxjax._kit.shapes import show
@@ -25,11 +25,14 @@ def input_value(argument: Any, type: Type, position: int) -> Data:
     value: Data
     if isinstance(argument, Handle):
         value = storage_of(argument).read()
+        if isinstance(value, jax.core.Tracer) and value.dtype in (dtype, allowed_dtype(dtype)):
+            return value
     elif isinstance(argument, jax.Array):
         value = argument
+        if value.dtype in (dtype, allowed_dtype(dtype)) and mode.current_trace() is not None:
+            return value
         if dtype != value.dtype == allowed_dtype(dtype):  # JAX could not make it wider
-            with jax.enable_x64(True):
-                value = value.astype(dtype)
+            value = _widened(value, dtype, type.device)
     elif isinstance(argument, int | float | complex | np.generic):
         if type.dtype.is_integral() and isinstance(argument, float | np.floating) and argument % 1:
             raise DTypeError(f"input {position} must be {dtype}, got {argument}.")
@@ -55,6 +58,13 @@ def input_value(argument: Any, type: Type, position: int) -> Data:
     return value
 
 
+def _widened(x: jax.Array, dtype: np.dtype, device: DeviceRef) -> Data:
+    if device.is_cpu() and _is_on(x.sharding, device):  # XLA would compile a cast for each size
+        return np.asarray(x).astype(dtype)
+    with jax.enable_x64(True):
+        return x.astype(dtype)
+
+
 @functools.lru_cache(maxsize=256)
 def _is_on(sharding: Any, device: DeviceRef) -> bool:
     return bool(sharding.device_set == {jax_device(device)})
@@ -69,8 +79,17 @@ def _check_device(value: Any, type: Type, position: int) -> None:
         )
 
 
-def check_destinations(arguments: Sequence[Any], written: Sequence[int]) -> None:
-    seen: dict[Any, int] = {}
+def check_count(arguments: Sequence[object], types: Sequence[Type]) -> None:
+    if len(arguments) != len(types):
+        is_list = len(arguments) == 1 and isinstance(arguments[0], list | tuple)
+        raise UsageError(
+            f"the model takes {len(types)} inputs, got {len(arguments)}."
+            + ("\nPass each by itself: model(*inputs)." if is_list else "")
+        )
+
+
+def destinations(arguments: Sequence[object], written: Sequence[int]) -> dict[int, Storage]:
+    seen: dict[Storage, int] = {}
     for position in written:
         argument = arguments[position]
         if not isinstance(argument, Handle):
@@ -81,6 +100,7 @@ def check_destinations(arguments: Sequence[Any], written: Sequence[int]) -> None
         first = seen.setdefault(storage_of(argument), position)
         if first != position:
             raise UsageError(f"inputs {first} and {position} are one buffer, and both are written.")
+    return {position: storage for storage, position in seen.items()}
 
 
 def check_solvable(types: Sequence[Type]) -> None:

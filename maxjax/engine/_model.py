@@ -2,37 +2,28 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import sys
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import SupportsIndex
 
-import jax
-
-from maxjax._dispatch import generator, mode
-from maxjax._dispatch.donation import exclusively
-from maxjax._dispatch.handles import storage_of, view
+from maxjax._dispatch import mode
+from maxjax._dispatch.handles import view
 from maxjax._dispatch.storage import Hold, Storage, explain_loss
+from maxjax._types.arrays import TensorLike
 from maxjax._types.device import Device
-from maxjax._types.dim import StaticDim
+from maxjax._types.dim import StaticDim, names_in
 from maxjax._types.tensor_type import Type
 from maxjax.driver import Buffer
 from maxjax.dtype import DType
-from maxjax.engine import _inputs, _model_file
+from maxjax.engine import _model_file, _sizing
+from maxjax.engine._buckets import sizes_by_name
+from maxjax.engine._compiled import Compiled
 from maxjax.engine._export import export
 from maxjax.engine._plan import Plan
-from maxjax.engine._stages import CACHED_SIZES, Compiled
-from maxjax.errors import MaxjaxError, UsageError, at_the_call, blame
-
-_COMPILES_BEFORE_WARNING = 16
-
-
-class RecompileWarning(UserWarning):
-    """A model has been compiled for many sizes."""
+from maxjax.engine._running import Runner
+from maxjax.errors import ArgumentError, MaxjaxError, UsageError, at_the_call, blame
 
 
 @dataclass(frozen=True)
@@ -47,24 +38,19 @@ class TensorSpec:
 class Model:
     """A graph or a saved model with its weights, ready to run.
 
-    `InferenceSession.load` makes one. It is compiled the first time that it meets each size of
-    its named dims, and keeps the 64 most recently used. Several threads may run it at once, each
-    with its own buffers.
+    `InferenceSession.load` makes one. It is compiled exactly for the first sizes that it meets, and
+    then once for each bucket of the dims that vary. Several threads may run it at once, each with
+    its own buffers.
     """
 
     def __init__(self, plan: Plan) -> None:
-        self._interface = interface = plan.interface
-        self._plan = plan
-        self._written = sorted(set(plan.states.values()))
-        self._sizes = functools.lru_cache(CACHED_SIZES)(
-            functools.partial(_inputs.bind_sizes, interface.input_types)
-        )
-        watch = _RecompileWatch(interface.name)
-        for stage in plan.stages:
-            if isinstance(stage, Compiled):
-                stage.on_compile = watch
+        self._plan, self._interface, self._runner = plan, plan.interface, Runner(plan)
+        self._programs = [stage for stage in plan.stages if isinstance(stage, Compiled)]
+        watch = _sizing.RecompileWatch(plan.interface.name)
+        for stage in self._programs:
+            stage.on_compile = watch
 
-    def execute(self, *args: Any) -> list[Buffer]:
+    def execute(self, *args: TensorLike) -> list[Buffer]:
         """Runs the model, and returns a list of its outputs.
 
         Args:
@@ -76,14 +62,14 @@ class Model:
                 before that check have been made, and later ones have not.
         """
         try:
-            return [view(Buffer, Storage(array, Hold.OWNED)) for array in self._run(args)]
+            return [view(Buffer, Storage(array, Hold.OWNED)) for array in self._runner.run(args)]
         except MaxjaxError as error:
             raise at_the_call(blame(error, self._interface.name))  # noqa: B904
         except (RuntimeError, ValueError) as error:
             explain_loss(error)
             raise
 
-    def __call__(self, *args: Any, **kwargs: Any) -> list[Buffer]:
+    def __call__(self, *args: TensorLike, **kwargs: TensorLike) -> list[Buffer]:
         """As `execute`, and also takes inputs by their names: `input0`, `input1` and so on."""
         if not kwargs:
             return self.execute(*args)
@@ -93,49 +79,39 @@ class Model:
                 f"after {len(args)} positional inputs, the names must be {', '.join(names)}; "
                 f"got {', '.join(kwargs)}."
             )
-        return self.execute(*args, *map(kwargs.get, names))
+        return self.execute(*args, *(kwargs[name] for name in names))
 
-    def _run(self, arguments: Sequence[Any]) -> list[Any]:
-        wanted, count = len(self._interface.input_types), len(arguments)
-        if count != wanted:
-            is_list = count == 1 and isinstance(arguments[0], list | tuple)
-            raise UsageError(
-                f"the model takes {wanted} inputs, got {count}."
-                + ("\nPass each by itself: model(*inputs)." if is_list else "")
-            )
-        if mode.current_trace() is not None:
-            raise UsageError(
-                "a compiled model cannot run under jax.jit and the like.\n"
-                "Apply the transform to the function or Module that it was built from."
-            )
-        if not self._written:
-            return self._run_stages(arguments)
-        _inputs.check_destinations(arguments, self._written)
-        storages = [storage_of(arguments[position]) for position in self._written]
-        return exclusively(storages, lambda: self._run_stages(arguments))
+    def warm_up(self, /, **sizes: Iterable[SupportsIndex] | SupportsIndex) -> None:
+        """Compiles ahead for every combination of some sizes, each bucket once.
 
-    def _run_stages(self, arguments: Sequence[Any]) -> list[Any]:
-        plan, count = self._plan, len(arguments)
-        values = plan.constants.copy()
-        values[:count] = given = list(
-            map(_inputs.input_value, arguments, self._interface.input_types, range(count))
-        )
-        sizes = self._sizes(tuple([value.shape for value in given])).copy()
-        for position in self._written:
-            values[position] = storage_of(arguments[position]).claim(beside=given)
-        if plan.random_state is not None:
-            values[plan.random_state] = generator.next_state()
-        with jax.enable_x64(True), mode.off_mesh():
-            for stage, released in zip(plan.stages, plan.released, strict=True):
-                report = stage.run(values, sizes)
-                for slot in stage.outputs:
-                    if slot in plan.states:
-                        storage_of(arguments[plan.states[slot]]).replace(values[slot])
-                if report is not None:
-                    report.raise_if_failed()
-                for slot in released:
-                    values[slot] = None
-        return [values[slot] for slot in plan.outputs]
+        Nothing is run. What comes after a size that data decides is compiled when it is known.
+
+        Args:
+            **sizes: For each named dim of the inputs, a size or several. Those that an op refuses
+                are left out, unless all are.
+
+        Example:
+            >>> from maxjax import Graph, InferenceSession, TensorType
+            >>> model = InferenceSession().load(Graph("total", F.sum, [TensorType("int64", ["n"])]))
+            >>> model.warm_up(n=range(5, 17))
+            >>> print(model.explain())
+            The model 'total' is 1 XLA program.
+            n is padded.
+            Compiled for n <= 8.
+            Compiled for n <= 16.
+        """
+        names = names_in(dim for type in self._interface.input_types for dim in type.shape)
+        checked = sizes_by_name("warm_up", sizes, names)
+        if missing := [name for name in names if name not in checked]:
+            raise ArgumentError(
+                f"warm_up needs the sizes of {' and '.join(missing)}.\n"
+                f"For a dim that does not vary, pass its one size, as in {missing[0]}=1."
+            )
+        _sizing.warm_up(self._interface.name, self._programs, checked)
+
+    def explain(self) -> str:
+        """Says which dims are padded, what keeps each other one exact, and what is compiled."""
+        return _sizing.explain(self._interface.name, self._programs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program and its weights to one file, which `InferenceSession.load` reads.
@@ -173,7 +149,7 @@ class Model:
     @property
     def devices(self) -> list[Device]:
         """The devices that the model uses."""
-        working = [s.device.to_device() for s in self._plan.stages if isinstance(s, Compiled)]
+        working = [stage.device.to_device() for stage in self._programs]
         return list(dict.fromkeys([*self.input_devices, *working, *self.output_devices]))
 
     def __repr__(self) -> str:
@@ -189,29 +165,10 @@ def _specs(prefix: str, types: Sequence[Type]) -> list[TensorSpec]:
     ]
 
 
-class _RecompileWatch:
-    """Warns once, when one program of a model has been compiled many times."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._warned = False
-
-    def __call__(self, compiles: int, sizes: dict[str, int]) -> None:
-        if compiles >= _COMPILES_BEFORE_WARNING and not self._warned:
-            self._warned = True
-            latest = ", ".join(f"{name}={size}" for name, size in sizes.items())
-            warnings.warn(
-                f"the model {self._name!r} has been compiled for {compiles} sizes, now {latest}: "
-                "each new size of a named dim recompiles. To avoid that, pad inputs to a few "
-                "sizes such as powers of two, and decode with a fixed-size cache in a buffer.",
-                RecompileWarning,
-                stacklevel=_users_level(),
-            )
-
-
-def _users_level() -> int:
-    """Returns the `stacklevel`, for the caller's warning, of the nearest frame outside maxjax."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "maxjax":
-        frame, level = frame.f_back, level + 1
-    return level
+def run_traced(model: Model, arguments: Sequence[object]) -> list[Buffer]:
+    """Runs a model under one of the user's JAX transforms, which sees it at the exact sizes."""
+    try:
+        arrays = model._runner.run_traced(arguments)
+    except MaxjaxError as error:
+        raise at_the_call(blame(error, model._interface.name))  # noqa: B904
+    return [view(Buffer, Storage(array, trace=mode.current_trace())) for array in arrays]

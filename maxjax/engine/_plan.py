@@ -19,7 +19,9 @@ from maxjax._passes.layouts import settle_layouts
 from maxjax._passes.outputs import copy_outputs
 from maxjax._passes.pruning import prune
 from maxjax._types.tensor_type import TensorType, Type
-from maxjax.engine._stages import Compiled, Counting, Exchange, Slots, Stage
+from maxjax.engine._buckets import Buckets
+from maxjax.engine._compiled import Compiled
+from maxjax.engine._stages import Counting, Exchange, Slots, Stage
 from maxjax.engine._weights import place
 from maxjax.graph._recorder import Constant
 
@@ -64,7 +66,11 @@ class Plan:
 
 
 def make_plan(
-    interface: Interface, program: Program, sources: dict[Value, Constant], check_indices: bool
+    interface: Interface,
+    program: Program,
+    sources: dict[Value, Constant],
+    check_indices: bool,
+    buckets: Buckets,
 ) -> Plan:
     """Compiles a program, whose weights and constants are in `sources`."""
     arrays: dict[Value, Data] = {}
@@ -83,7 +89,11 @@ def make_plan(
     with jax.core.eval_context():
         for run_pass in passes(precompute):
             program = run_pass(program)
-        return lay_out(interface, program, check_indices)
+        plan = lay_out(interface, program, check_indices)
+    for stage in plan.stages:
+        if isinstance(stage, Compiled) and buckets.are_on:
+            stage.buckets = buckets
+    return plan
 
 
 def _run_now(plan: Plan) -> list[Data] | None:

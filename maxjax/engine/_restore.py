@@ -1,19 +1,22 @@
 """Runs a saved model: a plan whose one stage is the program from the file."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import jax
 import numpy as np
 from jax import Array, lax
 
+from maxjax._dispatch import generator
 from maxjax._ir.program import Program
 from maxjax._kit.checks import Report
-from maxjax._kit.packed import Packed, Stored
+from maxjax._kit.op import spec_of
+from maxjax._kit.packed import Packed, Stored, pack
+from maxjax._kit.signature import map_sizes
 from maxjax._types.device import DeviceRef
-from maxjax._types.dim import names_in
+from maxjax._types.dim import evaluate, names_in
+from maxjax.engine._compiled import Compiled, Function
 from maxjax.engine._model_file import SavedModel
 from maxjax.engine._plan import Interface, Plan
-from maxjax.engine._stages import Compiled, Function
 
 
 def as_dtype(value: Stored, dtype: np.dtype) -> Array:
@@ -32,16 +35,23 @@ class SavedProgram(Compiled):
         super().__init__(name, Program((), (), ()), device, range(count), results, True)
         self.saved, self.donated = saved, list(saved.written)
         self.names = names_in(dim for type in saved.input_types for dim in type.shape)
+        self.exact_dims = dict.fromkeys(self.names, "a saved model is not padded")
 
-    def function(self, sizes: Mapping[str, int]) -> Function:
+    def argument_types(self, sizes: Mapping[str, int]) -> list[object]:
+        inputs = (
+            map_sizes(spec_of(type)[:2], lambda dim: evaluate(dim, sizes))
+            for type in self.saved.input_types
+        )
+        types = [jax.ShapeDtypeStruct(*x) for x in inputs]
+        packed = [jax.eval_shape(pack, x) if i in self.donated else x for i, x in enumerate(types)]
+        return [*packed, *self.saved.weights, *[generator.as_words(0)] * self.saved.draws]
+
+    def function(self, sizes: Mapping[str, int], padded: Sequence[str] = ()) -> Function:
         saved = self.saved
         for constraint in saved.constraints:
             constraint.check(sizes)
 
-        def with_sizes(message: str) -> str:
-            return re.sub(r"\{(\w+)\}", lambda match: str(sizes.get(match[1], match[0])), message)
-
-        checks = tuple(check._replace(message=with_sizes(check.message)) for check in saved.checks)
+        checks = tuple(saved.checks)
 
         def program(*arguments: Stored) -> tuple[list[Stored], Report | None]:
             dtypes = (aval.dtype for aval in saved.program.in_avals)

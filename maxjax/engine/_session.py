@@ -7,10 +7,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from maxjax._kit.signature import dims_in
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import CPU, Device, DeviceLike, DeviceRef
+from maxjax._types.dim import names_in
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
 from maxjax.engine import _model_file
+from maxjax.engine._buckets import Buckets, BucketsLike
 from maxjax.engine._inputs import check_solvable
 from maxjax.engine._model import Model
 from maxjax.engine._plan import Interface, make_plan
@@ -66,12 +69,16 @@ class InferenceSession:
         *,
         custom_extensions: CustomExtensionsType | None = None,
         weights_registry: Mapping[str, Any] | None = None,
+        buckets: BucketsLike = True,
     ) -> Model:
         """Returns a model for a graph, or for the path of a file that `Model.save` wrote.
 
         Args:
             weights_registry: The data of each `Weight` and `constant_external`, by name: arrays
                 of any library, or tensors. The model keeps the values that they have now.
+            buckets: By default a named dim that varies is padded to a ladder of sizes, and one
+                compile serves each step. `{"seq": [32, 128]}` sets a dim's sizes, above which the
+                default ladder goes on. False compiles for each size, as a saved model does.
         """
         load_extensions(custom_extensions)
         if weights_registry is not None and not hasattr(weights_registry, "keys"):
@@ -81,6 +88,8 @@ class InferenceSession:
         if isinstance(model, str | os.PathLike):
             if weights_registry:
                 raise ArgumentError("a saved model holds its weights.\nLeave out weights_registry.")
+            if not isinstance(buckets, bool):
+                raise ArgumentError("a saved model is compiled for each size.\nLeave out buckets.")
             device = DeviceRef.from_device(self._devices[0])
             return Model(restore(_model_file.read(Path(model).expanduser(), device), device))
         if not isinstance(model, Graph):
@@ -88,6 +97,7 @@ class InferenceSession:
             raise UsageError(f"load needs a Graph or a path, got {type(model).__name__}.{advice}")
         graph = frozen(model)
         check_solvable(graph.input_types)
+        ladders = Buckets(buckets, names_in(dims_in(graph.program)))
         sources = graph.constants | find_weights(graph.program, weights_registry or {})
         interface = Interface(graph.name, graph.input_types, graph.output_types)
-        return Model(make_plan(interface, graph.program, sources, self._check_indices))
+        return Model(make_plan(interface, graph.program, sources, self._check_indices, ladders))

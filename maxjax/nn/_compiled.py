@@ -1,43 +1,73 @@
-"""A module's `forward`, recorded once and loaded as a model."""
+"""A function or a module's method, recorded once and loaded as a model."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, SupportsIndex, TypeAlias
 
 import jax
 
+from maxjax._dispatch import mode
 from maxjax._dispatch.dispatcher import gives_arrays
 from maxjax._dispatch.handles import Handle, new_tensor, storage_of
-from maxjax._types.tensor_type import Type
+from maxjax._types.dim import parse_dim
+from maxjax._types.tensor_type import TensorType, Type
 from maxjax.engine import InferenceSession, Model
+from maxjax.engine._buckets import BucketsLike
+from maxjax.engine._model import run_traced
+from maxjax.errors import UsageError
 from maxjax.graph import Graph
 from maxjax.tensor import Tensor
 
+# A type, or any pytree of them.
+Types: TypeAlias = Type | jax.ShapeDtypeStruct | Sequence["Types"] | Mapping[str, "Types"] | None
+
 
 class CompiledModule:
-    """What `Module.compile` returns. Call it with the inputs, in order.
+    """What `Module.compile` and `maxjax.compile` return. Call it with the inputs, in order.
 
-    It gives a `Tensor`, or a list if `forward` returned several; nested results keep their
-    form. If an input is a `jax.Array`, so are the results.
+    It gives a `Tensor`, or a list if the function returned several; nested results keep their
+    form. If an input is a `jax.Array`, so are the results. Under `jax.jit`, `jax.grad` or
+    `jax.vmap` it is traced at the exact shapes, with its weights as constants.
 
     Attributes:
         model: The engine's `Model`, which holds the weights.
     """
 
-    def __init__(self, name: str, forward: Callable[..., Any], types: Sequence[Type]) -> None:
-        with Graph(name, input_types=types) as graph:
-            result = forward(*map(Tensor.from_graph_value, graph.inputs))
+    def __init__(
+        self,
+        name: str,
+        forward: Callable[..., object],
+        types: Sequence[Types],
+        buckets: BucketsLike = True,
+    ) -> None:
+        leaves, inputs = jax.tree.flatten(tuple(types), _is_tensor)
+        self._inputs = None if jax.tree_util.all_leaves(types, _is_tensor) else inputs
+        with Graph(name, input_types=map(_as_type, leaves)) as graph:
+            result = forward(
+                *jax.tree.unflatten(inputs, map(Tensor.from_graph_value, graph.inputs))
+            )
             if type(result) is tuple or isinstance(result, Iterator):
                 result = list(result)
-            outputs, self._form = jax.tree.flatten(result, lambda x: isinstance(x, Handle))
+            outputs, self._form = jax.tree.flatten(result, _is_tensor)
             graph.output(*outputs)
-        self.model: Model = InferenceSession().load(graph)
+        self.model: Model = InferenceSession().load(graph, buckets=buckets)
 
     def __call__(self, *inputs: Any) -> Any:
-        results = [new_tensor(storage_of(buffer)) for buffer in self.model.execute(*inputs)]
-        if gives_arrays(inputs):
+        leaves = inputs if self._inputs is None else _leaves(self._inputs, inputs)
+        is_traced = mode.current_trace() is not None
+        buffers = run_traced(self.model, leaves) if is_traced else self.model.execute(*leaves)
+        results = [new_tensor(storage_of(buffer)) for buffer in buffers]
+        if gives_arrays(leaves):
             return jax.tree.unflatten(self._form, [tensor.__jax_array__() for tensor in results])
         return jax.tree.unflatten(self._form, results)
+
+    def warm_up(self, /, **sizes: Iterable[SupportsIndex] | SupportsIndex) -> None:
+        """Compiles ahead for some sizes of each named dim, as `Model.warm_up` does."""
+        self.model.warm_up(**sizes)
+
+    def explain(self) -> str:
+        """Says which dims are padded, what keeps each other one exact, and what is compiled."""
+        return self.model.explain()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program and its weights to one file, for `InferenceSession().load(path)`."""
@@ -45,3 +75,45 @@ class CompiledModule:
 
     def __repr__(self) -> str:
         return f"CompiledModule({self.model!r})"
+
+
+def compile(
+    fn: Callable[..., object], *input_types: Types, buckets: BucketsLike = True
+) -> CompiledModule:
+    """Records a function of tensors once, and returns a callable that runs it at any size.
+
+    The tensors and arrays that it closes over become constants, with the values that they have now.
+
+    Args:
+        *input_types: For each argument a `TensorType`, a `BufferType` if the function stores into
+            it, or a pytree of them. A named dim takes any size.
+        buckets: The sizes that named dims are padded to, as for `InferenceSession.load`.
+
+    Example:
+        >>> import maxjax
+        >>> shares = maxjax.compile(F.softmax, maxjax.TensorType(DType.float32, ["n"]))
+        >>> shares(jnp.zeros(2)).tolist(), shares(jnp.zeros(4)).tolist()
+        ([0.5, 0.5], [0.25, 0.25, 0.25, 0.25])
+    """
+    if not callable(fn):
+        raise UsageError(f"compile needs a function and then its types, got {type(fn).__name__}.")
+    return CompiledModule(getattr(fn, "__name__", type(fn).__name__), fn, input_types, buckets)
+
+
+def _is_tensor(node: object) -> bool:
+    return isinstance(node, Handle)
+
+
+def _as_type(leaf: Type | jax.ShapeDtypeStruct) -> Type:
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return TensorType(leaf.dtype, [parse_dim(str(size)) for size in leaf.shape])
+    return leaf
+
+
+def _leaves(form: Any, inputs: tuple[object, ...]) -> list[Any]:
+    try:
+        return form.flatten_up_to(inputs)
+    except ValueError as error:
+        raise UsageError(
+            f"the inputs must be nested as their types were, {form}: {str(error)[:200]}"
+        ) from None

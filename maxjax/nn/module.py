@@ -23,10 +23,10 @@ from maxjax._dispatch.define import named_in_errors
 from maxjax._tensor.contexts import call_on_tensors
 from maxjax._types.device import CPU, DeviceLike, DeviceRef
 from maxjax._types.habits import MODULE_HABITS, missing_attribute
-from maxjax._types.tensor_type import Type
+from maxjax.engine._buckets import BucketsLike
 from maxjax.errors import UnsupportedError, UsageError
 from maxjax.nn import _tree
-from maxjax.nn._compiled import CompiledModule
+from maxjax.nn._compiled import CompiledModule, Types
 from maxjax.nn._loading import as_parameter, placed, read_state
 from maxjax.nn._printing import describe, module_panel
 from maxjax.ops.placement import is_on
@@ -169,21 +169,27 @@ class Module(_tree.Branch, Generic[_P, _R]):
         return self
 
     def compile(
-        self, *input_types: Type, weights: Mapping[str, object] | None = None
+        self,
+        *input_types: Types,
+        weights: Mapping[str, object] | None = None,
+        buckets: BucketsLike = True,
+        method: str = "forward",
     ) -> CompiledModule:
         """Records `forward` once, and returns a callable that runs it as one program.
 
         Later changes to the module do not reach the result.
 
         Args:
-            *input_types: A `TensorType` for each input, or a `BufferType` for one that `forward`
-                stores into. A named dim takes any size, and each new size compiles again.
+            *input_types: For each argument a `TensorType`, a `BufferType` if `forward` stores into
+                it, or a pytree of them. A named dim takes any size.
             weights: Arrays to use in place of the parameters, which stay as they are. They are
                 checked as by `load_state_dict(weights, strict=False)`.
+            buckets: The sizes that named dims are padded to, as for `InferenceSession.load`.
+            method: The name of a method to record in place of `forward`.
 
         Example:
             >>> from maxjax import TensorType, nn
-            >>> rows = TensorType(DType.float32, ["n", 2], Tensor(0).device)
+            >>> rows = TensorType(DType.float32, ["n", 2])
             >>> weights = {"weight": np.array([[1, 10]], "float32")}
             >>> compiled = nn.Linear(2, 1, bias=False).compile(rows, weights=weights)
             >>> compiled(Tensor([[1, 2], [3, 4]])).tolist()
@@ -193,7 +199,11 @@ class Module(_tree.Branch, Generic[_P, _R]):
         if weights is not None:
             module = _copy(self)
             _replace(module, read_state(dict(self.parameters), weights, strict=False))
-        return CompiledModule(type(self).__name__, module, input_types)
+        if method == "forward":
+            return CompiledModule(type(self).__name__, module, input_types, buckets)
+        if not (isinstance(method, str) and callable(function := getattr(module, method, None))):
+            raise UsageError(f"method must name a method of {type(self).__name__}, got {method!r}.")
+        return CompiledModule(f"{type(self).__name__}.{method}", function, input_types, buckets)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         # A tensor's deep copy is itself, so a store into one module would change both.

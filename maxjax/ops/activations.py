@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax._dispatch.define import op
+from maxjax._dispatch.define import elementwise
 from maxjax._kit.choices import check_choice
 from maxjax._kit.dtypes import check_real
 from maxjax._kit.roles import Operand
@@ -15,7 +15,7 @@ from maxjax.ops._shared.elementwise import aligned, float_valued, in_common_dtyp
 from maxjax.ops._tuned.elementwise import normal_by_polynomial
 
 
-@op
+@elementwise
 def relu(x: Operand) -> Array:
     """Returns `max(x, 0)` in the dtype of `x`. NaN stays NaN, and the slope at 0 is 0.
 
@@ -27,7 +27,7 @@ def relu(x: Operand) -> Array:
     return in_common_dtype(lambda x: jnp.where(x <= 0, 0, x), x=x)
 
 
-@op
+@elementwise
 def leaky_relu(x: Operand, negative_slope: Operand = 0.01) -> Array:
     """Returns `x` where it is positive, and `negative_slope * x` elsewhere.
 
@@ -41,7 +41,7 @@ def leaky_relu(x: Operand, negative_slope: Operand = 0.01) -> Array:
     return real_valued(lambda x, a: jnp.where(x > 0, x, a * x), x=x, negative_slope=negative_slope)
 
 
-@op
+@elementwise
 def elu(x: Operand, alpha: Operand = 1.0) -> Array:
     """Returns `x` where it is positive, and `alpha * expm1(x)` elsewhere.
 
@@ -55,7 +55,7 @@ def elu(x: Operand, alpha: Operand = 1.0) -> Array:
     return real_valued(_elu, x=x, alpha=alpha)
 
 
-@op
+@elementwise
 def heaviside(x: Operand, at_zero: Operand = 0) -> Array:
     """Returns 1 where `x` is positive, `at_zero` where it is 0, and 0 elsewhere, NaN included.
 
@@ -68,7 +68,7 @@ def heaviside(x: Operand, at_zero: Operand = 0) -> Array:
     return jnp.where(x == 0, at_zero, (x > 0).astype(x.dtype))
 
 
-@op
+@elementwise
 def sigmoid(x: Operand) -> Array:
     """Returns `1 / (1 + exp(-x))`.
 
@@ -79,7 +79,7 @@ def sigmoid(x: Operand) -> Array:
     return float_valued(lax.logistic, x=x)
 
 
-@op
+@elementwise
 def log_sigmoid(x: Operand) -> Array:
     """Returns `log(sigmoid(x))`, accurately in both tails.
 
@@ -90,7 +90,7 @@ def log_sigmoid(x: Operand) -> Array:
     return real_valued(jax.nn.log_sigmoid, x=x)
 
 
-@op
+@elementwise
 def softplus(x: Operand) -> Array:
     """Returns `log(1 + exp(x))`, accurately in both tails.
 
@@ -101,7 +101,7 @@ def softplus(x: Operand) -> Array:
     return real_valued(jax.nn.softplus, x=x)
 
 
-@op
+@elementwise
 def silu(x: Operand, *, beta: Operand = 1.0) -> Array:
     """Returns `x * sigmoid(beta * x)`, also known as swish.
 
@@ -115,7 +115,7 @@ def silu(x: Operand, *, beta: Operand = 1.0) -> Array:
     return real_valued(lambda x, beta: x * lax.logistic(beta * x), x=x, beta=beta)
 
 
-@op
+@elementwise
 def gelu(x: Operand, approximate: str = "none") -> Array:
     """Returns `x * Φ(x)`, where Φ is the standard normal distribution function.
 
@@ -131,7 +131,7 @@ def gelu(x: Operand, approximate: str = "none") -> Array:
     return real_valued(lambda x: x * _GELU_GATES[approximate](x), x=x)
 
 
-@op
+@elementwise
 def mish(x: Operand) -> Array:
     """Returns `x * tanh(softplus(x))`.
 
@@ -142,7 +142,7 @@ def mish(x: Operand) -> Array:
     return real_valued(jax.nn.mish, x=x)
 
 
-@op
+@elementwise
 def lisht(x: Operand) -> Array:
     """Returns `x * tanh(x)`.
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax._dispatch.define import composite, op, op_with
+from maxjax._dispatch.define import composite, elementwise, op_with
 from maxjax._kit.dtypes import (
     allowed_dtype,
     as_float,
@@ -24,6 +24,7 @@ from maxjax._kit.dtypes import (
 )
 from maxjax._kit.roles import Operand, Operands
 from maxjax._kit.sizes import check_alike
+from maxjax._kit.traits import PARALLEL
 from maxjax.errors import DTypeError
 from maxjax.ops._shared.elementwise import aligned, float_valued, in_common_dtype, with_slopes
 from maxjax.ops._shared.nans import guard_nan
@@ -32,7 +33,7 @@ from maxjax.ops._shared.nans import guard_nan
 _MULTIPLIED_OUT = range(-4, 9)
 
 
-@op
+@elementwise
 def add(lhs: Operand, rhs: Operand) -> Array:
     """Returns `lhs + rhs`.
 
@@ -43,7 +44,7 @@ def add(lhs: Operand, rhs: Operand) -> Array:
     return jnp.add(*aligned(lhs=lhs, rhs=rhs))
 
 
-@op
+@elementwise
 def add_n(inputs: Operands) -> Array:
     """Returns the sum of one or more tensors of one shape. They do not broadcast.
 
@@ -56,7 +57,7 @@ def add_n(inputs: Operands) -> Array:
     return functools.reduce(jnp.add, map(at_least_float32, terms)).astype(terms[0].dtype)
 
 
-@op
+@elementwise
 def sub(lhs: Operand, rhs: Operand) -> Array:
     """Returns `lhs - rhs`. Two bools are refused.
 
@@ -69,7 +70,7 @@ def sub(lhs: Operand, rhs: Operand) -> Array:
     return lhs - rhs
 
 
-@op
+@elementwise
 def mul(lhs: Operand, rhs: Operand) -> Array:
     """Returns `lhs * rhs`.
 
@@ -80,7 +81,7 @@ def mul(lhs: Operand, rhs: Operand) -> Array:
     return jnp.multiply(*aligned(lhs=lhs, rhs=rhs))
 
 
-@op_with(widens=True)
+@op_with(widens=True, axes=PARALLEL)
 def div(lhs: Operand, rhs: Operand) -> Array:
     """Returns `lhs / rhs`. Two integers give float64, or float32 where 64-bit types are off.
 
@@ -93,7 +94,7 @@ def div(lhs: Operand, rhs: Operand) -> Array:
     return float_valued(_divide, lhs=lhs, rhs=rhs)
 
 
-@op
+@elementwise
 def floor_div(lhs: Operand, rhs: Operand) -> Array:
     """Returns the quotient rounded down, as Python's `//` does. Its remainder is `mod`.
 
@@ -107,7 +108,7 @@ def floor_div(lhs: Operand, rhs: Operand) -> Array:
     return in_common_dtype(_floored_quotient, lhs=lhs, rhs=rhs)
 
 
-@op
+@elementwise
 def mod(lhs: Operand, rhs: Operand) -> Array:
     """Returns the remainder with the sign of `rhs`, as Python's `%` does. An integer mod 0 is 0.
 
@@ -119,7 +120,7 @@ def mod(lhs: Operand, rhs: Operand) -> Array:
     return in_common_dtype(jnp.remainder, lhs=lhs, rhs=rhs)
 
 
-@op
+@elementwise
 def trunc_div(lhs: Operand, rhs: Operand) -> Array:
     """Returns the quotient rounded toward zero. Its remainder is `fmod`.
 
@@ -133,7 +134,7 @@ def trunc_div(lhs: Operand, rhs: Operand) -> Array:
     return in_common_dtype(_truncated_quotient, lhs=lhs, rhs=rhs)
 
 
-@op
+@elementwise
 def fmod(lhs: Operand, rhs: Operand) -> Array:
     """Returns the remainder with the sign of `lhs`, as C's `fmod` does. An integer mod 0 is 0.
 
@@ -163,7 +164,7 @@ def pow(lhs: Operand, rhs: Operand) -> Array:
     return _pow(lhs, rhs)
 
 
-@op_with(name="pow")
+@op_with(name="pow", axes=PARALLEL)
 def _whole_power(lhs: Operand, exponent: int, exponent_is_float: bool) -> Array:
     def power(base: Array) -> Array:
         if exponent < 0 and is_integer(base.dtype):
@@ -173,13 +174,13 @@ def _whole_power(lhs: Operand, exponent: int, exponent_is_float: bool) -> Array:
     return in_common_dtype(power, lhs=as_float(lhs) if exponent_is_float else lhs)
 
 
-@op_with(name="pow")
+@op_with(name="pow", axes=PARALLEL)
 def _half_power(lhs: Operand) -> Array:
     """With 0.5 as a constant in the program, XLA turns the power into a square root."""
     return in_common_dtype(lambda base: base**0.5, lhs=as_float(lhs))
 
 
-@op
+@elementwise
 def _pow(lhs: Operand, rhs: Operand) -> Array:
     def power(base: Array, exponent: Array) -> Array:
         if is_integer(base.dtype):
@@ -190,7 +191,7 @@ def _pow(lhs: Operand, rhs: Operand) -> Array:
     return in_common_dtype(power, lhs=lhs, rhs=rhs)
 
 
-@op
+@elementwise
 def square(x: Operand) -> Array:
     """Returns `x * x`.
 
@@ -201,7 +202,7 @@ def square(x: Operand) -> Array:
     return in_common_dtype(jnp.square, x=x)
 
 
-@op
+@elementwise
 def squared_difference(lhs: Operand, rhs: Operand) -> Array:
     """Returns `|lhs - rhs|²`, which is complex with no imaginary part for complex operands.
 
@@ -212,7 +213,7 @@ def squared_difference(lhs: Operand, rhs: Operand) -> Array:
     return in_common_dtype(lambda a, b: _squared_modulus(a - b), lhs=lhs, rhs=rhs)
 
 
-@op
+@elementwise
 def reciprocal(x: Operand) -> Array:
     """Returns `1 / x`. Integers give float32.
 
@@ -223,7 +224,7 @@ def reciprocal(x: Operand) -> Array:
     return float_valued(jnp.reciprocal, x=x)
 
 
-@op
+@elementwise
 def negate(x: Operand) -> Array:
     """Returns `-x`. Unsigned integers wrap around, and bools are refused.
 
@@ -235,7 +236,7 @@ def negate(x: Operand) -> Array:
     return -x
 
 
-@op
+@elementwise
 def abs(x: Operand) -> Array:
     """Returns the magnitude, which is real for a complex `x`. For a real one, the slope at 0 is 0.
 
@@ -246,7 +247,7 @@ def abs(x: Operand) -> Array:
     return _magnitude(x) if is_float(x.dtype) else jnp.abs(x)
 
 
-@op
+@elementwise
 def sign(x: Operand) -> Array:
     """Returns -1, 0 or 1, and NaN for NaN. A complex `x` gives `x / |x|`, or 0 at 0.
 
@@ -260,7 +261,7 @@ def sign(x: Operand) -> Array:
     return in_common_dtype(jnp.sign, x=x)
 
 
-@op
+@elementwise
 def elementwise_max(lhs: Operand, rhs: Operand) -> Array:
     """Returns the greater of each pair, or NaN if either is. `F.max(lhs, rhs)` is the same.
 
@@ -272,7 +273,7 @@ def elementwise_max(lhs: Operand, rhs: Operand) -> Array:
     return guard_nan(jnp.maximum(*aligned(lhs=lhs, rhs=rhs)))
 
 
-@op
+@elementwise
 def elementwise_min(lhs: Operand, rhs: Operand) -> Array:
     """Returns the lesser of each pair, or NaN if either is. `F.min(lhs, rhs)` is the same.
 
@@ -284,7 +285,7 @@ def elementwise_min(lhs: Operand, rhs: Operand) -> Array:
     return guard_nan(jnp.minimum(*aligned(lhs=lhs, rhs=rhs)))
 
 
-@op
+@elementwise
 def clamp(x: Operand, lower_bound: Operand, upper_bound: Operand) -> Array:
     """Limits `x` to a range. Where the bounds cross, the lower wins. `F.clip` is the same.
 

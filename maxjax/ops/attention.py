@@ -9,9 +9,12 @@ from jax import Array, lax
 
 from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import at_least_float32, check_real, is_float, is_integer, precision
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import is_data, is_padded, true_shape, with_tail
 from maxjax._kit.roles import Mask, Operand
 from maxjax._kit.shapes import is_static, show
+from maxjax._kit.traits import Sized
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
 from maxjax.errors import DTypeError, ShapeError
 from maxjax.ops._tuned import vector_product
@@ -67,7 +70,9 @@ def _check_mask(mask: Shaped, shape: tuple[Length, ...]) -> None:
         )
 
 
-@op_with(rule=_attention_rule)
+@op_with(
+    rule=_attention_rule, axes=Sized(exact=lambda query, key, **_: query.shape[2:] + key.shape[2:])
+)
 def scaled_dot_product_attention(
     query: Operand,
     key: Operand,
@@ -101,11 +106,18 @@ def scaled_dot_product_attention(
     spec = _attention_rule(query, key, value, mask=mask, is_causal=is_causal, scale=scale)
     if 0 in (*spec.shape, key.shape[1]):
         return jnp.zeros(spec.shape, spec.dtype)
+    length, key_length = true_shape(query)[1], true_shape(key)[1]
+    key, value = with_tail(key, 0, [1]), with_tail(value, 0, [1])
     query, key, value = (x.astype(spec.dtype) for x in (query, key, value))
     score_dtype = at_least_float32(query).dtype
     dim = query.shape[3]
     default = max(dim, 1) ** -0.5 if is_static(dim) else lax.rsqrt(jnp.asarray(dim, score_dtype))
     keep, bias = _split_mask(mask, score_dtype)
+    # With as many keys as queries, being causal hides the tail from every true query.
+    is_hidden = is_causal and length == key_length and not is_padded(length - key_length)
+    if not is_hidden and (is_key := is_data((1, 1, 1, key_length))) is not None:
+        keep = is_key[None, None, None] if keep is None else keep & is_key
+        bias = None if bias is None else jnp.where(is_key, bias, 0)
     call = Attention(_with_xla, is_causal, default if scale is None else scale)
     operands = (x for x in (query, key, value, keep, bias) if x is not None)
     result = _attend(call, *operands)

@@ -5,13 +5,14 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from maxjax._dispatch.define import op, op_with
+from maxjax._dispatch.define import elementwise, op_with
 from maxjax._kit.dtypes import at_least_float32, check_real, is_inexact, promote
 from maxjax._kit.roles import Exact, Operand
+from maxjax._kit.traits import PARALLEL
 from maxjax.ops._shared.elementwise import broadcast
 
 
-@op_with(widens=True)
+@op_with(widens=True, axes=PARALLEL)
 def equal(lhs: Operand, rhs: Operand) -> Array:
     """Returns where `lhs == rhs`, which is false if either is NaN.
 
@@ -22,7 +23,7 @@ def equal(lhs: Operand, rhs: Operand) -> Array:
     return _compare(jnp.equal, lhs, rhs)
 
 
-@op_with(widens=True)
+@op_with(widens=True, axes=PARALLEL)
 def not_equal(lhs: Operand, rhs: Operand) -> Array:
     """Returns where `lhs != rhs`, which is true if either is NaN.
 
@@ -33,7 +34,7 @@ def not_equal(lhs: Operand, rhs: Operand) -> Array:
     return _compare(jnp.not_equal, lhs, rhs)
 
 
-@op_with(widens=True)
+@op_with(widens=True, axes=PARALLEL)
 def greater(lhs: Operand, rhs: Operand) -> Array:
     """Returns where `lhs > rhs`, which is false if either is NaN.
 
@@ -45,7 +46,7 @@ def greater(lhs: Operand, rhs: Operand) -> Array:
     return _compare(jnp.greater, lhs, rhs)
 
 
-@op_with(widens=True)
+@op_with(widens=True, axes=PARALLEL)
 def greater_equal(lhs: Operand, rhs: Operand) -> Array:
     """Returns where `lhs >= rhs`, which is false if either is NaN.
 
@@ -57,7 +58,7 @@ def greater_equal(lhs: Operand, rhs: Operand) -> Array:
     return _compare(jnp.greater_equal, lhs, rhs)
 
 
-@op_with(widens=True)
+@op_with(widens=True, axes=PARALLEL)
 def less(lhs: Operand, rhs: Operand) -> Array:
     """Returns where `lhs < rhs`, which is false if either is NaN.
 
@@ -69,7 +70,7 @@ def less(lhs: Operand, rhs: Operand) -> Array:
     return _compare(jnp.less, lhs, rhs)
 
 
-@op_with(widens=True)
+@op_with(widens=True, axes=PARALLEL)
 def less_equal(lhs: Operand, rhs: Operand) -> Array:
     """Returns where `lhs <= rhs`, which is false if either is NaN.
 
@@ -81,7 +82,7 @@ def less_equal(lhs: Operand, rhs: Operand) -> Array:
     return _compare(jnp.less_equal, lhs, rhs)
 
 
-@op_with(widens=True)
+@op_with(widens=True, axes=PARALLEL)
 def approx_equal(lhs: Operand, rhs: Operand, tolerance: Exact = 1e-5) -> Array:
     """Returns where `|lhs - rhs| <= tolerance`.
 
@@ -103,7 +104,7 @@ def approx_equal(lhs: Operand, rhs: Operand, tolerance: Exact = 1e-5) -> Array:
     return _compare(jnp.less_equal, distance, at_least_float32(tolerance))
 
 
-@op
+@elementwise
 def is_nan(x: Operand) -> Array:
     """Returns where `x` is NaN.
 
@@ -115,7 +116,7 @@ def is_nan(x: Operand) -> Array:
     return jnp.isnan(x)
 
 
-@op
+@elementwise
 def is_inf(x: Operand) -> Array:
     """Returns where `x` is inf or -inf.
 
@@ -127,7 +128,7 @@ def is_inf(x: Operand) -> Array:
     return jnp.isinf(x)
 
 
-@op
+@elementwise
 def is_finite(x: Operand) -> Array:
     """Returns where `x` is neither infinite nor NaN.
 

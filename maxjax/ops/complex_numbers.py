@@ -3,16 +3,18 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax._dispatch.define import op, op_with
+from maxjax._dispatch.define import elementwise, op_with
 from maxjax._kit.dtypes import as_float, at_least_float32, check_real
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
 from maxjax._kit.roles import Operand
 from maxjax._kit.shapes import check_min_rank, is_static, show
+from maxjax._kit.traits import Parallel
+from maxjax._types.arrays import Shaped
 from maxjax.errors import DTypeError, ShapeError
 from maxjax.ops._shared.elementwise import aligned
 
 
-@op
+@elementwise
 def complex(real: Operand, imag: Operand) -> Array:
     """Joins real and imaginary parts, which broadcast, into complex numbers.
 
@@ -27,7 +29,7 @@ def complex(real: Operand, imag: Operand) -> Array:
     return lax.complex(real, imag)
 
 
-@op
+@elementwise
 def conj(x: Operand) -> Array:
     """Returns the complex conjugate. Real numbers are unchanged.
 
@@ -47,7 +49,7 @@ def _paired(x: Shaped) -> Spec:
     return Spec((*leading, last // 2, 2), x.dtype)
 
 
-@op_with(rule=_paired)
+@op_with(rule=_paired, axes=Parallel(exact=lambda x: x.shape[-1]))
 def as_interleaved_complex(x: Operand) -> Array:
     """Pairs up alternating real and imaginary parts: `[..., 2 * n]` becomes `[..., n, 2]`.
 
@@ -58,7 +60,7 @@ def as_interleaved_complex(x: Operand) -> Array:
     return x.reshape(_paired(x).shape)
 
 
-@op
+@elementwise
 def complex_mul(lhs: Operand, rhs: Operand) -> Array:
     """Multiplies complex numbers held as `[..., 2]` pairs. The other axes broadcast.
 

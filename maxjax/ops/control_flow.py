@@ -24,9 +24,10 @@ from maxjax._dispatch.storage import Storage
 from maxjax._dispatch.traced import trace_all
 from maxjax._kit.dtypes import allowed_dtype
 from maxjax._kit.moving import copy
-from maxjax._kit.op import Op, Shaped, spec_of
+from maxjax._kit.op import Op, spec_of
 from maxjax._kit.roles import Operand, Operands
 from maxjax._kit.shapes import show
+from maxjax._types.arrays import Shaped
 from maxjax._types.tensor_type import TensorType, check_type
 from maxjax.errors import (
     ArgumentError,

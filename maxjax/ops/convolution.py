@@ -10,6 +10,7 @@ from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import at_least_float32, common_dtype, is_inexact, precision, promote
 from maxjax._kit.op import Spec
 from maxjax._kit.roles import Ints, Operand
+from maxjax._kit.traits import Mixes
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
 from maxjax.ops._shared.conv_plan import ConvPlan, check_operands, make_plan
 from maxjax.ops._shared.rereading import rereading
@@ -31,7 +32,7 @@ def _transposed_rule(x: Spec, filter: Spec, *options: Any) -> Spec:
     return _result_type(plan, x, filter, bias)
 
 
-@op_with(rule=partial(_convolution_rule, 2))
+@op_with(rule=partial(_convolution_rule, 2), axes=Mixes(None, 0, exact="filter"))
 def conv2d(
     x: Operand,
     filter: Operand,
@@ -69,7 +70,7 @@ def conv2d(
     return _apply(plan, x, filter, bias)
 
 
-@op_with(rule=partial(_convolution_rule, 3))
+@op_with(rule=partial(_convolution_rule, 3), axes=Mixes(None, 0, exact="filter"))
 def conv3d(
     x: Operand,
     filter: Operand,
@@ -96,7 +97,7 @@ def conv3d(
     return _apply(plan, x, filter, bias)
 
 
-@op_with(rule=_transposed_rule)
+@op_with(rule=_transposed_rule, axes=Mixes(None, 0, exact="filter"))
 def conv2d_transpose(
     x: Operand,
     filter: Operand,

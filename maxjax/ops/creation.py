@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax._dispatch.define import composite, op, op_with, settle_size
+from maxjax._dispatch.define import composite, op_with, settle_size
 from maxjax._kit.checks import require
 from maxjax._kit.dtypes import (
     allowed_dtype,
@@ -20,10 +20,13 @@ from maxjax._kit.dtypes import (
     is_inexact,
     is_integer,
 )
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import true_size
 from maxjax._kit.roles import DeviceLike, DTypeLike, Exact, Size, Sizes
 from maxjax._kit.shapes import as_size, check_rank, is_static, is_tensor
 from maxjax._kit.sizes import check_broadcasts_to, check_not_negative, may_equal
+from maxjax._kit.traits import PARALLEL, SIZED
+from maxjax._types.arrays import Shaped
 from maxjax._types.defaults import resolve_dtype
 from maxjax._types.dim import Length
 from maxjax.dtype import DType
@@ -126,12 +129,12 @@ def _filled(shape: tuple[int, ...], value: Array, dtype: np.dtype) -> Array:
     return spread(value.astype(dtype), shape)
 
 
-@op
+@op_with(axes=PARALLEL)
 def _full(shape: Sizes, value: Exact, dtype: DTypeLike, device: DeviceLike | None) -> Array:
     return _filled(shape, value, dtype)
 
 
-@op
+@op_with(axes=PARALLEL)
 def _full_like(input: Exact, value: Exact) -> Array:
     return sharded_alike(input, _filled(input.shape, value, input.dtype))[1]
 
@@ -186,7 +189,7 @@ def _arange_rule(
     return Spec((out_dim,), dtype)
 
 
-@op_with(rule=_arange_rule)
+@op_with(rule=_arange_rule, axes=SIZED)
 def _arange(
     start: Exact,
     step: Exact,
@@ -199,7 +202,7 @@ def _arange(
     return _progression(start, step, out_dim, dtype)
 
 
-@op_with(name="arange")
+@op_with(name="arange", axes=SIZED)
 def _arange_between(
     start: Exact,
     stop: Exact,
@@ -211,7 +214,7 @@ def _arange_between(
     check_not_negative(out_dim=out_dim)
     length = _measured_length(start, stop, step)
     message = f"out_dim is {out_dim}, but the range has {{}} elements."
-    require(length == out_dim, message, length, ShapeError)
+    require(length == true_size(out_dim), message, length, ShapeError)
     return _progression(start, step, out_dim, dtype)
 
 
@@ -235,7 +238,7 @@ def linspace(
     return _linspace(start, stop, num, resolve_dtype(dtype, device), device)
 
 
-@op
+@op_with(axes=SIZED)
 def _linspace(
     start: Exact, stop: Exact, num: Size, dtype: DTypeLike, device: DeviceLike | None
 ) -> Array:
@@ -247,7 +250,7 @@ def _linspace(
     start, stop = start.astype(wide), stop.astype(wide)
     index = lax.iota(index_dtype(), num)
     # XLA would multiply by the reciprocal of a constant, which makes whole steps inexact.
-    steps = lax.optimization_barrier(jnp.maximum(jnp.asarray(num) - 1, 1))
+    steps = lax.optimization_barrier(jnp.maximum(jnp.asarray(true_size(num)) - 1, 1))
     values = start + index.astype(wide) * ((stop - start) / steps.astype(wide))
     values = jnp.where(index == steps, stop, values)
     return (jnp.floor(values) if is_integer(dtype) else values).astype(dtype)
@@ -298,7 +301,7 @@ def _measured_length(start: Exact, stop: Exact, step: Exact) -> Array:
     return jnp.maximum(length, 0).astype(index_dtype())
 
 
-_arange_length = op_with(name="arange")(_measured_length)
+_arange_length = op_with(name="arange", axes=PARALLEL)(_measured_length)
 
 
 def _progression(start: Array, step: Array, length: int, dtype: np.dtype) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax._dispatch.define import op
+from maxjax._dispatch.define import elementwise
 from maxjax._kit.dtypes import is_complex
 from maxjax._kit.roles import Operand
 from maxjax.ops._shared.elementwise import float_valued
@@ -16,7 +16,7 @@ from maxjax.ops._shared.sharding import partitioned, splits
 from maxjax.ops._tuned.elementwise import exp2_by_bits
 
 
-@op
+@elementwise
 def exp(x: Operand) -> Array:
     """Returns e to the power `x`.
 
@@ -27,7 +27,7 @@ def exp(x: Operand) -> Array:
     return float_valued(jnp.exp, x=x)
 
 
-@op
+@elementwise
 def expm1(x: Operand) -> Array:
     """Returns `exp(x) - 1`, without losing digits near 0.
 
@@ -38,7 +38,7 @@ def expm1(x: Operand) -> Array:
     return float_valued(jnp.expm1, x=x)
 
 
-@op
+@elementwise
 def exp2(x: Operand) -> Array:
     """Returns 2 to the power `x`.
 
@@ -54,7 +54,7 @@ def _exp2(x: Array) -> Array:
     return jnp.power(2.0, x)  # jnp.exp2 is exp(x * log(2)), which misses whole powers
 
 
-@op
+@elementwise
 def exp10(x: Operand) -> Array:
     """Returns 10 to the power `x`.
 
@@ -65,7 +65,7 @@ def exp10(x: Operand) -> Array:
     return float_valued(lambda x: jnp.power(10.0, x), x=x)
 
 
-@op
+@elementwise
 def log(x: Operand) -> Array:
     """Returns the natural logarithm: -inf at 0, and NaN for a negative real `x`.
 
@@ -76,7 +76,7 @@ def log(x: Operand) -> Array:
     return float_valued(jnp.log, x=x)
 
 
-@op
+@elementwise
 def log1p(x: Operand) -> Array:
     """Returns `log(1 + x)`, without losing digits near 0.
 
@@ -87,7 +87,7 @@ def log1p(x: Operand) -> Array:
     return float_valued(jnp.log1p, x=x)
 
 
-@op
+@elementwise
 def log2(x: Operand) -> Array:
     """Returns the logarithm to base 2, which is whole for a power of 2.
 
@@ -98,7 +98,7 @@ def log2(x: Operand) -> Array:
     return float_valued(lambda x: _exact_at_powers(jnp.log2, 2, x), x=x)
 
 
-@op
+@elementwise
 def log10(x: Operand) -> Array:
     """Returns the logarithm to base 10, which is whole for a power of 10.
 
@@ -109,7 +109,7 @@ def log10(x: Operand) -> Array:
     return float_valued(lambda x: _exact_at_powers(jnp.log10, 10, x), x=x)
 
 
-@op
+@elementwise
 def sqrt(x: Operand) -> Array:
     """Returns the square root. A negative real `x` gives NaN.
 
@@ -120,7 +120,7 @@ def sqrt(x: Operand) -> Array:
     return float_valued(jnp.sqrt, x=x)
 
 
-@op
+@elementwise
 def rsqrt(x: Operand) -> Array:
     """Returns `1 / sqrt(x)`: inf at 0, and NaN for a negative real `x`.
 

@@ -9,9 +9,10 @@ import functools
 import jax.numpy as jnp
 from jax import Array
 
-from maxjax._dispatch.define import composite, op, op_with, settle_size
+from maxjax._dispatch.define import composite, op_with, settle_size
 from maxjax._kit.checks import require
 from maxjax._kit.dtypes import index_dtype
+from maxjax._kit.padding import true_shape, true_size
 from maxjax._kit.roles import Indices, Operand, Size
 from maxjax._kit.shapes import (
     broadcast_shapes,
@@ -22,6 +23,7 @@ from maxjax._kit.shapes import (
     show,
 )
 from maxjax._kit.sizes import check_not_negative
+from maxjax._kit.traits import SIZED, Mixes
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._shared.coordinates import own_positions, positions, vector_positions
 from maxjax.ops._shared.rereading import rereading, spread
@@ -29,7 +31,7 @@ from maxjax.ops._shared.sharding import partitioned, splits, without
 from maxjax.ops._tuned.gather import by_batches
 
 
-@op
+@op_with(axes=SIZED)
 def gather(input: Operand, indices: Indices, axis: int) -> Array:
     """Picks whole slices along an axis, which the shape of `indices` replaces.
 
@@ -43,7 +45,7 @@ def gather(input: Operand, indices: Indices, axis: int) -> Array:
         [[3, 4], [1, 2]]
     """
     axis = check_axis(axis, input.ndim)
-    indices = positions(indices, input.shape, axis)
+    indices = positions(indices, true_shape(input), axis)
     if indices.size == 0:  # jnp.take gets the shape wrong if the axis is empty too
         return jnp.zeros(input.shape[:axis] + indices.shape + input.shape[axis + 1 :], input.dtype)
     own = splits(input)
@@ -57,7 +59,7 @@ def _take(x: Array, indices: Array, axis: int) -> Array:
     return jnp.take(x, indices, axis, mode="fill")
 
 
-@op
+@op_with(axes=SIZED)
 def gather_nd(input: Operand, indices: Indices, batch_dims: int = 0) -> Array:
     """Picks the element or slice that each vector along the last axis of `indices` points to.
 
@@ -82,7 +84,7 @@ def gather_nd(input: Operand, indices: Indices, batch_dims: int = 0) -> Array:
         )
     coordinates = (
         *(own_positions(indices.shape[:-1], axis) for axis in range(batch_dims)),
-        *vector_positions(indices, input.shape, batch_dims),
+        *vector_positions(indices, true_shape(input), batch_dims),
     )
     if not coordinates:
         return spread(input, indices.shape[:-1] + input.shape)
@@ -92,7 +94,7 @@ def gather_nd(input: Operand, indices: Indices, batch_dims: int = 0) -> Array:
     return partitioned(result, take, input, coordinates)
 
 
-@op
+@op_with(axes=SIZED)
 def take_along_axis(x: Operand, indices: Indices, axis: int = -1) -> Array:
     """Picks one element along an axis for each index.
 
@@ -108,7 +110,7 @@ def take_along_axis(x: Operand, indices: Indices, axis: int = -1) -> Array:
     broadcast_shapes(**{"the other axes of x": own, "of indices": given})
     result = [a or b for a, b in zip(splits(indices), without(x, [axis]), strict=True)]
     take = rereading(functools.partial(jnp.take_along_axis, mode="fill"))
-    return partitioned(result, take, x, positions(indices, x.shape, axis), axis)
+    return partitioned(result, take, x, positions(indices, true_shape(x), axis), axis)
 
 
 @composite
@@ -126,20 +128,20 @@ def nonzero(x: Operand, out_dim: Size) -> Array:
     return _nonzero(x, settle_size("out_dim", out_dim, lambda: _count_nonzero(x)))
 
 
-@op_with(name="nonzero")
+@op_with(name="nonzero", axes=Mixes(None, 0))
 def _count_nonzero(x: Operand) -> Array:
     check_min_rank(1, x=x)
     return x.astype(bool).sum(dtype=index_dtype())
 
 
-@op
+@op_with(axes=Mixes(None, 0))
 def _nonzero(x: Operand, out_dim: Size) -> Array:
     check_min_rank(1, x=x)
     check_not_negative(out_dim=out_dim)
     dtype, found = index_dtype(), x.astype(bool).ravel()
     count = found.sum(dtype=dtype)
     message = f"out_dim is {out_dim}, but x has {{}} nonzero elements."
-    require(count == out_dim, message, count, ShapeError)
+    require(count == true_size(out_dim), message, count, ShapeError)
     rows = jnp.where(found, jnp.cumsum(found, dtype=dtype) - 1, out_dim)
     flat = jnp.full(out_dim, -1, dtype).at[rows].set(own_positions(found.shape, 0), mode="drop")
     rest, columns = flat, []

@@ -7,19 +7,22 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax._dispatch.define import composite, op, op_with
+from maxjax._dispatch.define import composite, op_with
 from maxjax._kit.dtypes import promote
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import is_padded, take_range, true_shape, true_size
 from maxjax._kit.roles import Operand, Operands, Sizes
 from maxjax._kit.shapes import check_axis, is_static, show
 from maxjax._kit.sizes import check_alike, check_at_least, check_not_negative, may_equal, with_size
+from maxjax._kit.traits import PARALLEL, SIZED
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Dim, Length
 from maxjax.errors import ShapeError, UsageError
 from maxjax.ops._shared.numbers import on_host
 from maxjax.ops._shared.sharding import sharded_alike
 
 
-@op
+@op_with(axes=SIZED)
 def concat(original_vals: Operands, axis: int = 0) -> Array:
     """Joins tensors along an axis that they have, in their promoted dtype.
 
@@ -28,10 +31,18 @@ def concat(original_vals: Operands, axis: int = 0) -> Array:
         [1, 2, 3]
     """
     check_alike("original_vals", original_vals, axis)
-    return jnp.concatenate(sharded_alike(*promote(*original_vals)), axis)
+    parts = sharded_alike(*promote(*original_vals))
+    joined, start = jnp.concatenate(parts, axis), 0
+    for part, operand in zip(parts, original_vals, strict=True):
+        if is_padded(start):  # it moves up over the tail before it
+            joined = lax.dynamic_update_slice_in_dim(
+                joined, part, true_size(start), axis % part.ndim
+            )
+        start += true_shape(operand)[axis]
+    return joined
 
 
-@op
+@op_with(axes=PARALLEL)
 def stack(values: Operands, axis: int = 0) -> Array:
     """Joins tensors of one shape along a new axis, in their promoted dtype.
 
@@ -62,13 +73,16 @@ def split(x: Operand, split_size_or_sections: object, axis: int = 0) -> list[Arr
 
 
 def _cut(x: Array, sizes: Sequence[Any], axis: int) -> list[Array]:
+    if is_padded(*sizes, true_shape(x)[axis]):
+        starts = itertools.accumulate(sizes, initial=0)
+        return [take_range(x, axis, *span) for span in zip(starts, sizes, strict=False)]
     if sizes and all(map(is_static, (*sizes, x.shape[axis]))):
         return list(lax.split(x, sizes, axis))  # its gradient is one concatenation
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [lax.slice_in_dim(x, start, stop, axis=axis) for start, stop in bounds]
 
 
-@op_with(name="split")
+@op_with(name="split", axes=SIZED)
 def _split_by_size(x: Operand, split_size_or_sections: int, axis: int) -> list[Array]:
     axis, size = check_axis(axis, x.ndim), split_size_or_sections
     total = x.shape[axis]
@@ -93,7 +107,7 @@ def _split_rule(x: Shaped, split_size_or_sections: tuple[Length, ...], axis: int
     return [Spec(with_size(x.shape, axis, size), x.dtype) for size in sizes]
 
 
-@op_with(rule=_split_rule)
+@op_with(rule=_split_rule, axes=SIZED)
 def _split(x: Operand, split_size_or_sections: Sizes, axis: int) -> list[Array]:
     _split_rule(x, split_size_or_sections, axis)
     return _cut(x, split_size_or_sections, axis % x.ndim)
@@ -115,7 +129,7 @@ def _chunk_rule(x: Shaped, chunks: int, axis: int = 0) -> list[Spec]:
     return [Spec(with_size(x.shape, axis, size), x.dtype)] * chunks
 
 
-@op_with(rule=_chunk_rule)
+@op_with(rule=_chunk_rule, axes=SIZED)
 def chunk(x: Operand, chunks: int, axis: int = 0) -> list[Array]:
     """Cuts `x` along an axis into a list of exactly `chunks` equal parts.
 
@@ -123,7 +137,7 @@ def chunk(x: Operand, chunks: int, axis: int = 0) -> list[Array]:
         >>> [part.tolist() for part in F.chunk(jnp.arange(4), 2)]
         [[0, 1], [2, 3]]
     """
-    parts = _chunk_rule(x, chunks, axis)
+    parts = _chunk_rule(Spec(true_shape(x), x.dtype), chunks, axis)
     if chunks == 1:
         return [x]
     return _cut(x, [part.shape[axis] for part in parts], axis % x.ndim)

@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 from jax import Array
 
-from maxjax._dispatch.define import op
+from maxjax._dispatch.define import elementwise
 from maxjax._kit.dtypes import check_bool, promote
 from maxjax._kit.roles import Mask, Operand
 from maxjax.ops._shared.elementwise import broadcast
 
 
-@op
+@elementwise
 def logical_and(lhs: Mask, rhs: Mask) -> Array:
     """Returns where both bool operands are true.
 
@@ -21,7 +21,7 @@ def logical_and(lhs: Mask, rhs: Mask) -> Array:
     return jnp.logical_and(*broadcast(lhs=lhs, rhs=rhs))
 
 
-@op
+@elementwise
 def logical_or(lhs: Mask, rhs: Mask) -> Array:
     """Returns where either bool operand is true.
 
@@ -33,7 +33,7 @@ def logical_or(lhs: Mask, rhs: Mask) -> Array:
     return jnp.logical_or(*broadcast(lhs=lhs, rhs=rhs))
 
 
-@op
+@elementwise
 def logical_xor(lhs: Mask, rhs: Mask) -> Array:
     """Returns where exactly one bool operand is true.
 
@@ -45,7 +45,7 @@ def logical_xor(lhs: Mask, rhs: Mask) -> Array:
     return jnp.logical_xor(*broadcast(lhs=lhs, rhs=rhs))
 
 
-@op
+@elementwise
 def logical_not(x: Mask) -> Array:
     """Returns where a bool operand is false.
 
@@ -57,7 +57,7 @@ def logical_not(x: Mask) -> Array:
     return ~x
 
 
-@op
+@elementwise
 def where(condition: Mask, x: Operand, y: Operand) -> Array:
     """Returns `x` where a bool condition is true, and `y` elsewhere.
 

@@ -6,11 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax._dispatch.define import op, op_with
+from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import at_least_float32, common_dtype, promote
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import fit, is_padded, true_shape
 from maxjax._kit.roles import Operand
 from maxjax._kit.shapes import check_min_rank, is_static, show
+from maxjax._kit.traits import PARALLEL, SIZED, Mixes
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Dim, Length
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._shared.combining import into
@@ -18,7 +21,7 @@ from maxjax.ops._shared.reducing import countable
 from maxjax.ops._shared.sharding import partitioned, sharded_alike, splits
 
 
-@op
+@op_with(axes=PARALLEL)
 def band_part(
     x: Operand, num_lower: int | None = None, num_upper: int | None = None, exclude: bool = False
 ) -> Array:
@@ -66,7 +69,7 @@ def _diagonal_of(x: Array) -> Array:
     return partitioned([*splits(x)[:-2], None], lambda x, at: x[..., at, at], x, positions)
 
 
-@op_with(rule=lambda x: Spec(_diagonal_shape(x), x.dtype))
+@op_with(rule=lambda x: Spec(_diagonal_shape(x), x.dtype), axes=PARALLEL)
 def diagonal(x: Operand) -> Array:
     """Returns the main diagonal of the last two axes: `[..., m, n]` gives `[..., min(m, n)]`.
 
@@ -77,7 +80,7 @@ def diagonal(x: Operand) -> Array:
     return _diagonal_of(x)
 
 
-@op
+@op_with(axes=Mixes((-2, -1), 0))
 def trace(x: Operand) -> Array:
     """Adds up the main diagonal of the last two axes, which the result lacks, as `sum` would.
 
@@ -89,7 +92,7 @@ def trace(x: Operand) -> Array:
     return jnp.sum(at_least_float32(terms), -1, promote_integers=False).astype(terms.dtype)
 
 
-@op
+@op_with(axes=PARALLEL)
 def diag_embed(x: Operand) -> Array:
     """Makes each vector the diagonal of a matrix of zeros: `[..., n]` gives `[..., n, n]`.
 
@@ -117,7 +120,7 @@ def _set_diagonal_rule(x: Shaped, diagonal: Shaped) -> Spec:
     return Spec(x.shape, common_dtype(x, diagonal))
 
 
-@op_with(rule=_set_diagonal_rule)
+@op_with(rule=_set_diagonal_rule, axes=SIZED)
 def set_diagonal(x: Operand, diagonal: Operand) -> Array:
     """Returns `x` with the main diagonal of its last two axes replaced.
 
@@ -129,6 +132,8 @@ def set_diagonal(x: Operand, diagonal: Operand) -> Array:
         >>> F.set_diagonal(jnp.array([[1, 2], [3, 4]]), jnp.array([0, 9])).tolist()
         [[0, 2], [3, 9]]
     """
+    if is_padded(*true_shape(x), *true_shape(diagonal)):
+        diagonal = fit(diagonal, (*x.shape[:-2], min(x.shape[-2:])))
     x, diagonal = promote(x, diagonal)
     _set_diagonal_rule(x, diagonal)
     positions = jnp.arange(diagonal.shape[-1])
@@ -136,7 +141,7 @@ def set_diagonal(x: Operand, diagonal: Operand) -> Array:
     return into(lambda x, at, new: x.at[at].set(new, unique_indices=True), x, at, diagonal)
 
 
-@op
+@op_with(axes=PARALLEL)
 def tensor_diag(x: Operand) -> Array:
     """Returns zeros of shape `x.shape + x.shape` with `x[i]` at `[*i, *i]`, for every index i.
 
@@ -148,7 +153,7 @@ def tensor_diag(x: Operand) -> Array:
     return _embed(x.ravel()).reshape(x.shape * 2)
 
 
-@op
+@op_with(axes=PARALLEL)
 def tensor_diag_part(x: Operand) -> Array:
     """Undoes `tensor_diag`: of a tensor of shape S + S, returns `x[*i, *i]` for each index i of S.
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax._dispatch.define import op, op_with
+from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import (
     as_float,
     at_least_float32,
@@ -16,17 +16,20 @@ from maxjax._kit.dtypes import (
     is_float,
     promote,
 )
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import is_padded, known_as, true_shape
 from maxjax._kit.roles import Operand
 from maxjax._kit.shapes import check_axis, check_min_rank, is_static, show
+from maxjax._kit.traits import SIZED, Mixes, Sized
+from maxjax._types.arrays import Shaped
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._shared.elementwise import real_valued
-from maxjax.ops._shared.reducing import centre
+from maxjax.ops._shared.reducing import Reduction, centre
 from maxjax.ops._shared.sharding import partitioned, splits
 from maxjax.ops._tuned.normalization import by_statistics
 
 
-@op
+@op_with(axes=Mixes("axis", -math.inf))
 def softmax(value: Operand, axis: int = -1) -> Array:
     """Returns `exp(value)` scaled to add up to 1 along an axis, without overflow.
 
@@ -39,7 +42,7 @@ def softmax(value: Operand, axis: int = -1) -> Array:
     return _along_axis(jax.nn.softmax, value, axis)
 
 
-@op
+@op_with(axes=Mixes("axis", -math.inf))
 def logsoftmax(value: Operand, axis: int = -1) -> Array:
     """Returns the logarithm of `softmax`, accurate even where that rounds to 0.
 
@@ -54,7 +57,7 @@ def _along_axis(function: Callable[[Array, int], Array], value: Array, axis: int
     return real_valued(lambda x: function(x, check_axis(axis, x.ndim)), value=value)
 
 
-@op
+@op_with(axes=SIZED)
 def layer_norm(input: Operand, gamma: Operand, beta: Operand, epsilon: float) -> Array:
     """Returns `(input - mean) / sqrt(variance + epsilon) * gamma + beta`, over the last axis.
 
@@ -73,12 +76,13 @@ def layer_norm(input: Operand, gamma: Operand, beta: Operand, epsilon: float) ->
     _check_parameters(input, -1, gamma=gamma, beta=beta)
     if not epsilon > 0:
         raise ArgumentError(f"epsilon must be positive, got {epsilon}.")
+    last = Reduction(input, -1, keepdims=True)
     input, gamma, beta = map(as_float, promote(input, gamma, beta))
-    normalized = _standardize(at_least_float32(input), epsilon)
+    normalized = _standardize(at_least_float32(input), last, epsilon)
     return _scale_and_shift(normalized, gamma, beta, input.ndim - 1).astype(input.dtype)
 
 
-@op
+@op_with(axes=SIZED)
 def rms_norm(
     input: Operand,
     weight: Operand,
@@ -102,8 +106,8 @@ def rms_norm(
     check_min_rank(1, input=input)
     _check_parameters(input, -1, weight=weight)
     _check_epsilon(epsilon)
-    input = as_float(input)
-    normalized = _divide_by_rms(at_least_float32(input), epsilon)
+    last, input = Reduction(input, -1, keepdims=True), as_float(input)
+    normalized = _divide_by_rms(at_least_float32(input), epsilon, last)
     scale = jnp.broadcast_to(weight.astype(normalized.dtype) + weight_offset, input.shape)
     if not multiply_before_cast:
         normalized, scale = normalized.astype(input.dtype), scale.astype(input.dtype)
@@ -126,7 +130,7 @@ def _group_norm_rule(
     return Spec(input.shape, dtype if is_float(dtype) else jnp.dtype(jnp.float32))
 
 
-@op_with(rule=_group_norm_rule)
+@op_with(rule=_group_norm_rule, axes=Sized(exact="gamma"))
 def group_norm(
     input: Operand, gamma: Operand, beta: Operand, num_groups: int, epsilon: float
 ) -> Array:
@@ -144,12 +148,17 @@ def group_norm(
         [[-0.5, 0.5, 0.5, -0.5]]
     """
     dtype = _group_norm_rule(input, gamma, beta, num_groups, epsilon).dtype
-    groups = (input.shape[0], num_groups, math.prod(input.shape[1:]) // num_groups)
-    normalized = partitioned(
-        splits(input),
-        lambda x: _standardize(x.reshape(groups), epsilon).reshape(x.shape),
-        at_least_float32(input.astype(dtype)),
-    )
+    batch, channels, *image = true_shape(input)
+    # Axes with tails stay apart, since merging them would move every element.
+    group = (channels // num_groups, *image)
+    group = group if is_padded(*image) else (math.prod(input.shape[1:]) // num_groups,)
+
+    def by_groups(x: Array) -> Array:
+        grouped = known_as(x.reshape(batch, num_groups, *group), (batch, num_groups, *group))
+        reduction = Reduction(grouped, tuple(range(2, grouped.ndim)), keepdims=True)
+        return _standardize(grouped, reduction, epsilon).reshape(x.shape)
+
+    normalized = partitioned(splits(input), by_groups, at_least_float32(input.astype(dtype)))
     return _scale_and_shift(normalized, gamma, beta, 1).astype(dtype)
 
 
@@ -168,7 +177,9 @@ def _check_epsilon(epsilon: float) -> None:
         raise ArgumentError(f"epsilon must be 0 or more, got {epsilon}.")
 
 
-def _divide_by_rms(x: Array, epsilon: float) -> Array:
+def _divide_by_rms(x: Array, epsilon: float, over: Reduction | None = None) -> Array:
+    if over and is_padded(over.count):
+        return x * lax.rsqrt(over.mean(jnp.square(x)) + epsilon)
     return x * lax.rsqrt(jnp.mean(jnp.square(x), -1, keepdims=True) + epsilon)
 
 
@@ -178,7 +189,9 @@ def _standardize_about(x: Array, mean: Array, epsilon: float) -> Array:
     return _divide_by_rms(x - mean, epsilon)
 
 
-def _standardize(x: Array, epsilon: float) -> Array:
+def _standardize(x: Array, over: Reduction, epsilon: float) -> Array:
+    if is_padded(over.count):
+        return _divide_by_rms(x - over.centre(x), epsilon, over)
     return _standardize_about(x, centre(x, jnp.mean(x, -1, keepdims=True), (x.ndim - 1,)), epsilon)
 
 

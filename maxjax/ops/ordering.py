@@ -3,20 +3,23 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax._dispatch.define import composite, op, op_with
+from maxjax._dispatch.define import composite, op_with
 from maxjax._kit.choices import check_choice
 from maxjax._kit.dtypes import at_least_float32, check_real, index_dtype, is_float, promote
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import is_padded, last_in_order, lowest, true_shape, true_size, with_tail
 from maxjax._kit.roles import Exact, Operand, Size
 from maxjax._kit.shapes import at_most, check_axis, check_rank, is_static, is_tensor
 from maxjax._kit.sizes import with_size
+from maxjax._kit.traits import SIZED, Parallel
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
 from maxjax.errors import ShapeError
 from maxjax.ops._shared.sharding import partitioned, splits
 from maxjax.ops._tuned.ordering import argsort_by_radix, top_k_by_blocks
 
 
-@op
+@op_with(axes=SIZED)
 def argsort(x: Operand, ascending: bool = True, *, axis: int = -1) -> Array:
     """Returns the int64 indices that sort `x` along an axis.
 
@@ -27,7 +30,16 @@ def argsort(x: Operand, ascending: bool = True, *, axis: int = -1) -> Array:
         [1, 3, 0, 2]
     """
     check_real(x=x)
-    return _order(x, check_axis(axis, x.ndim), ascending)
+    axis = check_axis(axis, x.ndim)
+    return _order(_tail_last(x, axis, ascending), axis, ascending)
+
+
+def _tail_last(x: Array, axis: int, ascending: bool) -> Array:
+    """Of equal elements the first comes first, so a tail that ties still follows the data."""
+    if not is_padded((shape := true_shape(x))[axis]):
+        return x
+    x = at_least_float32(x)
+    return with_tail(x, (last_in_order if ascending else lowest)(x.dtype), [axis], shape)
 
 
 @argsort_by_radix
@@ -45,7 +57,7 @@ def _selection_rule(input: Shaped, k: Length, axis: int = -1) -> list[Spec]:
     return [Spec(shape, input.dtype), Spec(shape, index_dtype())]
 
 
-@op_with(rule=_selection_rule)
+@op_with(rule=_selection_rule, axes=SIZED)
 def top_k(input: Operand, k: Size, axis: int = -1) -> list[Array]:
     """Returns the `k` largest elements along an axis, largest first, and their int64 indices.
 
@@ -62,7 +74,7 @@ def top_k(input: Operand, k: Size, axis: int = -1) -> list[Array]:
     return _select(input, k, axis, largest=True)
 
 
-@op_with(rule=_selection_rule)
+@op_with(rule=_selection_rule, axes=SIZED)
 def bottom_k(input: Operand, k: Size, axis: int = -1) -> list[Array]:
     """Returns the `k` smallest elements along an axis, smallest first, and their int64 indices.
 
@@ -78,7 +90,9 @@ def bottom_k(input: Operand, k: Size, axis: int = -1) -> list[Array]:
 
 def _select(input: Array, k: int, axis: int, *, largest: bool) -> list[Array]:
     _selection_rule(input, k, axis)
-    indices = jnp.moveaxis(_best(jnp.moveaxis(input, axis, -1), k, largest), -1, axis)
+    keys = jnp.moveaxis(_tail_last(input, axis, not largest), axis, -1)
+    k = min(int(k), keys.shape[-1]) if is_padded(k) else k
+    indices = jnp.moveaxis(_best(keys, k, largest), -1, axis)
     values = jnp.take_along_axis(input, indices, axis, mode="promise_in_bounds")
     return [values, indices.astype(index_dtype())]
 
@@ -114,12 +128,12 @@ def searchsorted(boundaries: Operand, x: Operand, *, side: str = "left") -> Arra
     return search(boundaries, x, side)
 
 
-@op_with(name="searchsorted", widens=True)
+@op_with(name="searchsorted", widens=True, axes=SIZED)
 def _search_tensor(boundaries: Operand, x: Operand, side: str) -> Array:
     return _search(boundaries, x, side)
 
 
-@op_with(name="searchsorted")
+@op_with(name="searchsorted", axes=Parallel(exact="boundaries"))
 def _search_list(boundaries: Exact, x: Exact, side: str) -> Array:
     check_real(boundaries=boundaries)
     if is_float(x.dtype):  # so that a boundary written as 0.1 equals a float32 0.1
@@ -131,15 +145,15 @@ def _search(boundaries: Array, x: Array, side: str) -> Array:
     check_real(boundaries=boundaries, x=x)
     check_rank(1, boundaries=boundaries)
     check_choice("side", side, ("left", "right"))
+    (count,) = true_shape(boundaries)
     boundaries, x = promote(at_least_float32(boundaries), at_least_float32(x))
-    if is_static(boundaries.size):
+    if is_static(count) and not is_padded(count):
         return partitioned(splits(x), jnp.searchsorted, boundaries, x, side).astype(index_dtype())
-    return _search_unsized(boundaries, x, side)
+    return _search_unsized(boundaries, jnp.asarray(true_size(count), index_dtype()), x, side)
 
 
-def _search_unsized(boundaries: Array, x: Array, side: str) -> Array:
+def _search_unsized(boundaries: Array, count: Array, x: Array, side: str) -> Array:
     """Bisects boundaries whose number is symbolic, which `jnp.searchsorted` cannot."""
-    count = jnp.asarray(boundaries.size, index_dtype())
 
     def advance(state: tuple[Array, Array]) -> tuple[Array, Array]:
         position, remaining = state

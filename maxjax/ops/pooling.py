@@ -11,9 +11,12 @@ from jax import Array, lax
 
 from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import as_float, at_least_float32, check_real, is_float, is_integer
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import lowest, true_shape, true_size
 from maxjax._kit.roles import Ints, Operand, Sizes
 from maxjax._kit.shapes import check_rank, is_static
+from maxjax._kit.traits import Mixes
+from maxjax._types.arrays import Shaped
 from maxjax.errors import ShapeError
 from maxjax.ops._shared.nans import may_lose_nan, restore_nan
 from maxjax.ops._shared.reducing import divide, integer_mean
@@ -51,7 +54,7 @@ def _max_pool_rule(input: Spec, *geometry: Any) -> Spec:
     return _pooled(input, _windows(input, *geometry), input.dtype)
 
 
-@op_with(rule=_max_pool_rule)
+@op_with(rule=_max_pool_rule, axes=Mixes((1, 2), lowest, exact="kernel_size"))
 def max_pool2d(
     input: Operand,
     kernel_size: Sizes,
@@ -82,8 +85,8 @@ def max_pool2d(
     if is_float(input.dtype):
         kept, wide = without(input, [1, 2]), at_least_float32(input)
         return partitioned(kept, _float_maxima, wide, windows).astype(input.dtype)
-    lowest = False if input.dtype == jnp.bool_ else jnp.iinfo(input.dtype).min
-    return _reduce(input, lowest, lax.max, windows)
+    least = False if input.dtype == jnp.bool_ else jnp.iinfo(input.dtype).min
+    return _reduce(input, least, lax.max, windows)
 
 
 def _avg_pool_rule(input: Spec, *options: Any) -> Spec:
@@ -92,7 +95,7 @@ def _avg_pool_rule(input: Spec, *options: Any) -> Spec:
     return _pooled(input, _windows(input, *geometry), dtype)
 
 
-@op_with(rule=_avg_pool_rule)
+@op_with(rule=_avg_pool_rule, axes=Mixes((1, 2), 0, exact="kernel_size"))
 def avg_pool2d(
     input: Operand,
     kernel_size: Sizes,
@@ -120,7 +123,7 @@ def avg_pool2d(
     if count_boundary:
         counts = jnp.asarray(rows.size * columns.size)
     else:
-        _, height, width, _ = input.shape
+        _, height, width, _ = true_shape(input)
         seen = jnp.outer(_pixels_seen(rows, height), _pixels_seen(columns, width))
         counts = jnp.maximum(seen, 1)[None, :, :, None]
     if is_integer(input.dtype):
@@ -136,7 +139,7 @@ def avg_pool2d(
 def _pixels_seen(window: SlidingWindow, length: int) -> Array:
     """Counts the elements of each window that are not padding."""
     positions = window.positions(window.count(length)) - window.before
-    return ((positions >= 0) & (positions < length)).sum(axis=1)
+    return ((positions >= 0) & (positions < true_size(length))).sum(axis=1)
 
 
 def _loses_nan(x: Array, identity: float, combine: Callable[..., Array], windows: _Windows) -> bool:

@@ -8,13 +8,15 @@ from jax import Array
 
 from maxjax._dispatch.define import call_op
 from maxjax._kit.op import Op
+from maxjax._kit.padding import true_shape, true_size
 from maxjax._kit.roles import Exact
+from maxjax._kit.traits import SIZED
 
 
-def _write(label: str, dtype: np.dtype | None, *parts: Array) -> None:
+def _write(label: str, dtype: np.dtype | None, sizes: Array, *parts: Array) -> None:
     if dtype is not None:
-        values = np.stack(parts, -1)
-        label = f"{label} = {values.reshape(-1).view(dtype).reshape(parts[0].shape)}"
+        values = np.stack(parts, -1)[tuple(map(slice, np.asarray(sizes)))]
+        label = f"{label} = {values.reshape(-1).view(dtype).reshape(values.shape[:-1])}"
     print(label, flush=True)
 
 
@@ -30,11 +32,13 @@ def _in_words(x: Array) -> list[Array]:
 def _print(value: Exact | None, label: str) -> Array:
     # A callback, not jax.debug.print: the label is text, and never a format string.
     dtype, parts = (None, []) if value is None else (value.dtype, _in_words(value))
-    jax.debug.callback(functools.partial(_write, label, dtype), *parts, ordered=True)
+    shape = () if value is None else true_shape(value)
+    sizes = jax.numpy.array(list(map(true_size, shape)), np.int32)
+    jax.debug.callback(functools.partial(_write, label, dtype), sizes, *parts, ordered=True)
     return jax.numpy.zeros(0, bool)
 
 
-_PRINT = Op(_print, "print", has_effect=True)
+_PRINT = Op(_print, "print", axes=SIZED, has_effect=True)
 
 
 def print_tensor(value: object, label: str = "debug_tensor") -> None:

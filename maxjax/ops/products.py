@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 from jax import Array
 
-from maxjax._dispatch.define import op, op_with
+from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import at_least_float32, promote
 from maxjax._kit.op import Op
+from maxjax._kit.padding import raveled, with_tail
 from maxjax._kit.roles import Ints, Operand
 from maxjax._kit.shapes import broadcast_shapes, check_axes, check_min_rank, rebind_advice, show
+from maxjax._kit.traits import PARALLEL, SIZED
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._shared.elementwise import aligned
 from maxjax.ops._shared.reducing import countable
@@ -19,10 +21,11 @@ from maxjax.ops._tuned import row_product, vector_product
 
 def _stored_product(x: Operand, matrix: Operand, axis: int) -> Array:
     """`matmul` by a matrix that is known to be no view (axis 0), or by its transpose (axis 1)."""
+    x, matrix = with_tail(x, 0, [-1]), with_tail(matrix, 0, [axis])
     return _contract_axes(x, matrix, (x.ndim - 1,), (1,)) if axis else _times_stored(x, matrix)
 
 
-@op_with(by_stored_matrix=Op(_stored_product, "matmul"))
+@op_with(axes=SIZED, by_stored_matrix=Op(_stored_product, "matmul", axes=SIZED))
 def matmul(lhs: Operand, rhs: Operand) -> Array:
     """Multiplies matrices on the last two axes, and broadcasts the others.
 
@@ -36,10 +39,10 @@ def matmul(lhs: Operand, rhs: Operand) -> Array:
     check_min_rank(1, lhs=lhs, rhs=rhs)
     _check_contraction(lhs, lhs.ndim - 1, rhs, max(rhs.ndim - 2, 0))
     broadcast_shapes(**{"the batch axes of lhs": lhs.shape[:-2], "of rhs": rhs.shape[:-2]})
-    return _matmul(lhs, rhs)
+    return _matmul(with_tail(lhs, 0, [-1]), with_tail(rhs, 0, [max(rhs.ndim - 2, 0)]))
 
 
-@op
+@op_with(axes=SIZED)
 def tensordot(lhs: Operand, rhs: Operand, axes: int | Sequence[Ints] = 2) -> Array:
     """Sums products over pairs of axes. The other axes of `lhs` come first, then those of `rhs`.
 
@@ -54,6 +57,7 @@ def tensordot(lhs: Operand, rhs: Operand, axes: int | Sequence[Ints] = 2) -> Arr
     lhs_axes, rhs_axes = _paired_axes(axes, lhs.ndim, rhs.ndim)
     for lhs_axis, rhs_axis in zip(lhs_axes, rhs_axes, strict=True):
         _check_contraction(lhs, lhs_axis, rhs, rhs_axis)
+    lhs, rhs = with_tail(lhs, 0, lhs_axes), with_tail(rhs, 0, rhs_axes)
     return _contract_axes(lhs, rhs, lhs_axes, rhs_axes)
 
 
@@ -104,7 +108,7 @@ def _check_contraction(lhs: Array, lhs_axis: int, rhs: Array, rhs_axis: int) -> 
         )
 
 
-@op
+@op_with(axes=SIZED)
 def outer(lhs: Operand, rhs: Operand) -> Array:
     """Returns the matrix of `lhs[i] * rhs[j]`. Operands that are not vectors are flattened.
 
@@ -112,11 +116,11 @@ def outer(lhs: Operand, rhs: Operand) -> Array:
         >>> F.outer(jnp.array([1, 2]), jnp.array([1, 10, 100])).tolist()
         [[1, 10, 100], [2, 20, 200]]
     """
-    lhs, rhs = promote(lhs, rhs)
+    lhs, rhs = promote(raveled(lhs), raveled(rhs))
     return rereading(jnp.outer)(lhs, rhs)
 
 
-@op
+@op_with(axes=PARALLEL)
 def cross(lhs: Operand, rhs: Operand) -> Array:
     """Returns the cross products of the 3-vectors on the last axis, and broadcasts the others.
 

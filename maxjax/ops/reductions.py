@@ -6,12 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax._dispatch.define import composite, op, op_with
+from maxjax._dispatch.define import composite, op_with
 from maxjax._kit.dtypes import as_float, at_least_float32, check_real, index_dtype, is_integer
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import highest, known_as, lowest, reshaped, true_shape, with_tail
 from maxjax._kit.roles import Axes, Operand, Sizes
 from maxjax._kit.shapes import as_size, is_static, show
 from maxjax._kit.sizes import check_not_negative
+from maxjax._kit.traits import SIZED, Mixes
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
 from maxjax.errors import ShapeError
 from maxjax.ops._shared.reducing import Reduction, countable, integer_mean, product_of
@@ -20,7 +23,7 @@ from maxjax.ops._tuned.ordering import argmax_by_blocks
 from maxjax.ops.arithmetic import elementwise_max, elementwise_min
 
 
-@op
+@op_with(axes=SIZED)
 def sum(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Adds up elements in the dtype of `x`. Bools are counted, as int64.
 
@@ -40,7 +43,7 @@ def sum(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     return reduction.finish(reduction.sum(at_least_float32(x)), x.dtype)
 
 
-@op
+@op_with(axes=Mixes("axis", 1))
 def prod(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Multiplies elements in the dtype of `x`, or int64 for bools, over axes as in `sum`.
 
@@ -55,7 +58,7 @@ def prod(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     return reduction.finish(products, x.dtype)
 
 
-@op
+@op_with(axes=SIZED)
 def mean(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Averages elements in the dtype of `x`, or float32 for bools, over axes as in `sum`.
 
@@ -111,12 +114,12 @@ def min(
     return _min(x, axis, keepdims) if y is None else elementwise_min(x, y)
 
 
-@op
+@op_with(axes=SIZED)
 def _max(x: Operand, axis: Axes, keepdims: bool) -> Array:
     return _extreme(jnp.max, x, Reduction(x, axis, keepdims))
 
 
-@op
+@op_with(axes=SIZED)
 def _min(x: Operand, axis: Axes, keepdims: bool) -> Array:
     return _extreme(jnp.min, x, Reduction(x, axis, keepdims))
 
@@ -132,7 +135,7 @@ def _extreme(choose: Callable[..., Array], x: Array, reduction: Reduction) -> Ar
     return reduction.finish(reduction.extreme(choose, at_least_float32(x)), x.dtype)
 
 
-@op
+@op_with(axes=SIZED)
 def argmax(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns the int64 index of the first largest element, or of the first NaN.
 
@@ -148,7 +151,7 @@ def argmax(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     return _index_of_extreme(lax.argmax, x, Reduction(x, axis, keepdims))
 
 
-@op
+@op_with(axes=SIZED)
 def argmin(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns the int64 index of the first smallest element, or of the first NaN.
 
@@ -168,9 +171,12 @@ def _index_of_extreme(locate: Callable[..., Array], x: Array, reduction: Reducti
     _check_choosable(x, reduction)
     axes = reduction.axes
     first = axes[0] if axes else 0
+    before = x.shape[:first]
+    after = [size for axis, size in enumerate(x.shape) if axis > first and axis not in axes]
     adjacent = jnp.moveaxis(at_least_float32(x), axes, range(first, first + len(axes)))
-    before, after = adjacent.shape[:first], adjacent.shape[first + len(axes) :]
-    merged = adjacent.reshape(*before, reduction.count, *after)
+    known_as(adjacent, (*before, *(true_shape(x)[axis] for axis in axes), *after))
+    merged = reshaped(adjacent, (*before, reduction.count, *(after if axes else x.shape)))
+    merged = with_tail(merged, (lowest if locate is lax.argmax else highest)(merged.dtype))
     return _locate(merged, locate, first, index_dtype()).reshape(reduction.shape)
 
 
@@ -179,7 +185,7 @@ def _locate(x: Array, locate: Callable[..., Array], axis: int, dtype: np.dtype) 
     return locate(x, axis, dtype)
 
 
-@op
+@op_with(axes=Mixes("axis", 1))
 def all(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns whether every element is nonzero, over axes as in `sum`. NaN is nonzero.
 
@@ -192,7 +198,7 @@ def all(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     return jnp.all(x.astype(bool), reduction.axes).reshape(reduction.shape)
 
 
-@op
+@op_with(axes=Mixes("axis", 0))
 def any(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns whether some element is nonzero, over axes as in `sum`. NaN is nonzero.
 
@@ -205,7 +211,7 @@ def any(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     return jnp.any(x.astype(bool), reduction.axes).reshape(reduction.shape)
 
 
-@op
+@op_with(axes=SIZED)
 def count_nonzero(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Counts the nonzero elements as int64, over axes as in `sum`. NaN is nonzero.
 
@@ -231,7 +237,12 @@ def _sum_to_shape_rule(x: Shaped, shape: tuple[Length, ...]) -> Spec:
     return Spec(shape, index_dtype() if x.dtype == jnp.bool_ else x.dtype)
 
 
-@op_with(rule=_sum_to_shape_rule)
+def _summed_in_blocks(x: Shaped, shape: tuple[Length, ...]) -> object:
+    facing = zip(reversed(x.shape), reversed(shape), strict=False)
+    return tuple((size, target) for size, target in facing if target not in (1, size))
+
+
+@op_with(rule=_sum_to_shape_rule, axes=Mixes(None, 0, exact=_summed_in_blocks))
 def sum_to_shape(x: Operand, shape: Sizes) -> Array:
     """Sums `x` down to a shape, which undoes a broadcast or a `repeat_interleave`.
 

@@ -9,22 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax._dispatch.define import composite, op, op_with, settle_size
+from maxjax._dispatch.define import composite, op_with, settle_size
 from maxjax._dispatch.handles import shape_of
 from maxjax._kit.checks import require
 from maxjax._kit.choices import check_choice
 from maxjax._kit.dtypes import check_integer, check_real, index_dtype, is_complex, is_inexact
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import is_padded, known_as, reshaped, true_shape, true_size, with_tail
 from maxjax._kit.roles import Exact, Operand, Size, Sizes
 from maxjax._kit.shapes import as_size, at_most, check_axis, is_tensor, show
 from maxjax._kit.sizes import check_not_negative, may_equal, with_size
+from maxjax._kit.traits import SIZED
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import DimLike, Length
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._shared.numbers import on_host
 from maxjax.ops._shared.rereading import rereading, spread
 
 
-@op
+@op_with(axes=SIZED)
 def tile(x: Operand, repeats: Sizes) -> Array:
     """Lays copies of the whole of `x` end to end, `repeats[i]` of them along axis `i`.
 
@@ -37,7 +40,12 @@ def tile(x: Operand, repeats: Sizes) -> Array:
             f"repeats must have a count for each of the {x.ndim} axes, got {show(repeats)}."
         )
     check_not_negative(repeats=repeats)
-    return rereading(jnp.tile)(x, repeats)
+    counts = list(repeats)
+    for axis, size in enumerate(true_shape(x)):
+        if is_padded(size, counts[axis]) and counts[axis] != 1:
+            x = jnp.take(x, jnp.arange(size * counts[axis]) % true_size(size), axis, mode="clip")
+            counts[axis] = 1
+    return rereading(jnp.tile)(x, tuple(counts))
 
 
 @composite
@@ -83,7 +91,7 @@ def _settle_total(out_dim: DimLike | None, total: Length) -> Length:
     return total if out_dim is None else settle_size("out_dim", out_dim, lambda: total)
 
 
-def _repeated_axis(shape: tuple[Length, ...], axis: int | None) -> tuple[tuple[Length, ...], int]:
+def _repeated_axis(shape: tuple[Any, ...], axis: int | None) -> tuple[tuple[Any, ...], int]:
     """Returns the shape to repeat, which is flat if there is no axis, and the axis in it."""
     if axis is None:
         return (math.prod(shape),), 0
@@ -98,13 +106,13 @@ def _repeat_all_rule(x: Shaped, repeats: Length, axis: int | None, out_dim: Leng
     return Spec(with_size(shape, axis, out_dim), x.dtype)
 
 
-@op_with(name="repeat_interleave", rule=_repeat_all_rule)
+@op_with(name="repeat_interleave", rule=_repeat_all_rule, axes=SIZED)
 def _repeat_all(x: Operand, repeats: Size, axis: int | None, out_dim: Size) -> Array:
-    result = _repeat_all_rule(x, repeats, axis, out_dim)
-    shape, axis = _repeated_axis(x.shape, axis)
-    column = jnp.expand_dims(x.reshape(shape), axis + 1)
-    copies = spread(column, with_size(column.shape, axis + 1, repeats))
-    return lax.reshape(copies, result.shape)
+    _repeat_all_rule(x, repeats, axis, out_dim)
+    shape, axis = _repeated_axis(true_shape(x), axis)
+    blocks = (*shape[: axis + 1], repeats, *shape[axis + 1 :])
+    copies = spread(jnp.expand_dims(reshaped(x, shape), axis + 1), blocks)
+    return reshaped(known_as(copies, blocks), with_size(shape, axis, out_dim))
 
 
 def _check_counts(repeats: Shaped, size: Length) -> None:
@@ -117,9 +125,11 @@ def _check_counts(repeats: Shaped, size: Length) -> None:
         )
 
 
-def _counts(repeats: Array, size: Length) -> Array:
+def _counts(repeats: Array, size: int) -> Array:
     """Returns a count for each of `size` positions."""
     _check_counts(repeats, size)
+    if is_padded(size, length := math.prod(true_shape(repeats))):  # which may truly be 1
+        repeats = with_tail(repeats.ravel()[jnp.arange(size) % true_size(length)], 0, shape=[size])
     require(repeats >= 0, "repeats must not be negative, but holds {}.", repeats, ShapeError)
     return jnp.broadcast_to(jnp.maximum(repeats.astype(index_dtype()), 0), (size,))
 
@@ -129,7 +139,7 @@ def _total_count_rule(repeats: Spec, size: Length) -> Spec:
     return Spec((), index_dtype())
 
 
-@op_with(name="repeat_interleave", rule=_total_count_rule)
+@op_with(name="repeat_interleave", rule=_total_count_rule, axes=SIZED)
 def _total_count(repeats: Exact, size: Size) -> Array:
     return _counts(repeats, size).sum()
 
@@ -143,18 +153,16 @@ def _repeat_each_rule(x: Shaped, repeats: Shaped, axis: int | None, out_dim: Len
     return Spec(with_size(shape, axis, out_dim), x.dtype)
 
 
-@op_with(name="repeat_interleave", rule=_repeat_each_rule)
+@op_with(name="repeat_interleave", rule=_repeat_each_rule, axes=SIZED)
 def _repeat_each(x: Operand, repeats: Exact, axis: int | None, out_dim: Size) -> Array:
     _repeat_each_rule(x, repeats, axis, out_dim)
-    shape, axis = _repeated_axis(x.shape, axis)
+    shape, axis = _repeated_axis(true_shape(x), axis)
     counts = _counts(repeats, shape[axis])
-    total = counts.sum()
-    require(
-        total == out_dim, f"out_dim is {out_dim}, but repeats adds up to {{}}.", total, ShapeError
-    )
+    total, message = counts.sum(), f"out_dim is {out_dim}, but repeats adds up to {{}}."
+    require(total == true_size(out_dim), message, total, ShapeError)
     # An element's source is the number of runs of copies that end at or before it.
     ends = jnp.zeros(out_dim, counts.dtype).at[jnp.cumsum(counts)].add(1, mode="drop")
-    return rereading(jnp.take)(x.reshape(shape), jnp.cumsum(ends), axis, mode="fill")
+    return rereading(jnp.take)(reshaped(x, shape), jnp.cumsum(ends), axis, mode="fill")
 
 
 def _pad_rule(input: Shaped, paddings: tuple[Length, ...], mode: str, value: Shaped) -> Spec:
@@ -181,7 +189,7 @@ def _pad_rule(input: Shaped, paddings: tuple[Length, ...], mode: str, value: Sha
     return Spec(tuple(map(sum, sides)), input.dtype)
 
 
-@op_with(rule=_pad_rule)
+@op_with(rule=_pad_rule, axes=SIZED)
 def pad(input: Operand, paddings: Sizes, mode: str = "constant", value: Operand = 0) -> Array:
     """Adds elements at both ends of each axis, and keeps the dtype.
 
@@ -196,7 +204,22 @@ def pad(input: Operand, paddings: Sizes, mode: str = "constant", value: Operand 
     """
     _pad_rule(input, paddings, mode, value)
     widths = list(zip(paddings[::2], paddings[1::2], strict=True))
-    return _padded(input, widths, mode, value.reshape(()).astype(input.dtype))
+    value = value.reshape(()).astype(input.dtype)
+    for axis, size in enumerate(true_shape(input)):
+        if is_padded(*widths[axis]) or (is_padded(size) and any(widths[axis])):
+            input = _pad_true_size(input, axis, size, *widths[axis], mode, value)
+            widths[axis] = 0, 0
+    return _padded(input, widths, mode, value)
+
+
+def _pad_true_size(
+    x: Array, axis: int, size: int, before: int, after: int, mode: str, value: Array
+) -> Array:
+    at, last = jnp.arange(before + size + after) - true_size(before), true_size(size) - 1
+    sources = last - abs(last - abs(at)) if mode == "reflect" else jnp.clip(at, 0, last)
+    x = jnp.take(x, sources, axis, mode="clip")
+    is_inside = lax.broadcast_in_dim(at == sources, x.shape, [axis])
+    return jnp.where(is_inside, x, value) if mode == "constant" else x
 
 
 @rereading

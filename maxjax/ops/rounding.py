@@ -5,13 +5,13 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array
 
-from maxjax._dispatch.define import op
+from maxjax._dispatch.define import elementwise
 from maxjax._kit.dtypes import at_least_float32, check_real, is_complex, is_float
 from maxjax._kit.roles import DTypeLike, Exact, Operand
 from maxjax.errors import DTypeError
 
 
-@op
+@elementwise
 def floor(x: Operand) -> Array:
     """Rounds down, keeping the dtype.
 
@@ -22,7 +22,7 @@ def floor(x: Operand) -> Array:
     return _to_whole(jnp.floor, x)
 
 
-@op
+@elementwise
 def ceil(x: Operand) -> Array:
     """Rounds up, keeping the dtype.
 
@@ -33,7 +33,7 @@ def ceil(x: Operand) -> Array:
     return _to_whole(jnp.ceil, x)
 
 
-@op
+@elementwise
 def round(x: Operand) -> Array:
     """Rounds to the nearest whole number, ties to even, keeping the dtype.
 
@@ -44,7 +44,7 @@ def round(x: Operand) -> Array:
     return _to_whole(jnp.round, x)
 
 
-@op
+@elementwise
 def trunc(x: Operand) -> Array:
     """Rounds toward zero, keeping the dtype.
 
@@ -55,7 +55,7 @@ def trunc(x: Operand) -> Array:
     return _to_whole(jnp.trunc, x)
 
 
-@op
+@elementwise
 def cast(x: Exact, dtype: DTypeLike) -> Array:
     """Converts to another dtype.
 

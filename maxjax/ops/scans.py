@@ -4,16 +4,17 @@ from collections.abc import Callable
 
 from jax import Array, lax
 
-from maxjax._dispatch.define import op
+from maxjax._dispatch.define import op_with
 from maxjax._kit.roles import Operand
 from maxjax._kit.shapes import check_axis
+from maxjax._kit.traits import Mixes
 from maxjax.ops._shared.reducing import countable, running_products, shifted, to_accumulate
 from maxjax.ops._tuned.cumsum import by_blocks
 
 _Accumulate = Callable[..., Array]  # called as `lax.cumsum` is
 
 
-@op
+@op_with(axes=Mixes("axis", 0))
 def cumsum(x: Operand, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Array:
     """Returns running totals along an axis, in the shape and dtype of `x`. Bools give int64.
 
@@ -31,7 +32,7 @@ def cumsum(x: Operand, axis: int = -1, exclusive: bool = False, reverse: bool = 
     return _scan(lax.cumsum, 0, x, axis, exclusive, reverse)
 
 
-@op
+@op_with(axes=Mixes("axis", 1))
 def cumprod(x: Operand, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Array:
     """Returns running products along an axis. The arguments and dtypes are those of `cumsum`.
 

@@ -4,16 +4,21 @@ Negative indices count from the end. One out of range raises, except under a use
 `jax.jit`, where its update is dropped.
 """
 
+import math
+
 import jax.numpy as jnp
 from jax import Array
 
-from maxjax._dispatch.define import composite, op, op_with
+from maxjax._dispatch.define import composite, op_with
 from maxjax._kit.checks import require
 from maxjax._kit.dtypes import check_integer, common_dtype, index_dtype, is_integer, promote
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import is_padded, raveled, true_shape, true_size, with_tail
 from maxjax._kit.roles import Indices, Mask, Operand, Size
 from maxjax._kit.shapes import as_size, at_most, check_axis, check_rank, rebind_advice, show
 from maxjax._kit.sizes import check_broadcasts_to, with_size
+from maxjax._kit.traits import SIZED
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
 from maxjax.errors import DTypeError, ShapeError
 from maxjax.ops._shared import combining as combine
@@ -53,27 +58,35 @@ def _scatter_rule(input: Shaped, updates: Shaped, indices: Shaped, axis: int) ->
     return Spec(input.shape, common_dtype(input, updates))
 
 
+def _targets(indices: Array, input: Array, axis: int) -> Array:
+    """Returns checked positions, with those of a tail out of range, where they are dropped."""
+    at = positions(indices, true_shape(input), axis)
+    return with_tail(at, input.shape[axis], shape=true_shape(indices))
+
+
 def _scatter(how: combine.How, input: Array, updates: Array, indices: Array, axis: int) -> Array:
     _scatter_rule(input, updates, indices, axis)
     coordinates = [own_positions(indices.shape, other) for other in range(input.ndim)]
-    coordinates[axis] = positions(indices, input.shape, axis % input.ndim)
+    coordinates[axis] = _targets(indices, input, axis % input.ndim)
     input, updates = promote(input, updates)
     return combine.into(how, input, tuple(coordinates), updates)
 
 
 def _scatter_nd(how: combine.How, input: Array, updates: Array, indices: Array) -> Array:
     _check_order(updates, indices)
-    coordinates = vector_positions(indices, input.shape)
+    coordinates = vector_positions(indices, true_shape(input))
+    points = true_shape(indices)[:-1]
     shape = indices.shape[:-1] + input.shape[len(coordinates) :]
     _check_updates(updates, shape, "one slice of input for each vector of indices")
     input, updates = promote(input, updates)
     if not coordinates:  # an empty vector points to the whole input
-        zeros = jnp.zeros(indices.shape[:-1], index_dtype())
+        zeros = with_tail(jnp.zeros(indices.shape[:-1], index_dtype()), 1, shape=points)
         return combine.into(how, input[None], (zeros,), updates)[0]
+    coordinates[0] = with_tail(coordinates[0], input.shape[0], shape=points)
     return combine.into(how, input, tuple(coordinates), updates)
 
 
-@op_with(rule=_scatter_rule)
+@op_with(rule=_scatter_rule, axes=SIZED)
 def scatter(input: Operand, updates: Operand, indices: Indices, axis: int = -1) -> Array:
     """Writes each update at its own position, with the coordinate on `axis` taken from `indices`.
 
@@ -87,7 +100,7 @@ def scatter(input: Operand, updates: Operand, indices: Indices, axis: int = -1) 
     return _scatter(combine.replace, input, updates, indices, axis)
 
 
-@op_with(rule=_scatter_rule)
+@op_with(rule=_scatter_rule, axes=SIZED)
 def scatter_add(input: Operand, updates: Operand, indices: Indices, axis: int = -1) -> Array:
     """Like `scatter`, but adds every update to what is there.
 
@@ -98,7 +111,7 @@ def scatter_add(input: Operand, updates: Operand, indices: Indices, axis: int = 
     return _scatter(combine.add, input, updates, indices, axis)
 
 
-@op_with(rule=_scatter_rule)
+@op_with(rule=_scatter_rule, axes=SIZED)
 def scatter_mul(input: Operand, updates: Operand, indices: Indices, axis: int = -1) -> Array:
     """Like `scatter`, but multiplies what is there by every update.
 
@@ -109,7 +122,7 @@ def scatter_mul(input: Operand, updates: Operand, indices: Indices, axis: int = 
     return _scatter(combine.multiply, input, updates, indices, axis)
 
 
-@op_with(rule=_scatter_rule)
+@op_with(rule=_scatter_rule, axes=SIZED)
 def scatter_max(input: Operand, updates: Operand, indices: Indices, axis: int = -1) -> Array:
     """Like `scatter`, but keeps the largest of what is there and its updates.
 
@@ -120,7 +133,7 @@ def scatter_max(input: Operand, updates: Operand, indices: Indices, axis: int = 
     return _scatter(combine.maximum, input, updates, indices, axis)
 
 
-@op_with(rule=_scatter_rule)
+@op_with(rule=_scatter_rule, axes=SIZED)
 def scatter_min(input: Operand, updates: Operand, indices: Indices, axis: int = -1) -> Array:
     """Like `scatter`, but keeps the smallest of what is there and its updates.
 
@@ -131,7 +144,7 @@ def scatter_min(input: Operand, updates: Operand, indices: Indices, axis: int = 
     return _scatter(combine.minimum, input, updates, indices, axis)
 
 
-@op
+@op_with(axes=SIZED)
 def scatter_nd(input: Operand, updates: Operand, indices: Indices) -> Array:
     """Overwrites the element or slice that each vector along the last axis of `indices` points to.
 
@@ -145,7 +158,7 @@ def scatter_nd(input: Operand, updates: Operand, indices: Indices) -> Array:
     return _scatter_nd(combine.replace, input, updates, indices)
 
 
-@op
+@op_with(axes=SIZED)
 def scatter_nd_add(input: Operand, updates: Operand, indices: Indices) -> Array:
     """Like `scatter_nd`, but adds every update to what is there.
 
@@ -156,7 +169,7 @@ def scatter_nd_add(input: Operand, updates: Operand, indices: Indices) -> Array:
     return _scatter_nd(combine.add, input, updates, indices)
 
 
-@op
+@op_with(axes=SIZED)
 def scatter_nd_mul(input: Operand, updates: Operand, indices: Indices) -> Array:
     """Like `scatter_nd`, but multiplies what is there by every update.
 
@@ -167,7 +180,7 @@ def scatter_nd_mul(input: Operand, updates: Operand, indices: Indices) -> Array:
     return _scatter_nd(combine.multiply, input, updates, indices)
 
 
-@op
+@op_with(axes=SIZED)
 def scatter_nd_max(input: Operand, updates: Operand, indices: Indices) -> Array:
     """Like `scatter_nd`, but keeps the largest of what is there and its updates.
 
@@ -178,7 +191,7 @@ def scatter_nd_max(input: Operand, updates: Operand, indices: Indices) -> Array:
     return _scatter_nd(combine.maximum, input, updates, indices)
 
 
-@op
+@op_with(axes=SIZED)
 def scatter_nd_min(input: Operand, updates: Operand, indices: Indices) -> Array:
     """Like `scatter_nd`, but keeps the smallest of what is there and its updates.
 
@@ -189,7 +202,7 @@ def scatter_nd_min(input: Operand, updates: Operand, indices: Indices) -> Array:
     return _scatter_nd(combine.minimum, input, updates, indices)
 
 
-@op
+@op_with(axes=SIZED)
 def index_add(input: Operand, updates: Operand, indices: Indices, axis: int = 0) -> Array:
     """Adds slice `i` of `updates` to slice `indices[i]` of `input` along an axis, repeats included.
 
@@ -207,10 +220,7 @@ def index_add(input: Operand, updates: Operand, indices: Indices, axis: int = 0)
         raise DTypeError(
             f"updates must be {input.dtype} like input, got {updates.dtype}.\nUse F.cast."
         )
-    coordinates: combine.Coordinates = (
-        *[slice(None)] * axis,
-        positions(indices, input.shape, axis),
-    )
+    coordinates: combine.Coordinates = (*[slice(None)] * axis, _targets(indices, input, axis))
     return combine.into(combine.add, input, coordinates, updates)
 
 
@@ -232,22 +242,22 @@ def masked_scatter(input: Operand, mask: Mask, updates: Operand, out_dim: Size) 
     return _masked_scatter(input, mask, updates)
 
 
-@op
+@op_with(axes=SIZED)
 def _masked_scatter(input: Operand, mask: Mask, updates: Operand) -> Array:
     check_broadcasts_to(input.shape, mask=mask)
-    input, updates = promote(input, updates)
     selected = jnp.broadcast_to(mask.astype(bool), input.shape)
-    count = selected.sum(dtype=index_dtype())
-    is_single = jnp.asarray(updates.size) == 1
-    message = f"mask selects {{}} positions, but updates has only {updates.size} elements."
-    require(is_single | (count <= updates.size), message, count, ShapeError)
+    selected = with_tail(selected, False, shape=true_shape(input))
+    count, size = selected.sum(dtype=index_dtype()), math.prod(true_shape(updates))
+    input, updates = promote(input, raveled(updates) if is_padded(size) else updates)
+    is_single = jnp.asarray(true_size(size)) == 1
+    message = f"mask selects {{}} positions, but updates has only {size} elements."
+    require(is_single | (count <= true_size(size)), message, count, ShapeError)
     if updates.size == 0:
         return input
-    return partitioned(splits(input), _fill_selected, input, selected, updates)
+    return partitioned(splits(input), _fill_selected, input, selected, updates, is_single)
 
 
-def _fill_selected(input: Array, selected: Array, updates: Array) -> Array:
-    is_single = jnp.asarray(updates.size) == 1
+def _fill_selected(input: Array, selected: Array, updates: Array, is_single: Array) -> Array:
     sources = jnp.cumsum(selected, dtype=index_dtype()).reshape(input.shape) - 1
     values = rereading(jnp.take)(updates.ravel(), jnp.where(is_single, 0, sources), mode="fill")
     return jnp.where(selected, values, input)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax._dispatch.define import composite, op, settle_size
+from maxjax._dispatch.define import composite, op_with, settle_size
 from maxjax._kit.checks import require
 from maxjax._kit.dtypes import (
     as_float,
@@ -17,9 +17,11 @@ from maxjax._kit.dtypes import (
     is_integer,
     promote,
 )
+from maxjax._kit.padding import true_shape, with_tail
 from maxjax._kit.roles import Exact, Indices, Operand, Size
 from maxjax._kit.shapes import check_rank, show
 from maxjax._kit.sizes import check_not_negative
+from maxjax._kit.traits import SIZED
 from maxjax._types.dim import DimLike, Length
 from maxjax.errors import ShapeError
 from maxjax.ops._shared.combining import multiply
@@ -122,30 +124,35 @@ def _settle(segment_ids: Indices, num_segments: DimLike | None) -> Length:
     return settle_size("num_segments", num_segments, lambda: _count_segments(segment_ids))
 
 
-@op
+@op_with(axes=SIZED)
 def _count_segments(segment_ids: Indices) -> Array:
     check_integer(segment_ids=segment_ids)
     return _past_largest(segment_ids)
 
 
 def _past_largest(ids: Array) -> Array:
-    return jnp.max(ids.astype(index_dtype()), initial=-1) + 1
+    return jnp.max(_signed(ids), initial=-1) + 1
 
 
-@op
+def _signed(ids: Array) -> Array:
+    """Negative ids are dropped, and so is a tail."""
+    return with_tail(ids.astype(index_dtype()), -1, shape=true_shape(ids))
+
+
+@op_with(axes=SIZED)
 def _segment_sum(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
     data = countable(data)
     return _Segments(data, segment_ids, num_segments).sum(at_least_float32(data)).astype(data.dtype)
 
 
-@op
+@op_with(axes=SIZED)
 def _segment_prod(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
     data = countable(data)
     segments = _Segments(data, segment_ids, num_segments)
     return segments.combine(_products, at_least_float32(data)).astype(data.dtype)
 
 
-@op
+@op_with(axes=SIZED)
 def _segment_mean(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
     segments = _Segments(data, segment_ids, num_segments)
     if is_integer(data.dtype):
@@ -155,7 +162,7 @@ def _segment_mean(data: Operand, segment_ids: Indices, num_segments: Size) -> Ar
     return divide(totals, jnp.maximum(segments.sizes(), 1)).astype(data.dtype)
 
 
-@op
+@op_with(axes=SIZED)
 def _segment_sqrt_n(data: Operand, segment_ids: Indices, num_segments: Size) -> Array:
     check_real(data=data)
     segments = _Segments(data, segment_ids, num_segments)
@@ -165,14 +172,14 @@ def _segment_sqrt_n(data: Operand, segment_ids: Indices, num_segments: Size) -> 
     return (totals / jnp.sqrt(sizes)).astype(data.dtype)
 
 
-@op
+@op_with(axes=SIZED)
 def _segment_max(
     data: Operand, segment_ids: Indices, num_segments: Size, fill_value: Operand
 ) -> Array:
     return _extremes(jax.ops.segment_max, data, segment_ids, num_segments, fill_value)
 
 
-@op
+@op_with(axes=SIZED)
 def _segment_min(
     data: Operand, segment_ids: Indices, num_segments: Size, fill_value: Operand
 ) -> Array:
@@ -221,14 +228,14 @@ def bincount(
     return _bincount(x, weights, length)
 
 
-@op
+@op_with(axes=SIZED)
 def _count_bins(x: Indices, minlength: int, maxlength: int | None) -> Array:
     check_integer(x=x)
     check_not_negative(minlength=minlength, maxlength=maxlength or 0)
     return jnp.clip(_past_largest(x), minlength, maxlength)
 
 
-@op
+@op_with(axes=SIZED)
 def _bincount(x: Indices, weights: Exact | None, length: Size) -> Array:
     check_integer(x=x)
     if weights is not None and weights.shape != x.shape:
@@ -236,7 +243,7 @@ def _bincount(x: Indices, weights: Exact | None, length: Size) -> Array:
             f"weights must have the shape of x, {show(x.shape)}, got {show(weights.shape)}."
         )
     check_not_negative(length=length)
-    require(x >= 0, "x holds {}, but only values of 0 or more have a bin.", x)
+    require(with_tail(x, 0) >= 0, "x holds {}, but only values of 0 or more have a bin.", x)
     weights = jnp.ones(x.shape, index_dtype()) if weights is None else countable(weights)
     return _Segments(weights, x, length).sum(at_least_float32(weights)).astype(weights.dtype)
 
@@ -252,7 +259,7 @@ class _Segments:
                 f"{show(segment_ids.shape)}."
             )
         check_not_negative(num_segments=count)
-        self._ids = segment_ids.astype(index_dtype()).ravel()
+        self._ids = _signed(segment_ids).ravel()
         self._row_shape = data.shape[segment_ids.ndim :]
         self._count = count
 

@@ -12,11 +12,13 @@ from maxjax._dispatch.define import composite, op_with, settle_size
 from maxjax._dispatch.handles import shape_of
 from maxjax._kit.checks import require
 from maxjax._kit.dtypes import check_integer
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import fit, reshaped, true_shape, true_size
 from maxjax._kit.roles import Exact, Operand, Sizes
 from maxjax._kit.shapes import as_size, check_axes, check_axis, is_tensor, show
 from maxjax._kit.sizes import check_broadcasts_to, check_not_negative, may_equal
-from maxjax._kit.traits import RESHAPES, VIEW
+from maxjax._kit.traits import PARALLEL, RESHAPES, VIEW, Sized
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Dim, Length, names_in
 from maxjax._types.layouts import FilterLayout
 from maxjax.errors import ArgumentError, ShapeError, UsageError
@@ -38,11 +40,11 @@ def reshape(x: Operand, shape: Sizes) -> Array:
     """
     if isinstance(shape, list | tuple) and names_in(sizes := shape_of(x)):
         # Infer -1 from the names, since it could not be inferred in a run where one of them is 0.
-        shape = _reshaped(sizes, tuple(map(as_size, shape)))
+        shape = _new_shape(sizes, tuple(map(as_size, shape)))
     return _reshape(x, shape)
 
 
-def _reshaped(old: tuple[Length, ...], shape: tuple[Length, ...]) -> tuple[Length, ...]:
+def _new_shape(old: tuple[Length, ...], shape: tuple[Length, ...]) -> tuple[Length, ...]:
     """Returns `shape`, checked against the old one and with its -1 filled in."""
     count = math.prod(old)
     given = [size for size in shape if size != -1]
@@ -59,9 +61,9 @@ def _reshaped(old: tuple[Length, ...], shape: tuple[Length, ...]) -> tuple[Lengt
     return new
 
 
-@op_with(rule=lambda x, shape: Spec(_reshaped(x.shape, shape), x.dtype), axes=RESHAPES)
+@op_with(rule=lambda x, shape: Spec(_new_shape(x.shape, shape), x.dtype), axes=RESHAPES)
 def _reshape(x: Operand, shape: Sizes) -> Array:
-    return lax.reshape(x, _reshaped(x.shape, shape))
+    return reshaped(x, _new_shape(true_shape(x), shape))
 
 
 @op_with(axes=RESHAPES)
@@ -72,12 +74,12 @@ def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Array:
         >>> F.flatten(jnp.zeros((2, 3, 4)), 1).shape
         (2, 12)
     """
-    shape = x.shape or (1,)
+    shape = true_shape(x) or (1,)
     first = check_axis(start_dim, len(shape), "start_dim")
     last = check_axis(end_dim, len(shape), "end_dim")
     if first > last:
         raise ArgumentError(f"start_dim {start_dim} must not come after end_dim {end_dim}.")
-    return lax.reshape(x, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
+    return reshaped(x, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
 @op_with(axes=VIEW)
@@ -169,10 +171,10 @@ def _broadcast(x: Operand, shape: Sizes) -> Array:
     return spread(x, shape)
 
 
-_broadcast_to = op_with(name="broadcast_to")(_broadcast)
+_broadcast_to = op_with(name="broadcast_to", axes=PARALLEL)(_broadcast)
 
 
-@op_with(name="broadcast_to")
+@op_with(name="broadcast_to", axes=PARALLEL)
 def _size_at(shape: Exact, axis: int) -> Array:
     check_integer(shape=shape)
     require(shape >= 0, "shape must not be negative, but holds {}.", shape, ShapeError)
@@ -188,11 +190,17 @@ def _broadcast_to_held_rule(x: Spec, shape: Shaped, out_dims: tuple[Length, ...]
     return Spec(out_dims, x.dtype)
 
 
-@op_with(name="broadcast_to", rule=_broadcast_to_held_rule)
+def _in_doubt(x: Shaped, out_dims: tuple[Length, ...], **_: object) -> object:
+    """Sizes that may turn out equal, or 1."""
+    facing = zip(reversed(x.shape), reversed(out_dims), strict=False)
+    return tuple(pair for pair in facing if pair[0] not in (1, pair[1]))
+
+
+@op_with(name="broadcast_to", rule=_broadcast_to_held_rule, axes=Sized(exact=_in_doubt))
 def _broadcast_to_held(x: Operand, shape: Exact, out_dims: Sizes) -> Array:
     check_integer(shape=shape)
     message = f"out_dims is {show(out_dims)}, but shape holds {{}} in place of one of them."
-    require(shape == jnp.asarray(out_dims, int), message, shape, ShapeError)
+    require(shape == jnp.asarray(list(map(true_size, out_dims)), int), message, shape, ShapeError)
     return _broadcast(x, out_dims)
 
 
@@ -232,7 +240,7 @@ def _rebind_rule(x: Shaped, shape: tuple[Length, ...], message: str) -> Spec:
 
 @op_with(rule=_rebind_rule, axes=RESHAPES)
 def _rebind(x: Operand, shape: Sizes, message: str) -> Array:
-    return lax.reshape(x, _rebind_rule(x, shape, message).shape)
+    return lax.reshape(fit(x, shape), _rebind_rule(x, shape, message).shape)
 
 
 def _declared_sizes(argument: str, given: object) -> list[Length]:

@@ -14,10 +14,15 @@ from maxjax._dispatch.define import composite, op_with
 from maxjax._dispatch.handles import shape_of
 from maxjax._kit.checks import none_failed, require
 from maxjax._kit.dtypes import index_dtype, is_inexact
-from maxjax._kit.op import Op, Shaped, Spec
+from maxjax._kit.op import Op, Spec
 from maxjax._kit.packed import Packed, in_form_of
+from maxjax._kit.padding import fit, is_padded, take_range, true_shape, true_size, with_tail
 from maxjax._kit.roles import Exact, Exacts, Operand
 from maxjax._kit.shapes import at_most, broadcast_shapes, is_static, show
+from maxjax._kit.signature import dims_in
+from maxjax._kit.sizes import may_equal
+from maxjax._kit.traits import SIZED
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
 from maxjax.errors import DTypeError, OutOfRangeError, ShapeError
 from maxjax.ops._shared.window import (
@@ -51,33 +56,35 @@ def slice_tensor(x: Operand, indices: object) -> Array:
     return _read(x, *plan_window(shape_of(x), indices))
 
 
-def _check_declared(window: Window) -> None:
-    for axis, span in enumerate(window.spans):
-        if is_static(span.length) and is_static(span.declared) and span.length != span.declared:
-            raise ShapeError(
-                f"the slice of axis {axis} has size {span.length}, not {span.declared}."
-            )
+def _check_window(shape: Sequence[Length], window: Window) -> None:
+    is_sized = not dims_in((tuple(shape), window))
+    for axis, (span, size) in enumerate(zip(window.spans, shape, strict=True)):
+        length, declared = span.length, span.declared
+        if is_static(length) and is_static(declared) and not may_equal(length, declared):
+            raise ShapeError(f"the slice of axis {axis} has size {length}, not {declared}.")
+        if is_sized:
+            _check_span(span, size, f"axis {axis} of size {size}")
 
 
 def _read_rule(x: Spec, window: Window, offsets: Spec | None, tensors: list[Spec]) -> Spec:
-    _check_declared(window)
+    _check_window(x.shape, window)
     return Spec(window.shape, x.dtype)
 
 
-@op_with(name="slice_tensor", rule=_read_rule)
+@op_with(name="slice_tensor", rule=_read_rule, axes=SIZED)
 def _read(x: Operand, window: Window, offsets: Exact | None, tensors: Exacts) -> Array:
-    located, ok = _locate(x.shape, window, offsets, tensors, strict=False)
+    located, ok = _locate(true_shape(x), window, offsets, tensors, strict=False)
     if any(span.length == 0 for span in window.spans):
         return jnp.zeros(window.shape, x.dtype)
     for axis, (span, (first, step)) in enumerate(zip(window.spans, located, strict=True)):
         x = _take(x, axis, first, span.length, step)
-    x = x.reshape(window.shape)
+    x = fit(x, [span.declared for span in window.spans]).reshape(window.shape)
     return x if ok is None else jnp.where(ok, x, _fill_value(x.dtype))
 
 
-def _take(x: Array, axis: int, first: Any, length: Length, step: Any) -> Array:
-    if not is_static(step):
-        return jnp.take(x, first + jnp.arange(length) * step, axis, mode="clip")
+def _take(x: Array, axis: int, first: Any, length: Any, step: Any) -> Array:
+    if is_padded(length) or not is_static(step):
+        return take_range(x, axis, first, length, step)
     extent = (length - 1) * abs(step) + 1
     low = first if step > 0 else first - extent + 1
     if isinstance(low, Array):
@@ -103,42 +110,42 @@ def _locate(
     strict: bool,
 ) -> tuple[list[tuple[Any, Any]], Array | None]:
     """Returns each axis's first position and step, and whether the tensors are in range."""
-    _check_declared(window)
+    _check_window(shape, window)
     next_offset = iter(() if offsets is None else offsets.astype(index_dtype()))
     next_tensor = iter(tensors)
     located, verdicts = [], []
-    for axis, (span, size) in enumerate(zip(window.spans, shape, strict=True)):
-        first, step = span.start, span.step
-        where = f"axis {axis} of size {size}"
+    for axis, (span, room) in enumerate(zip(window.spans, shape, strict=True)):
+        first, step, size = span.start, true_size(span.step), true_size(room)
+        where = f"axis {axis} of size {room}"
         if span.source is From.START:
-            _check_span(span, size, where)
+            first = true_size(first)
         elif span.source is From.OFFSET:
             first = next(next_offset)
         elif span.source is From.INDEX:
-            if size == 0:
-                raise OutOfRangeError(f"every index is out of range for {where}.")
             index = index_scalar(next(next_tensor))
             verdicts.append((index >= -size) & (index < size))
             require(verdicts[-1], f"index {{}} is out of range for {where}.", index)
             first = jnp.where(index < 0, index + size, index)
         else:
-            if not at_most(span.length, size):
-                raise OutOfRangeError(f"a slice of size {span.length} does not fit {where}.")
             start, stop, step = fill_bounds(span.start, next_tensor)
             for bound in (jnp.asarray(b) for b in (start, stop) if strict and b is not None):
                 verdicts.append((bound >= -size) & (bound <= size))
                 require(verdicts[-1], f"the bound {{}} is out of range for {where}.", bound)
             first, length = traced_range(start, stop, step, size)
-            verdicts.append((length == span.length) & (step != 0))
+            verdicts.append((length == true_size(span.length)) & (step != 0))
             message = f"the slice of {where} has size {{}}, not {span.length}."
             require(verdicts[-1], message, length)
         located.append((first, step))
     return located, functools.reduce(operator.and_, verdicts) if verdicts else None
 
 
-def _check_span(span: Span, size: int, where: str) -> None:
+def _check_span(span: Span, size: Length, where: str) -> None:
     """Checks the bounds that were taken on trust because a dim was named."""
-    if span.length == 0:
+    if span.source is From.INDEX and size == 0:
+        raise OutOfRangeError(f"every index is out of range for {where}.")
+    if span.source is From.BOUNDS and not at_most(span.length, size):
+        raise OutOfRangeError(f"a slice of size {span.length} does not fit {where}.")
+    if span.source is not From.START or span.length == 0:
         return
     last = span.start + (span.length - 1) * span.step
     low, high = (last, span.start) if is_static(span.step) and span.step < 0 else (span.start, last)
@@ -164,7 +171,7 @@ def _check_source(
 
 def _write_rule(destination: Spec, source: Spec, window: Window, *rest: object) -> list[Spec]:
     _offsets, _tensors, broadcast = rest
-    _check_declared(window)
+    _check_window(destination.shape, window)
     _check_source(source, destination.dtype, window.shape, bool(broadcast))
     return [destination]
 
@@ -179,20 +186,29 @@ def _write(
 ) -> list[Array | Packed]:
     """Replaces a window, unless it is out of range or an earlier check of the run has failed."""
     _check_source(source, destination.dtype, window.shape, broadcast)
-    located, ok = _locate(destination.shape, window, offsets, tensors, strict=True)
+    located, ok = _locate(true_shape(destination), window, offsets, tensors, strict=True)
     lengths = [span.length for span in window.spans]
     if any(length == 0 for length in lengths):
         return [destination]
     ok = ok if none_failed() is None else none_failed()
 
     def update(old: Array, new: Array) -> Array:
-        new = jnp.broadcast_to(new, window.shape).reshape(lengths)
+        declared = [span.declared for span in window.spans]
+        new = fit(jnp.broadcast_to(new, window.shape).reshape(declared), lengths)
         if all(is_static(step) and step == 1 for _, step in located):
             corner = [jnp.asarray(first).astype(index_dtype()) for first, _ in located]
-            if ok is not None:
-                new = jnp.where(ok, new, lax.dynamic_slice(old, corner, lengths))
+            writes = ok
+            for axis, length in enumerate(lengths):
+                if is_padded(length):
+                    new, corner[axis], inside = _moved_back(new, axis, corner[axis], length, old)
+                    writes = inside if writes is None else writes & inside
+            if writes is not None:
+                new = jnp.where(writes, new, lax.dynamic_slice(old, corner, new.shape))
             return lax.dynamic_update_slice(old, new, corner)
         axes = [f + jnp.arange(n) * step for (f, step), n in zip(located, lengths, strict=True)]
+        axes = [
+            with_tail(x, n, shape=[m]) for x, n, m in zip(axes, old.shape, lengths, strict=True)
+        ]
         if ok is not None:
             axes[0] = jnp.where(ok, axes[0], old.shape[0])
         return old.at[jnp.ix_(*axes)].set(new, mode="drop")
@@ -202,4 +218,15 @@ def _write(
     return [lax.optimization_barrier(updated)]
 
 
-write_window = Op(_write, "buffer_store_slice", rule=_write_rule, updates=1, takes_packed=True)
+def _moved_back(
+    new: Array, axis: int, first: Array, length: Length, old: Array
+) -> tuple[Array, Array, Array]:
+    """Returns a padded part, a start from which all its room fits, and where it holds data."""
+    room = min(int(length), old.shape[axis])
+    start = jnp.minimum(first, old.shape[axis] - room)
+    at = jnp.arange(room) - (first - start)
+    inside = jnp.expand_dims((at >= 0) & (at < true_size(length)), range(1, new.ndim - axis))
+    return jnp.take(new, at, axis, mode="clip"), start, inside
+
+
+write_window = Op(_write, "buffer_store_slice", _write_rule, SIZED, updates=1, takes_packed=True)

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.special import betaln, xlog1py, xlogy
 
-from maxjax._dispatch.define import op
+from maxjax._dispatch.define import elementwise
 from maxjax._kit.roles import Operand
 from maxjax.ops._shared.elementwise import real_valued, with_slopes
 
 
-@op
+@elementwise
 def erf(x: Operand) -> Array:
     """Returns the error function.
 
@@ -22,7 +22,7 @@ def erf(x: Operand) -> Array:
     return real_valued(lambda x: jnp.where(jnp.isnan(x), x, lax.erf(x)), x=x)
 
 
-@op
+@elementwise
 def erfc(x: Operand) -> Array:
     """Returns `1 - erf(x)`, without losing digits for a large `x`.
 
@@ -33,7 +33,7 @@ def erfc(x: Operand) -> Array:
     return real_valued(lax.erfc, x=x)
 
 
-@op
+@elementwise
 def lgamma(x: Operand) -> Array:
     """Returns `log|Γ(x)|`, which is inf at 0 and at the negative integers.
 
@@ -44,7 +44,7 @@ def lgamma(x: Operand) -> Array:
     return real_valued(lax.lgamma, x=x)
 
 
-@op
+@elementwise
 def digamma(x: Operand) -> Array:
     """Returns the derivative of `lgamma`: -inf at 0, and NaN at the negative integers.
 
@@ -55,7 +55,7 @@ def digamma(x: Operand) -> Array:
     return real_valued(_digamma, x=x)
 
 
-@op
+@elementwise
 def polygamma(n: Operand, x: Operand) -> Array:
     """Returns the `n`th derivative of `digamma`.
 
@@ -69,7 +69,7 @@ def polygamma(n: Operand, x: Operand) -> Array:
     return real_valued(_polygamma, n=n, x=x)
 
 
-@op
+@elementwise
 def zeta(x: Operand, q: Operand) -> Array:
     """Returns the Hurwitz zeta function: the sum of `(q + k) ** -x` over k = 0, 1, 2, ...
 
@@ -82,7 +82,7 @@ def zeta(x: Operand, q: Operand) -> Array:
     return real_valued(_zeta, x=x, q=q)
 
 
-@op
+@elementwise
 def igamma(a: Operand, x: Operand) -> Array:
     """Returns the regularized lower incomplete gamma function, for `a > 0` and `x >= 0`.
 
@@ -93,7 +93,7 @@ def igamma(a: Operand, x: Operand) -> Array:
     return real_valued(_lower_gamma, a=a, x=x)
 
 
-@op
+@elementwise
 def igammac(a: Operand, x: Operand) -> Array:
     """Returns `1 - igamma(a, x)`, without losing digits for a large `x`.
 
@@ -104,7 +104,7 @@ def igammac(a: Operand, x: Operand) -> Array:
     return real_valued(_upper_gamma, a=a, x=x)
 
 
-@op
+@elementwise
 def betainc(a: Operand, b: Operand, x: Operand) -> Array:
     """Returns the regularized incomplete beta function, for `a, b > 0` and `x` in [0, 1].
 

@@ -7,13 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax._dispatch.define import op, op_with
+from maxjax._dispatch.define import op_with
 from maxjax._kit.choices import check_member
 from maxjax._kit.dtypes import allowed_dtype, as_float, at_least_float32, is_complex, is_inexact
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import true_size
 from maxjax._kit.roles import DeviceLike, DTypeLike, Operand, Size
 from maxjax._kit.shapes import at_most, check_min_rank, show
 from maxjax._kit.sizes import check_at_least, check_not_negative
+from maxjax._kit.traits import SIZED, Parallel
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
 from maxjax.dtype import DType
 from maxjax.errors import DTypeError, ShapeError
@@ -53,7 +56,15 @@ def _irfft_rule(
     return Spec(tuple(shape), jnp.finfo(dtype).dtype if is_inexact(dtype) else np.dtype(np.float32))
 
 
-@op_with(rule=_irfft_rule)
+def _transformed(
+    input_tensor: Shaped, n: Length | None, axis: int, input_is_complex: bool, **_: object
+) -> object:
+    are_pairs = input_is_complex and not is_complex(input_tensor.dtype)
+    shape = input_tensor.shape[:-1] if are_pairs else input_tensor.shape
+    return shape[axis % len(shape)], n
+
+
+@op_with(rule=_irfft_rule, axes=Parallel(exact=_transformed))
 def irfft(
     input_tensor: Operand,
     n: Size | None = None,
@@ -89,7 +100,7 @@ def irfft(
     return jnp.fft.irfft(bins, cast(int, signal.shape[axis]), axis, norm).astype(signal.dtype)
 
 
-@op
+@op_with(axes=SIZED)
 def hann_window(
     window_length: Size,
     device: DeviceLike = None,
@@ -109,9 +120,9 @@ def hann_window(
     check_not_negative(window_length=window_length)
     if not is_inexact(dtype):
         raise DTypeError(f"dtype must be a float type, got {dtype}.")
-    index = jnp.arange(window_length)
-    period = jnp.maximum(window_length if periodic else window_length - 1, 1)
+    index, length = jnp.arange(window_length), true_size(window_length)
+    period = jnp.maximum(length if periodic else length - 1, 1)
     # As sin² of the distance to the nearer end, it is exactly symmetric and accurate near zero.
     phase = jnp.minimum(index, period - index).astype(allowed_dtype(np.float64)) / period
     window = jnp.sin(np.pi * phase) ** 2
-    return jnp.where(jnp.asarray(window_length) == 1, 1, window).astype(dtype)
+    return jnp.where(jnp.asarray(length) == 1, 1, window).astype(dtype)

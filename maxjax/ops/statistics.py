@@ -7,13 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax._dispatch.define import op
+from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import allowed_dtype, as_float, at_least_float32, check_real, is_inexact
+from maxjax._kit.padding import true_size
 from maxjax._kit.roles import Axes, Operand
-from maxjax.ops._shared.reducing import Reduction, centre, countable, divide
+from maxjax._kit.traits import SIZED, Mixes
+from maxjax.ops._shared.reducing import Reduction, countable, divide
 
 
-@op
+@op_with(axes=Mixes("axis", -math.inf))
 def logsumexp(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns `log(sum(exp(x)))` without overflow, over axes as in `sum`.
 
@@ -34,7 +36,7 @@ def logsumexp(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     return reduction.finish(_flat_at_zero(jnp.log, total) + peak, x.dtype)
 
 
-@op
+@op_with(axes=SIZED)
 def var(x: Operand, axis: Axes = -1, *, keepdims: bool = True, ddof: float = 0) -> Array:
     """Returns the variance over axes as in `sum`. That of equal values is 0, and of none NaN.
 
@@ -49,7 +51,7 @@ def var(x: Operand, axis: Axes = -1, *, keepdims: bool = True, ddof: float = 0) 
     return reduction.finish(_variance(x, reduction, ddof), as_float(x).dtype)
 
 
-@op
+@op_with(axes=SIZED)
 def std(x: Operand, axis: Axes = -1, *, keepdims: bool = True, ddof: float = 0) -> Array:
     """Returns the square root of `var`. Where that is 0, so is the gradient.
 
@@ -66,11 +68,11 @@ def _variance(x: Array, reduction: Reduction, ddof: float) -> Array:
     check_real(x=x)
     # Large integers that are close together would be equal in float32.
     x = at_least_float32(x) if is_inexact(x.dtype) else x.astype(allowed_dtype(np.float64))
-    squares = reduction.sum(jnp.square(x - centre(x, reduction.mean(x), reduction.axes)))
-    return divide(squares, jnp.maximum(jnp.asarray(reduction.count, x.dtype) - ddof, 0))
+    squares = reduction.sum(jnp.square(x - reduction.centre(x)))
+    return divide(squares, jnp.maximum(jnp.asarray(true_size(reduction.count), x.dtype) - ddof, 0))
 
 
-@op
+@op_with(axes=SIZED)
 def vector_norm(x: Operand, axis: Axes = -1, *, keepdims: bool = True, ord: float = 2) -> Array:
     """Returns `sum(abs(x) ** ord) ** (1 / ord)`, over axes as in `sum`.
 
@@ -115,7 +117,7 @@ def _flat_at_zero(function: Callable[[Array], Array], x: Array) -> Array:
     return jnp.where(x == 0, at_zero, function(jnp.where(x == 0, 1, x)))
 
 
-@op
+@op_with(axes=SIZED)
 def zero_fraction(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns the share of elements that are 0 as float32, over axes as in `sum`.
 

@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax._dispatch.define import op
+from maxjax._dispatch.define import elementwise
 from maxjax._kit.roles import Operand
 from maxjax.ops._shared.elementwise import float_valued, real_valued, with_slopes
 
 
-@op
+@elementwise
 def sin(x: Operand) -> Array:
     """Returns the sine of angles in radians.
 
@@ -19,7 +19,7 @@ def sin(x: Operand) -> Array:
     return float_valued(jnp.sin, x=x)
 
 
-@op
+@elementwise
 def cos(x: Operand) -> Array:
     """Returns the cosine of angles in radians.
 
@@ -30,7 +30,7 @@ def cos(x: Operand) -> Array:
     return float_valued(jnp.cos, x=x)
 
 
-@op
+@elementwise
 def tan(x: Operand) -> Array:
     """Returns the tangent of angles in radians.
 
@@ -41,7 +41,7 @@ def tan(x: Operand) -> Array:
     return float_valued(jnp.tan, x=x)
 
 
-@op
+@elementwise
 def asin(x: Operand) -> Array:
     """Returns the inverse sine, in [-π/2, π/2]. A real `x` outside [-1, 1] gives NaN.
 
@@ -52,7 +52,7 @@ def asin(x: Operand) -> Array:
     return float_valued(jnp.asin, x=x)
 
 
-@op
+@elementwise
 def acos(x: Operand) -> Array:
     """Returns the inverse cosine, in [0, π]. A real `x` outside [-1, 1] gives NaN.
 
@@ -63,7 +63,7 @@ def acos(x: Operand) -> Array:
     return float_valued(jnp.acos, x=x)
 
 
-@op
+@elementwise
 def atan(x: Operand) -> Array:
     """Returns the inverse tangent, in [-π/2, π/2].
 
@@ -74,7 +74,7 @@ def atan(x: Operand) -> Array:
     return float_valued(jnp.atan, x=x)
 
 
-@op
+@elementwise
 def atan2(y: Operand, x: Operand) -> Array:
     """Returns the angle of the point (x, y), in [-π, π]. The numerator `y` comes first.
 
@@ -85,7 +85,7 @@ def atan2(y: Operand, x: Operand) -> Array:
     return real_valued(_atan2, y=y, x=x)
 
 
-@op
+@elementwise
 def sinh(x: Operand) -> Array:
     """Returns the hyperbolic sine.
 
@@ -96,7 +96,7 @@ def sinh(x: Operand) -> Array:
     return float_valued(jnp.sinh, x=x)
 
 
-@op
+@elementwise
 def cosh(x: Operand) -> Array:
     """Returns the hyperbolic cosine.
 
@@ -107,7 +107,7 @@ def cosh(x: Operand) -> Array:
     return float_valued(jnp.cosh, x=x)
 
 
-@op
+@elementwise
 def tanh(x: Operand) -> Array:
     """Returns the hyperbolic tangent.
 
@@ -118,7 +118,7 @@ def tanh(x: Operand) -> Array:
     return float_valued(jnp.tanh, x=x)
 
 
-@op
+@elementwise
 def asinh(x: Operand) -> Array:
     """Returns the inverse hyperbolic sine.
 
@@ -129,7 +129,7 @@ def asinh(x: Operand) -> Array:
     return float_valued(jnp.asinh, x=x)
 
 
-@op
+@elementwise
 def acosh(x: Operand) -> Array:
     """Returns the inverse hyperbolic cosine. A real `x` below 1 gives NaN.
 
@@ -140,7 +140,7 @@ def acosh(x: Operand) -> Array:
     return float_valued(_acosh, x=x)
 
 
-@op
+@elementwise
 def atanh(x: Operand) -> Array:
     """Returns the inverse hyperbolic tangent: infinite at ±1, and NaN for a real `x` beyond.
 

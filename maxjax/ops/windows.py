@@ -1,13 +1,18 @@
 """Cutting an axis into windows, and adding windows back together."""
 
+from typing import cast
+
 from jax import Array
 
-from maxjax._dispatch.define import op, op_with
+from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import at_least_float32
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import reshaped, true_shape, with_tail
 from maxjax._kit.roles import Ints, Operand, Size, Sizes
 from maxjax._kit.shapes import at_most, check_axis, check_min_rank, check_rank, is_static, show
 from maxjax._kit.sizes import check_at_least, may_equal
+from maxjax._kit.traits import Mixes, Parallel, Sized
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
 from maxjax.errors import OutOfRangeError, ShapeError
 from maxjax.ops._shared.sliding import SlidingWindow, add_windows, overhang, per_axis, take_windows
@@ -22,7 +27,7 @@ def _sliding_window_rule(x: Shaped, size: Length, step: int, axis: int) -> Spec:
     return Spec((*x.shape[:axis], count, size, *x.shape[axis + 1 :]), x.dtype)
 
 
-@op_with(rule=_sliding_window_rule)
+@op_with(rule=_sliding_window_rule, axes=Parallel(exact="size"))
 def sliding_window(x: Operand, size: Size, step: int = 1, axis: int = -1) -> Array:
     """Replaces an axis of `n` elements by its windows: `[(n - size) // step + 1, size]`.
 
@@ -36,7 +41,7 @@ def sliding_window(x: Operand, size: Size, step: int = 1, axis: int = -1) -> Arr
     return take_windows(x, axis % x.ndim, SlidingWindow(size, step))
 
 
-@op
+@op_with(axes=Mixes(None, 0))
 def overlap_add(x: Operand, step: int, axis: int = -2) -> Array:
     """Lays windows `step` apart along one axis. Overlaps add up, and gaps are 0.
 
@@ -86,7 +91,9 @@ def _fold_rule(input: Shaped, output_size: Ints, *geometry: Ints) -> Spec:
     return Spec((batch, values // area, height, width), input.dtype)
 
 
-@op_with(rule=_fold_rule)
+@op_with(
+    rule=_fold_rule, axes=Sized(exact=lambda input, kernel_size, **_: (input.shape[1], kernel_size))
+)
 def fold(
     input: Operand,
     output_size: Sizes,
@@ -110,11 +117,11 @@ def fold(
         [[[[1.0, 2.0, 1.0], [1.0, 2.0, 1.0]]]]
     """
     image = _fold_rule(input, output_size, kernel_size, stride, dilation, padding)
-    batch, channels, height, width = image.shape
+    _, channels, height, width = cast(tuple[int, ...], image.shape)
     rows, columns = SlidingWindow.pair(kernel_size, stride, dilation, padding)
-    x = at_least_float32(input).reshape(
-        batch, channels, rows.size, columns.size, rows.count(height), columns.count(width)
-    )
+    blocks = rows.size, columns.size, rows.count(height), columns.count(width)
+    x = reshaped(input, (true_shape(input)[0], channels, *blocks))
+    x = at_least_float32(with_tail(x, 0, [4, 5]))
     # With batch and channels last, each addition is of one contiguous block.
     x = x.transpose(4, 2, 5, 3, 0, 1)
     x = add_windows(add_windows(x, 0, rows, height), 1, columns, width)

@@ -8,7 +8,7 @@ import pytest
 from maxjax import BufferType, DeviceRef, Dim, DType, Graph, InferenceSession, Tensor, TensorType
 from maxjax import functional as F
 from maxjax.collectives import Signals
-from maxjax.engine._stages import Compiled
+from maxjax.engine._compiled import Compiled
 from maxjax.graph import Weight, ops
 from tests.collectives.ranks import IDS, assert_on, cpus, draws, tensors_on, types_on
 

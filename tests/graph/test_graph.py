@@ -8,7 +8,7 @@ import pytest
 from maxjax import Dim, DType, Graph, InferenceSession, MaxjaxError, Tensor, TensorType
 from maxjax import functional as F
 from maxjax.driver import CPU, Buffer
-from maxjax.engine import RecompileWarning, TensorSpec
+from maxjax.engine import TensorSpec
 from maxjax.graph import BufferValue, TensorValue, Weight, ops
 from tests.support import (
     assert_same,
@@ -60,14 +60,6 @@ def test_one_model_serves_every_size_and_compiles_each_once(host):
     assert compiles == []
     for result in results:
         assert_same(result, A.sum(0, keepdims=True) / 3)
-
-
-def test_a_model_that_keeps_recompiling_warns_once():
-    model = compile_graph(F.relu, VECTOR)
-    with pytest.warns(RecompileWarning, match="pad inputs") as caught:
-        for size in range(18):
-            model(np.zeros(size, np.float32))
-    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_scalars_and_jax_integers_are_inputs():

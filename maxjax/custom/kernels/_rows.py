@@ -57,7 +57,9 @@ def softmax_reference(x: Array) -> Array:
     return jax.nn.softmax(at_least_float32(x)).astype(x.dtype)
 
 
-@register_launcher("maxjax.softmax", reference=softmax_reference, validate=_check_rows)
+@register_launcher(
+    "maxjax.softmax", reference=softmax_reference, validate=_check_rows, parallel=slice(-1)
+)
 def softmax(x: Array, *, interpret: bool) -> Array:
     def compute(inside: Array, row: Array) -> Array:
         row = jnp.where(inside, row, -jnp.inf)
@@ -80,7 +82,9 @@ def layer_norm_reference(x: Array, weight: Array, bias: Array, *, epsilon: float
     return (centred * lax.rsqrt(variance + epsilon) * weight + bias).astype(x.dtype)
 
 
-@register_launcher("maxjax.layer_norm", reference=layer_norm_reference, validate=_check_norm)
+@register_launcher(
+    "maxjax.layer_norm", reference=layer_norm_reference, validate=_check_norm, parallel=slice(-1)
+)
 def layer_norm(
     x: Array, weight: Array, bias: Array, *, epsilon: float = 1e-5, interpret: bool
 ) -> Array:
@@ -99,7 +103,9 @@ def rms_norm_reference(x: Array, weight: Array, *, epsilon: float = 1e-6) -> Arr
     return (wide * lax.rsqrt(mean_square + epsilon) * weight).astype(x.dtype)
 
 
-@register_launcher("maxjax.rms_norm", reference=rms_norm_reference, validate=_check_norm)
+@register_launcher(
+    "maxjax.rms_norm", reference=rms_norm_reference, validate=_check_norm, parallel=slice(-1)
+)
 def rms_norm(x: Array, weight: Array, *, epsilon: float = 1e-6, interpret: bool) -> Array:
     def compute(inside: Array, row: Array, weight: Array) -> Array:
         return row * lax.rsqrt(jnp.sum(row * row) / x.shape[-1] + epsilon) * weight

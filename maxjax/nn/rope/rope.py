@@ -18,10 +18,13 @@ from maxjax._kit.dtypes import (
     index_dtype,
     is_float,
 )
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
+from maxjax._kit.padding import true_shape, true_size
 from maxjax._kit.roles import Exact, Operand, Size
 from maxjax._kit.shapes import at_most, check_rank, show
 from maxjax._kit.sizes import check_not_negative
+from maxjax._kit.traits import Sized
+from maxjax._types.arrays import Shaped
 from maxjax._types.defaults import resolve_dtype
 from maxjax.errors import ArgumentError, OutOfRangeError, ShapeError
 from maxjax.nn._checks import count
@@ -99,14 +102,14 @@ def _rotate_rule(x: Any, weight: Shaped, start_pos: Any, adjacent: bool) -> Spec
     return Spec(x.shape, x.dtype if is_float(x.dtype) else np.dtype(np.float32))
 
 
-@op_with(name="RotaryEmbedding", rule=_rotate_rule)
+@op_with(name="RotaryEmbedding", rule=_rotate_rule, axes=Sized(exact="weight"))
 def _rotate(x: Operand, weight: Operand, start_pos: Exact, adjacent: bool) -> Array:
     check_real(x=x)
     dtype = _rotate_rule(x, weight, start_pos, adjacent).dtype
     (positions, pairs, _), length = weight.shape, x.shape[1]
     start = start_pos.reshape(()).astype(index_dtype())
     require(
-        (start >= 0) & (start + length <= positions),
+        (start >= 0) & (start + true_size(true_shape(x)[1]) <= positions),
         f"positions from start_pos {{}} are out of range: max_sequence_length is {positions}.",
         start,
     )

@@ -17,6 +17,7 @@ from maxjax._kit.checks import collector
 from maxjax._kit.op import Op, Spec
 from maxjax._kit.packed import Stored, in_form_of, unpack
 from maxjax._kit.roles import DeviceLike, Exact, Operands
+from maxjax._kit.traits import PARALLEL
 
 _R = TypeVar("_R")
 
@@ -110,8 +111,8 @@ def _rule(
     return [*states, *results, Spec((0,), np.dtype(bool))]
 
 
-COND = Op(_cond, "cond", rule=_rule, takes_packed=True)
-WHILE_LOOP = Op(_while_loop, "while_loop", rule=_rule, takes_packed=True)
+COND = Op(_cond, "cond", _rule, PARALLEL, takes_packed=True)
+WHILE_LOOP = Op(_while_loop, "while_loop", _rule, PARALLEL, takes_packed=True)
 
 
 @functools.cache

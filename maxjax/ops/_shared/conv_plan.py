@@ -4,10 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from maxjax._kit.choices import check_member
-from maxjax._kit.op import Shaped, Spec
+from maxjax._kit.op import Spec
 from maxjax._kit.roles import Ints
 from maxjax._kit.shapes import at_most, check_rank, is_static, show
 from maxjax._kit.sizes import check_at_least, check_not_negative
+from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
 from maxjax.errors import ArgumentError, ShapeError

@@ -4,6 +4,7 @@ from jax import Array, lax
 
 from maxjax._kit.checks import checked_indices
 from maxjax._kit.dtypes import check_integer, index_dtype
+from maxjax._kit.padding import with_tail
 from maxjax._kit.shapes import check_min_rank, is_static, show
 from maxjax.errors import OutOfRangeError, ShapeError
 
@@ -13,7 +14,7 @@ def positions(indices: Array, shape: tuple[int, ...], axis: int) -> Array:
     check_integer(indices=indices)
     if shape[axis] == 0 and indices.size != 0:
         raise OutOfRangeError(f"indices are out of range for axis {axis}, which is empty.")
-    return checked_indices(indices, shape[axis], axis)
+    return checked_indices(with_tail(indices, 0), shape[axis], axis)
 
 
 def own_positions(shape: tuple[int, ...], axis: int) -> Array:
@@ -33,4 +34,5 @@ def vector_positions(indices: Array, shape: tuple[int, ...], first_axis: int = 0
             f"indices holds vectors of {depth} coordinates, "
             f"but input {show(shape)} has only {available} axes to index."
         )
+    indices = with_tail(indices, 0)
     return [positions(indices[..., i], shape, first_axis + i) for i in range(depth)]

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from maxjax._kit.dtypes import allowed_dtype, at_least_float32, index_dtype
+from maxjax._kit.padding import highest, is_padded, lowest, true_shape, true_size, with_tail
 from maxjax._kit.roles import Axes
 from maxjax._kit.shapes import check_axes, is_static
 from maxjax.errors import OutOfRangeError
@@ -32,7 +33,8 @@ class Reduction:
                 f"axis {axis} is out of range: a rank-0 tensor has no axes.\nPass axis=None."
             )
         self.axes = tuple(range(x.ndim) if axis is None else sorted(check_axes(axis, x.ndim)))
-        self.count = math.prod(x.shape[i] for i in self.axes)
+        self._sizes = true_shape(x)
+        self.count = math.prod(self._sizes[i] for i in self.axes)
         if not keepdims:
             self.shape = tuple(size for i, size in enumerate(x.shape) if i not in self.axes)
         elif axis is None:
@@ -42,16 +44,27 @@ class Reduction:
 
     def sum(self, x: Array) -> Array:
         """Adds up in the dtype of `x`, keeping its rank."""
-        return jnp.sum(x, self.axes, dtype=x.dtype, keepdims=True)
+        terms = with_tail(x, 0, self.axes, self._sizes)
+        return jnp.sum(terms, self.axes, dtype=x.dtype, keepdims=True)
 
     def mean(self, x: Array) -> Array:
         """Averages floats, keeping the rank."""
         return divide(self.sum(x), self.count)
 
+    def centre(self, x: Array) -> Array:
+        """The mean, but exactly the common value where all elements are equal."""
+        if is_padded(self.count):
+            first = x[tuple(slice(1 if axis in self.axes else None) for axis in range(x.ndim))]
+            x = with_tail(x, first, self.axes, self._sizes)
+        return centre(x, self.mean(x), self.axes)
+
     def extreme(
         self, choose: Callable[..., Array], x: Array, initial: float | None = None
     ) -> Array:
         """Applies `jnp.max` or `jnp.min`, keeping the rank. NaN wins."""
+        x = with_tail(
+            x, (lowest if choose is jnp.max else highest)(x.dtype), self.axes, self._sizes
+        )
         return restore_nan(choose(x, self.axes, keepdims=True, initial=initial), x, self.sum)
 
     def finish(self, result: Array, dtype: np.dtype) -> Array:
@@ -66,7 +79,7 @@ def countable(x: Array) -> Array:
 def divide(totals: Array, count: int | Array) -> Array:
     """Divides floats by a count, correctly rounded."""
     # XLA would multiply by the reciprocal, which makes the mean of 41 ones less than 1.
-    return totals / lax.optimization_barrier(jnp.full(totals.shape, count, totals.dtype))
+    return totals / lax.optimization_barrier(jnp.full(totals.shape, true_size(count), totals.dtype))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
@@ -87,9 +100,9 @@ def _centre_jvp(
 
 @by_suspicion
 def _common_value_or_mean(x: Array, mean: Array, axes: tuple[int, ...]) -> Array:
-    highest = jnp.max(x, axes, keepdims=True, initial=-math.inf)
-    lowest = jnp.min(x, axes, keepdims=True, initial=math.inf)
-    return jnp.where(highest == lowest, highest, mean)
+    most = jnp.max(x, axes, keepdims=True, initial=-math.inf)
+    least = jnp.min(x, axes, keepdims=True, initial=math.inf)
+    return jnp.where(most == least, most, mean)
 
 
 def integer_mean(x: Array, add_up: Callable[[Array], Array], count: int | Array) -> Array:
@@ -99,7 +112,7 @@ def integer_mean(x: Array, add_up: Callable[[Array], Array], count: int | Array)
     are a single digit.
     """
     wide = x.astype(allowed_dtype(np.uint64 if x.dtype.kind == "u" else np.int64))
-    count = jnp.maximum(jnp.asarray(count, wide.dtype), 1)
+    count = jnp.maximum(jnp.asarray(true_size(count), wide.dtype), 1)
     size_bits = int(x.size).bit_length() if is_static(x.size) else 40
     digit_bits = max(8 * wide.dtype.itemsize - 2 - size_bits, 1)
     top, *lower = reversed(range(0, 8 * x.dtype.itemsize, digit_bits))

@@ -12,12 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxjax._dispatch.define import op, settle_size
+from maxjax._dispatch.define import op_with, settle_size
 from maxjax._dispatch.handles import shape_of
 from maxjax._kit.dtypes import check_integer, index_dtype
+from maxjax._kit.padding import true_size
 from maxjax._kit.roles import Exacts, Size
 from maxjax._kit.shapes import as_size, is_static, is_tensor, show
 from maxjax._kit.signature import MapsSizes
+from maxjax._kit.traits import SIZED
 from maxjax._types.dim import Dim, Length, evaluate, names_in
 from maxjax.errors import ArgumentError, OutOfRangeError, UsageError
 
@@ -258,7 +260,7 @@ def index_scalar(tensor: Array) -> Array:
 
 
 def traced_range(
-    start: int | Array | None, stop: int | Array | None, step: int | Array, size: int
+    start: int | Array | None, stop: int | Array | None, step: int | Array, size: int | Array
 ) -> tuple[Array, Array]:
     """Returns the first position and the length of a slice by NumPy's rules, on arrays."""
     forward = jnp.asarray(step > 0)
@@ -275,11 +277,11 @@ def traced_range(
     return first.astype(index_dtype()), jnp.maximum(-((first - end) // step), 0)
 
 
-def fill_bounds(bounds: Sequence[object], tensors: Iterator[Array]) -> list[Any]:
-    return [index_scalar(next(tensors)) if bound is TENSOR else bound for bound in bounds]
+def fill_bounds(bounds: Sequence[Any], tensors: Iterator[Array]) -> list[Any]:
+    return [index_scalar(next(tensors)) if x is TENSOR else true_size(x) for x in bounds]
 
 
-@op
+@op_with(axes=SIZED)
 def _slice_length(tensors: Exacts, bounds: tuple[object, ...], size: Size) -> Array:
     start, stop, step = fill_bounds(bounds, iter(tensors))
-    return traced_range(start, stop, step, size)[1]
+    return traced_range(start, stop, step, true_size(size))[1]

@@ -1,0 +1,225 @@
+"""The stage that is an XLA program: it chooses the sizes to compile for, and runs at them."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+import jax
+import numpy as np
+from jax import Array
+
+from maxjax._dispatch import eager
+from maxjax._ir.program import Kind, Program, Value
+from maxjax._ir.tracing import trace
+from maxjax._kit.body import Data
+from maxjax._kit.checks import Report, collecting
+from maxjax._kit.packed import Stored, pack
+from maxjax._kit.padding import true_sizes
+from maxjax._kit.signature import dims_in
+from maxjax._passes.padding import Demands, exact_dims, pad, with_room
+from maxjax._types.defaults import setting
+from maxjax._types.device import DeviceRef, jax_device
+from maxjax._types.dim import evaluate, names_in
+from maxjax.engine import _edges
+from maxjax.engine._buckets import Buckets
+from maxjax.engine._stages import Slots
+from maxjax.errors import MaxjaxError
+
+# How many programs a stage keeps, besides those of `warm_up`. The least recently used is dropped.
+CACHED_PROGRAMS = 64
+CACHED_SIZES = 4096
+
+Function: TypeAlias = Callable[..., tuple[list[Stored], Report | None]]
+
+
+class Variant(NamedTuple):
+    """What a program is compiled for: a size for each name, which for a padded one is its room."""
+
+    sizes: tuple[int, ...]
+    padded: tuple[str, ...] = ()
+
+
+class _Route(NamedTuple):
+    """How a call at some true sizes is run. `pads` and `crops` give positions and new shapes."""
+
+    variant: Variant
+    true_sizes: np.ndarray
+    pads: list[tuple[int, tuple[int, ...]]]
+    crops: list[tuple[int, tuple[int, ...]]]
+
+
+def _picker(slots: Sequence[int]) -> Callable[[Slots], Sequence[Data]]:
+    """With hundreds of weights, picking them one by one would show in the time of a call."""
+    return operator.itemgetter(*slots) if len(slots) > 1 else lambda xs: [xs[i] for i in slots]
+
+
+class Compiled:
+    """A program that one device runs without a break.
+
+    Attributes:
+        buckets: None if it is compiled for each size.
+        varied: The names that have had more than one size, or are expected to.
+        variants: Those that have been compiled, in order.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        program: Program,
+        device: DeviceRef,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        check_indices: bool,
+    ) -> None:
+        self.name, self.program, self.device = name, program, device
+        self.inputs, self.outputs, self.check_indices = inputs, outputs, check_indices
+        self.donated = [i for i, input in enumerate(program.inputs) if input.kind is Kind.BUFFER]
+        self.names = names_in(dims_in(program))
+        self.buckets: Buckets | None = None
+        self.varied: set[str] = set()
+        self.variants: dict[Variant, None] = {}
+        self.on_compile: Callable[[Compiled], None] = lambda stage: None
+        self._first: dict[str, int] = {}
+        self._warm: dict[Variant, jax.stages.Wrapped] = {}
+        self._refused: set[Variant] = set()
+        self._sharding = jax.sharding.make_single_device_sharding(jax_device(device))
+        self._arguments = _picker(inputs)
+        self._route = functools.lru_cache(CACHED_SIZES)(self._find_route)
+        self._compiled = functools.lru_cache(CACHED_PROGRAMS)(self._compile)
+        self._traceable = functools.lru_cache(CACHED_PROGRAMS)(
+            lambda *sizes: jax.jit(self.function(self._named(sizes)))
+        )
+
+    @functools.cached_property
+    def exact_dims(self) -> dict[str, str]:
+        """The names that are never padded, each with the reason."""
+        if self.buckets is None:
+            return dict.fromkeys(self.names, "buckets=False")
+        return exact_dims(self.program)
+
+    @functools.cached_property
+    def _demands(self) -> Demands:
+        return Demands(self.program)
+
+    def _named(self, sizes: Iterable[int]) -> dict[str, int]:
+        return dict(zip(self.names, sizes, strict=True))
+
+    def function(self, sizes: Mapping[str, int], padded: Sequence[str] = ()) -> Function:
+        """Returns the program for JAX to trace. The sizes may be JAX's symbolic dims.
+
+        If some are `padded`, it takes their true sizes as one more argument.
+        """
+        sized = with_room(pad(self.program, padded) if padded else self.program, sizes, padded)
+
+        def program(*arguments: Array) -> tuple[list[Stored], Report | None]:
+            known = {name: arguments[-1][i] for i, name in enumerate(padded)}
+            with setting(true_sizes, known), collecting(enabled=self.check_indices) as found:
+                return trace(sized, arguments[: len(sized.inputs)]), found.report()
+
+        program.__name__ = self.name
+        return program
+
+    def _jit(self, variant: Variant) -> jax.stages.Wrapped:
+        return jax.jit(
+            self.function(self._named(variant.sizes), variant.padded),
+            in_shardings=self._sharding,
+            out_shardings=self._sharding,
+            donate_argnums=self.donated,
+            compiler_options=eager.COMPILER_OPTIONS,
+        )
+
+    def _compile(self, variant: Variant) -> jax.stages.Wrapped:
+        self.variants[variant] = None
+        self.on_compile(self)
+        return self._jit(variant)
+
+    def variant_for(self, sizes: Mapping[str, int]) -> Variant:
+        """The first sizes are compiled exactly, and a name is padded once it has had another."""
+        exact = Variant(tuple(sizes[name] for name in self.names))
+        self.varied.update(n for n in self.names if self._first.setdefault(n, sizes[n]) != sizes[n])
+        if self.buckets is None or exact in self.variants:
+            return exact
+        rooms = {
+            name: room
+            for name in self.names
+            if (name in self.varied or name in self.buckets.chosen)
+            and name not in self.exact_dims
+            and (room := self.buckets.room(name, sizes[name]))
+        }
+        variant = Variant(tuple(rooms.get(n, sizes[n]) for n in self.names), tuple(rooms))
+        if rooms and variant not in self._refused:
+            return variant if self._demands.are_met(sizes, {**sizes, **rooms}) else exact
+        return exact
+
+    def _find_route(self, *true: int) -> _Route:
+        sizes = self._named(true)
+        variant = self.variant_for(sizes)
+        rooms = self._named(variant.sizes)
+
+        def changes(
+            values: Iterable[Value], to: dict[str, int]
+        ) -> list[tuple[int, tuple[int, ...]]]:
+            named = ((i, x) for i, x in enumerate(values) if variant.padded and names_in(x.shape))
+            return [(i, _shape(x, to)) for i, x in named if _shape(x, sizes) != _shape(x, rooms)]
+
+        return _Route(
+            variant,
+            np.array([sizes[name] for name in variant.padded], np.int64),
+            changes((input.value for input in self.program.inputs), rooms),
+            changes(self.program.outputs, sizes),
+        )
+
+    def warm(self, variant: Variant) -> None:
+        """Compiles ahead of any call, and keeps the result for good."""
+        if variant not in self._warm:
+            jitted = self._compiled(variant) if variant in self.variants else self._jit(variant)
+            types = self.argument_types(self._named(variant.sizes))
+            types += [np.zeros(len(variant.padded), np.int64)] if variant.padded else []
+            jitted.lower(*types).compile()
+            self._warm[variant], self.variants[variant] = jitted, None
+
+    def argument_types(self, sizes: Mapping[str, int]) -> list[object]:
+        values = (input.value for input in self.program.inputs)
+        types = [jax.ShapeDtypeStruct(_shape(x, sizes), x.dtype) for x in values]
+        return [jax.eval_shape(pack, x) if i in self.donated else x for i, x in enumerate(types)]
+
+    def has_effects(self, values: Slots) -> bool:
+        """Whether a program of static sizes prints or calls back, as a custom kernel may."""
+        return bool(self._compiled(Variant(())).trace(*self._arguments(values)).jaxpr.effects)
+
+    def run(self, values: Slots, sizes: dict[str, int]) -> Report | None:
+        route = self._route(*[sizes[name] for name in self.names])
+        compiled = self._warm.get(route.variant) or self._compiled(route.variant)
+        arguments = self._arguments(values)
+        if route.variant.padded:
+            arguments = [*arguments, route.true_sizes]
+            for position, room in route.pads:
+                arguments[position] = _edges.padded(arguments[position], room, self.device)
+        try:
+            results, report = compiled(*arguments)
+        except MaxjaxError:  # raised while tracing
+            self.variants.pop(route.variant, None)
+            if not route.variant.padded:
+                raise
+            self._refused.add(route.variant)  # a kernel may take a size and not its bucket
+            self._route.cache_clear()
+            return self.run(values, sizes)
+        for position, shape in route.crops:
+            results[position] = _edges.cropped(results[position], shape, self.device)
+        return self._deliver(values, results, report)
+
+    def run_traced(self, values: Slots, sizes: dict[str, int]) -> Report | None:
+        traceable = self._traceable(*[sizes[name] for name in self.names])
+        return self._deliver(values, *traceable(*self._arguments(values)))
+
+    def _deliver(
+        self, values: Slots, results: list[Stored], report: Report | None
+    ) -> Report | None:
+        for slot, result in zip(self.outputs, results, strict=True):
+            values[slot] = result
+        return report
+
+
+def _shape(value: Value, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(evaluate(size, sizes) for size in value.shape)
