@@ -1,4 +1,4 @@
-"""Convolutions over images and volumes."""
+"""Convolutions over sequences, images and volumes."""
 
 from functools import partial
 from typing import Any
@@ -26,10 +26,40 @@ def _convolution_rule(rank: int, x: Spec, filter: Spec, *options: Any) -> Spec:
     return _result_type(plan, x, filter, bias)
 
 
-def _transposed_rule(x: Spec, filter: Spec, *options: Any) -> Spec:
+def _transposed_rule(rank: int, x: Spec, filter: Spec, *options: Any) -> Spec:
     stride, dilation, padding, output_paddings, bias, input_layout, filter_layout = options
-    plan = make_plan(2, stride, dilation, padding, 1, input_layout, filter_layout, output_paddings)
+    layouts = input_layout, filter_layout
+    plan = make_plan(rank, stride, dilation, padding, 1, *layouts, output_paddings)
     return _result_type(plan, x, filter, bias)
+
+
+@op_with(rule=partial(_convolution_rule, 1), axes=Mixes(None, 0, exact="filter"))
+def conv1d(
+    x: Operand,
+    filter: Operand,
+    stride: Ints = 1,
+    dilation: Ints = 1,
+    padding: Ints = 0,
+    groups: int = 1,
+    bias: Operand | None = None,
+    input_layout: ConvInputLayout | str = ConvInputLayout.NHWC,
+    filter_layout: FilterLayout | str = FilterLayout.RSCF,
+) -> Array:
+    """Cross-correlates a batch of sequences with a filter: `conv2d` without the height axis.
+
+    Args:
+        x: `[batch, length, in]`, or with NCHW `[batch, in, length]`.
+        filter: `[kernel, in / groups, out]`, or with FCRS PyTorch's `[out, in / groups, kernel]`.
+        padding: Zeros around the sequence: an int or (left, right). With
+            `(dilation * (kernel - 1), 0)` the convolution is causal.
+
+    Example:
+        >>> x = jnp.array([1.0, 2.0, 4.0]).reshape(1, 3, 1)
+        >>> F.conv1d(x, jnp.ones((2, 1, 1)), padding=(1, 0)).ravel().tolist()
+        [1.0, 3.0, 6.0]
+    """
+    plan = make_plan(1, stride, dilation, padding, groups, input_layout, filter_layout)
+    return _apply(plan, x, filter, bias)
 
 
 @op_with(rule=partial(_convolution_rule, 2), axes=Mixes(None, 0, exact="filter"))
@@ -97,7 +127,36 @@ def conv3d(
     return _apply(plan, x, filter, bias)
 
 
-@op_with(rule=_transposed_rule, axes=Mixes(None, 0, exact="filter"))
+@op_with(rule=partial(_transposed_rule, 1), axes=Mixes(None, 0, exact="filter"))
+def conv1d_transpose(
+    x: Operand,
+    filter: Operand,
+    stride: Ints = 1,
+    dilation: Ints = 1,
+    padding: Ints = 0,
+    output_paddings: Ints = 0,
+    bias: Operand | None = None,
+    input_layout: ConvInputLayout | str = ConvInputLayout.NHWC,
+    filter_layout: FilterLayout | str = FilterLayout.RSCF,
+) -> Array:
+    """Spreads each element over a window: `conv2d_transpose` without the height axis.
+
+    Args:
+        x: `[batch, length, in]`, or with NCHW `[batch, in, length]`.
+        filter: `[kernel, out, in]`, or with FCRS or CFRS PyTorch's `[in, out, kernel]`.
+        padding: Elements to crop from the result: an int or (left, right).
+        output_paddings: Elements to put back or add on the right, fewer than the stride.
+
+    Example:
+        >>> x = jnp.array([1.0, 10.0]).reshape(1, 2, 1)
+        >>> F.conv1d_transpose(x, jnp.ones((3, 1, 1)), stride=2).ravel().tolist()
+        [1.0, 1.0, 11.0, 10.0, 10.0]
+    """
+    plan = make_plan(1, stride, dilation, padding, 1, input_layout, filter_layout, output_paddings)
+    return _apply(plan, x, filter, bias)
+
+
+@op_with(rule=partial(_transposed_rule, 2), axes=Mixes(None, 0, exact="filter"))
 def conv2d_transpose(
     x: Operand,
     filter: Operand,
@@ -143,10 +202,14 @@ def _apply(plan: ConvPlan, x: Array, filter: Array, bias: Array | None) -> Array
     x, filter, *biases = promote(x, filter, *([] if bias is None else [bias]))
     windows = plan.windows(filter)
     x, filter = jnp.moveaxis(x, plan.channel_axis, -1), filter.transpose(plan.filter_axes)
+    if plan.rank == 1:  # as images of one row, sequences get the same lowerings
+        x, filter, windows = x[:, None], filter[None], [SlidingWindow(1), *windows]
     if plan.transposed:
         result = _convolve_transposed(x, filter, windows)
     else:
         result = _convolve(x, filter, windows, plan.groups)
+    if plan.rank == 1:
+        result = result.squeeze(1)
     if biases:
         result += jnp.broadcast_to(biases[0].astype(result.dtype), result.shape)
     return jnp.moveaxis(result.astype(x.dtype), -1, plan.channel_axis)

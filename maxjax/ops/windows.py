@@ -71,7 +71,7 @@ def overlap_add(x: Operand, step: int, axis: int = -2) -> Array:
 def _fold_rule(input: Shaped, output_size: Ints, *geometry: Ints) -> Spec:
     check_rank(3, input=input)
     height, width = per_axis("output_size", output_size, 2, minimum=0)
-    rows, columns = windows = SlidingWindow.pair(*geometry)
+    rows, columns = windows = SlidingWindow.along(2, *geometry)
     if problem := overhang("output_size", (height, width), windows):
         raise ShapeError(problem)
     batch, values, blocks = input.shape
@@ -118,7 +118,7 @@ def fold(
     """
     image = _fold_rule(input, output_size, kernel_size, stride, dilation, padding)
     _, channels, height, width = cast(tuple[int, ...], image.shape)
-    rows, columns = SlidingWindow.pair(kernel_size, stride, dilation, padding)
+    rows, columns = SlidingWindow.along(2, kernel_size, stride, dilation, padding)
     blocks = rows.size, columns.size, rows.count(height), columns.count(width)
     x = reshaped(input, (true_shape(input)[0], channels, *blocks))
     x = at_least_float32(with_tail(x, 0, [4, 5]))

@@ -18,6 +18,7 @@ _SIDES = ("front", "back", "top", "bottom", "left", "right")
 
 # By the number of image axes. MAX's usual order is first, and PyTorch's second.
 _FILTER_LAYOUTS = {
+    1: (FilterLayout.RSCF, FilterLayout.FCRS, FilterLayout.CFRS),  # each without its R
     2: (FilterLayout.RSCF, FilterLayout.FCRS, FilterLayout.CFRS),
     3: (FilterLayout.QRSCF, FilterLayout.FCQRS),
 }
@@ -49,12 +50,14 @@ class ConvPlan:
 
     @property
     def filter_axes(self) -> list[int]:
-        """The permutation that puts the filter in (Q)RSCF order."""
+        """The permutation that puts the filter in (QR)SCF order."""
         letters = self.filter_layout.value
         # Transposing swaps the roles of C and F, but CFRS is meant as written: (in, out, ...).
         if self.transposed and self.filter_layout is FilterLayout.CFRS:
             letters = "FCRS"
-        return [letters.index(letter) for letter in "QRSCF"[3 - self.rank :]]
+        wanted = "QRSCF"[3 - self.rank :]
+        present = [letter for letter in letters if letter in wanted]
+        return [present.index(letter) for letter in wanted]
 
     def image(self, x: Shaped) -> tuple[Length, ...]:
         return x.shape[2:] if self.channel_axis == 1 else x.shape[1:-1]
@@ -115,8 +118,10 @@ def check_operands(plan: ConvPlan, x: Shaped, filter: Shaped, bias: Shaped | Non
         layouts = f"x is read as {plan.input_layout.value} and filter as {plan.filter_layout.value}"
         if plan.transposed:
             is_rscf = plan.filter_layout is FilterLayout.RSCF
-            order = "height, width, out, in" if is_rscf else "in, out, height, width"
-            layouts += f", here ({order})"
+            kernel = ", ".join(AXIS_NAMES[plan.rank])
+            layouts += f", here ({kernel}, out, in)" if is_rscf else f", here (in, out, {kernel})"
+        if plan.rank == 1:
+            layouts += ", with no height axis"
         raise ShapeError("\n".join([problem, f"{layouts}.", *_remedies(plan, x, filter)]))
     _, outputs = plan.channels(filter)
     if bias is not None and bias.shape != (outputs,):
@@ -154,7 +159,7 @@ def _misfit(plan: ConvPlan, x: Shaped, filter: Shaped) -> str | None:
         return f"filter's window must not be empty, got {show(w.size for w in windows)}."
     if not plan.transposed:
         return overhang("x", image, windows)
-    for name, length, window in zip(AXIS_NAMES[-plan.rank :], image, windows, strict=True):
+    for name, length, window in zip(AXIS_NAMES[plan.rank], image, windows, strict=True):
         if length == 0:
             return f"x's {name} must be at least 1, got 0."
         uncropped = window.extent(length)
@@ -190,9 +195,13 @@ def _remedies(plan: ConvPlan, x: Shaped, filter: Shaped) -> Iterator[str]:
 
     channels, per_group = x.shape[plan.channel_axis], filter.shape[plan.filter_axes[-2]]
     if plan.transposed:
-        r, s, c, f = filter.shape
-        if plan.filter_layout is usual and not _misfit(plan, x, Spec((r, s, f, c), filter.dtype)):
-            yield "If filter is (height, width, in, out), pass F.transpose(filter, 2, 3)."
+        *kernel, c, f = filter.shape
+        swapped = Spec((*kernel, f, c), filter.dtype)
+        if plan.filter_layout is usual and not _misfit(plan, x, swapped):
+            yield (
+                f"If filter is ({', '.join(AXIS_NAMES[plan.rank])}, in, out), "
+                f"pass F.transpose(filter, {plan.rank}, {plan.rank + 1})."
+            )
     elif is_static(channels) and is_static(per_group) and channels >= per_group > 0:
         groups = channels // per_group
         if not _misfit(replace(plan, groups=groups), x, filter):

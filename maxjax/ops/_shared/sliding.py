@@ -15,8 +15,7 @@ from maxjax.ops._shared import combining as combine
 from maxjax.ops._shared.rereading import rereading
 from maxjax.ops._shared.sharding import partitioned, splits
 
-AXIS_NAMES = ("depth", "height", "width")
-
+AXIS_NAMES = {1: ("length",), 2: ("height", "width"), 3: ("depth", "height", "width")}
 
 _Size = TypeVar("_Size", int, Length)
 
@@ -31,13 +30,14 @@ class SlidingWindow(NamedTuple):
     after: int = 0
 
     @classmethod
-    def pair(
-        cls, kernel_size: Ints, stride: Ints, dilation: Ints, padding: Ints
+    def along(
+        cls, rank: int, kernel_size: Ints, stride: Ints, dilation: Ints, padding: Ints
     ) -> list["SlidingWindow"]:
-        """Returns the windows along height and width that a pool's or fold's arguments describe."""
-        margins = per_axis("padding", padding, 2, minimum=0)
-        sizes, strides = per_axis("kernel_size", kernel_size, 2), per_axis("stride", stride, 2)
-        return list(map(cls, sizes, strides, per_axis("dilation", dilation, 2), margins, margins))
+        """Returns the windows along `rank` axes that a pool's or fold's arguments describe."""
+        margins = per_axis("padding", padding, rank, minimum=0)
+        sizes = per_axis("kernel_size", kernel_size, rank)
+        steps = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+        return list(map(cls, sizes, *steps, margins, margins))
 
     @property
     def span(self) -> int:
@@ -68,9 +68,8 @@ def per_axis(argument: str, value: Ints, rank: int, minimum: int = 1) -> tuple[i
     """Returns a value for each of an image's `rank` axes, given that or one for them all."""
     values = value if isinstance(value, tuple) else (value,)
     if len(values) not in (1, rank):
-        raise ArgumentError(
-            f"{argument} must be an int or ({', '.join(AXIS_NAMES[-rank:])}), got {show(values)}."
-        )
+        each = f" or ({', '.join(AXIS_NAMES[rank])})" if rank > 1 else ""
+        raise ArgumentError(f"{argument} must be an int{each}, got {show(values)}.")
     check_at_least(minimum, **{argument: value})
     return values * (rank // len(values))
 
@@ -79,7 +78,7 @@ def overhang(
     argument: str, lengths: Sequence[Length], windows: Sequence[SlidingWindow]
 ) -> str | None:
     """Describes the first window that is larger than its padded axis, if there is one."""
-    for name, length, window in zip(AXIS_NAMES[-len(windows) :], lengths, windows, strict=True):
+    for name, length, window in zip(AXIS_NAMES[len(windows)], lengths, windows, strict=True):
         if not at_most(window.span, window.padded(length)):
             padding = window.before + window.after
             return f"the window spans {window.span}, but {argument} has {name} {length}" + (
