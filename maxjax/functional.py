@@ -68,6 +68,7 @@ from maxjax.ops.creation import (
     zeros_like,
 )
 from maxjax.ops.exponentials import exp, exp2, exp10, expm1, log, log1p, log2, log10, rsqrt, sqrt
+from maxjax.ops.foreign import from_jax
 from maxjax.ops.gathering import gather, gather_nd, nonzero, take_along_axis
 from maxjax.ops.joining import chunk, concat, split, stack
 from maxjax.ops.logic import logical_and, logical_not, logical_or, logical_xor, where
@@ -100,6 +101,7 @@ from maxjax.ops.reductions import (
 )
 from maxjax.ops.repeating import pad, repeat_interleave, tile
 from maxjax.ops.rounding import cast, ceil, floor, round, trunc
+from maxjax.ops.scanning import scan
 from maxjax.ops.scans import cumprod, cumsum
 from maxjax.ops.scattering import (
     index_add,
@@ -232,6 +234,7 @@ __all__ = [
     "floor_div",
     "fmod",
     "fold",
+    "from_jax",
     "full",
     "full_like",
     "functional",
@@ -307,6 +310,7 @@ __all__ = [
     "round",
     "rsqrt",
     "scaled_dot_product_attention",
+    "scan",
     "scatter",
     "scatter_add",
     "scatter_max",

@@ -107,7 +107,8 @@ class LazyRecorder(Recorder):
         if self.is_open and not symbol.real:
             raise UsageError(
                 "a tensor's values cannot be read inside the F.lazy() block or F.functional "
-                "body that made it.\nRead them after it ends."
+                "body that made it.\nRead them after it ends. "
+                "To give it to a JAX function, wrap that in F.from_jax."
             )
         return realize(symbol)
 

@@ -96,7 +96,7 @@ class Scope(Recorder):
     def value_of(self, symbol: Symbol) -> NoReturn:
         raise UsageError(
             f"this tensor is symbolic: it belongs to {self}, and has no values to read.\n"
-            "Return it from that function."
+            "Return it from that function. To give it to a JAX function, wrap that in F.from_jax."
         )
 
     def program(
@@ -108,4 +108,4 @@ class Scope(Recorder):
         return freeze([(x, Kind.CAPTURED, "") for x in inputs], self.calls, results, self.bindings)
 
     def __str__(self) -> str:
-        return "a function given to cond or while_loop"
+        return "a function given to cond, while_loop or scan"

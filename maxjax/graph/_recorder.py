@@ -90,7 +90,8 @@ class GraphRecorder(Recorder):
     def value_of(self, symbol: Symbol) -> NoReturn:
         raise UsageError(
             f"this tensor is symbolic: it belongs to {self}, and has no values to read.\n"
-            "Make it an output and run the model, or branch with F.where or F.cond."
+            "Make it an output and run the model, or branch with F.where or F.cond. "
+            "To give it to a JAX function, wrap that in F.from_jax."
         )
 
     def weight(self, name: str, spec: Spec) -> Symbol:

@@ -23,7 +23,7 @@ from maxjax.errors import ArgumentError, MaxjaxError, UsageError, blame
 from maxjax.graph._recorder import Constant, GraphRecorder, current_graph_recorder
 from maxjax.graph.value import BufferValue, TensorValue
 from maxjax.graph.weight import Weight
-from maxjax.ops.control_flow import as_values
+from maxjax.ops._shared.bodies import as_values
 
 __all__ = ["Graph"]
 

@@ -41,7 +41,7 @@ def _not_an_array(library: str) -> ArgumentError:
     """Not a `TypeError`, which JAX would catch and reword."""
     return ArgumentError(
         f"a graph's value is symbolic, so {library} cannot read it.\n"
-        "Inside a graph, use the ops of F."
+        "Inside a graph, use the ops of F, or wrap a JAX function in F.from_jax."
     )
 
 
@@ -154,8 +154,8 @@ class BufferValue(Value):
 
 
 def as_value(result: object) -> Any:
-    if isinstance(result, list):
-        return list(map(as_value, result))
+    if type(result) is list or type(result) is tuple:
+        return type(result)(map(as_value, result))
     return view(TensorValue, storage_of(result)) if isinstance(result, Tensor) else result
 
 

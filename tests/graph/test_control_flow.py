@@ -198,7 +198,7 @@ def _leak(x):
             NotImplementedError,
             "buffer",
         ),
-        (_leak, ValueError, "cond or while_loop"),
+        (_leak, ValueError, "cond, while_loop or scan"),
     ],
 )
 def test_mistakes(mistake, error_class, message):

@@ -208,6 +208,8 @@ CREATION = {
 STATE_AND_CONTROL = {
     "cond": (branch, np.array(True), X, Y),
     "cond/else": (branch, np.array(False), X, Y),
+    "scan": (lambda c, xs: list(F.scan(lambda c, x: (F.mul(c, x), F.sin(c)), c, xs)), ROW, X),
+    "from_jax": (F.from_jax(lambda x, y: jax.numpy.sinc(x) * y, parallel=["n2", "n3"]), X, ROW),
     "while_loop": (grow, POSITIVE, FRACTION),
     "buffer_store": (stored(F.buffer_store), X, Y),
     "buffer_store_slice": (

@@ -33,7 +33,14 @@ __all__ = [
     "while_loop",
 ]
 
-_NOT_OPS = {"CustomExtensionType", "Normalization", "functional", "in_graph_context", "lazy"}
+_NOT_OPS = {
+    "CustomExtensionType",
+    "Normalization",
+    "from_jax",
+    "functional",
+    "in_graph_context",
+    "lazy",
+}
 _SHARED = sorted(set(_functional.__all__) - set(__all__) - _NOT_OPS)
 globals().update({name: _on_values(getattr(_functional, name)) for name in _SHARED})
 __all__ += _SHARED

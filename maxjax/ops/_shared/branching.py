@@ -1,4 +1,4 @@
-"""The ops behind `cond` and `while_loop`: they run programs under `lax`'s control flow."""
+"""The ops behind `cond`, `while_loop` and `scan`: they run programs under `lax`'s control flow."""
 
 import dataclasses
 import functools
@@ -16,8 +16,9 @@ from maxjax._ir.tracing import trace
 from maxjax._kit.checks import collector
 from maxjax._kit.op import Op, Spec
 from maxjax._kit.packed import Stored, in_form_of, unpack
-from maxjax._kit.roles import DeviceLike, Exact, Operands
-from maxjax._kit.traits import PARALLEL
+from maxjax._kit.padding import fit, is_data
+from maxjax._kit.roles import DeviceLike, Exact, Operands, Size
+from maxjax._kit.traits import PARALLEL, SIZED
 
 _R = TypeVar("_R")
 
@@ -98,6 +99,51 @@ def _while_loop(
     return _flat(*_threading_checks(control)[1:])
 
 
+def _scan(
+    states: Operands,
+    captured: Operands,
+    carry: Operands,
+    xs: Operands,
+    length: Size,
+    reverse: bool,
+    body: Body,
+    device: DeviceLike | None,
+) -> list[Stored]:
+    def step(states: list[Stored], carry: list[Array], rows: list[Array]) -> tuple[object, ...]:
+        states, results = _run(body, states, [*captured, *carry, *rows])
+        new = [x.astype(old.dtype) for x, old in zip(results, carry, strict=False)]
+        return states, new, results[len(carry) :]
+
+    def control(status: Any, checked: _Checked[Any]) -> tuple[_Status, Any]:
+        def run(state: tuple[Any, ...], rows: list[Array]) -> tuple[Any, Any]:
+            status, (*kept, ys) = checked(state[0], step, *state[1:], rows)
+            return (status, *kept), ys
+
+        def skip(state: tuple[Any, ...], rows: list[Array]) -> tuple[Any, Any]:
+            assert isinstance(body, Program)
+            return state, [
+                jnp.zeros(y.shape, y.dtype) for y in body.outputs[len(states) + len(carry) :]
+            ]
+
+        start: Any
+        start, rows = (status, states, list(map(unpack, carry))), list(map(unpack, xs))
+        if (is_step := is_data([length])) is None:
+            (status, *kept), ys = lax.scan(run, start, rows, length, reverse)
+        else:  # a step in the tail must not store, check or print
+            guarded = lambda state, row: lax.cond(row[0], run, skip, state, row[1])  # noqa: E731
+            inputs = is_step, [fit(x, (length, *x.shape[1:])) for x in rows]
+            (status, *kept), ys = lax.scan(guarded, start, inputs, reverse=reverse)
+        return status, (kept[0], kept[1] + ys)
+
+    return _flat(*_threading_checks(control))
+
+
+def _scan_rule(states: list[Spec], captured: object, carry: list[Spec], *rest: Any) -> list[Spec]:
+    _xs, length, _reverse, body, _device = rest
+    ys = (Spec((length, *y.shape), y.dtype) for y in body.outputs[len(states) + len(carry) :])
+    return [*states, *carry, *ys, Spec((0,), np.dtype(bool))]
+
+
 def _flat(states: list[Stored], results: list[Array]) -> list[Stored]:
     """Adds an empty array, since an op that only prints still needs a result."""
     return [*states, *results, jnp.zeros(0, bool)]
@@ -113,6 +159,8 @@ def _rule(
 
 COND = Op(_cond, "cond", _rule, PARALLEL, takes_packed=True)
 WHILE_LOOP = Op(_while_loop, "while_loop", _rule, PARALLEL, takes_packed=True)
+
+SCAN = Op(_scan, "scan", _scan_rule, SIZED, takes_packed=True)
 
 
 @functools.cache

@@ -1,0 +1,190 @@
+"""`from_jax`: any JAX function as an op."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any, overload
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxjax._dispatch import host, mode
+from maxjax._dispatch.define import call_op
+from maxjax._dispatch.handles import Handle, described, shape_of, unwrapped
+from maxjax._kit.op import Op
+from maxjax._kit.roles import Exacts
+from maxjax._kit.signature import MapsSizes, dims_in
+from maxjax._kit.traits import Parallel
+from maxjax._types.arrays import Shaped
+from maxjax._types.defaults import setting
+from maxjax._types.dim import Dim, SymbolicDim, names_in
+from maxjax.errors import DTypeError, UsageError, blame
+
+_Function = Callable[..., Any]
+_Names = str | Dim | Iterable[str | Dim]
+
+
+@overload
+def from_jax(fn: _Function, *, parallel: _Names = ()) -> _Function: ...
+@overload
+def from_jax(*, parallel: _Names = ()) -> Callable[[_Function], _Function]: ...
+def from_jax(fn: _Function | None = None, *, parallel: _Names = ()) -> _Function:
+    """Makes an op of a JAX function, so that it runs on tensors, lazily and in graphs.
+
+    The op takes and returns any pytrees. The tensors and arrays among its arguments reach `fn` as
+    JAX arrays. All else, Python numbers too, is static, and a new value compiles again. `fn` may
+    itself be a pytree, as Flax's and Equinox's layers are, and then its arrays are read at each
+    call. As under `jax.jit`, it must be pure. 64-bit types are on within it only if an argument
+    has one, or the user's setting is on.
+
+    Args:
+        parallel: The names of the dims whose rows do not affect each other, which a compiled
+            model may then pad with any values. It compiles for each size of the other dims.
+
+    Example:
+        >>> @F.from_jax(parallel="batch")
+        ... def solve(a, b):
+        ...     return jnp.linalg.solve(a, b[..., None])[..., 0]
+        >>> solve(Tensor([[[2, 0], [0, 4]]]), Tensor([[2, 2]])).tolist()
+        [[1.0, 0.5]]
+    """
+    names = [parallel] if isinstance(parallel, str | Dim) else parallel
+    try:
+        checked = tuple(sorted(SymbolicDim(name).name for name in names))
+    except TypeError:
+        problem = f"parallel must hold the names of dims, such as 'batch', got {parallel!r}."
+        raise blame(UsageError(problem), "from_jax") from None
+    if fn is None:
+        return functools.partial(from_jax, parallel=checked)
+    if not callable(fn):
+        raise blame(UsageError(f"fn must be a function, got {type(fn).__name__}."), "from_jax")
+    return _Wrapped(fn, checked)
+
+
+class _Wrapped:
+    """A class, so that a module that holds one can be compared, copied and pickled."""
+
+    def __init__(self, fn: _Function, parallel: tuple[str, ...]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._parallel = fn, parallel
+
+    def __get__(self, instance: object, owner: type) -> _Function:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        leaves, form = jax.tree.flatten((self._fn, args, kwargs), lambda x: isinstance(x, Handle))
+        operands: list[object] = []
+        statics = tuple(_set_aside(leaf, operands) for leaf in map(unwrapped, leaves))
+        types = tuple((shape_of(x), described(x).dtype) for x in operands)
+        name = getattr(self._fn, "__name__", type(self._fn).__name__)
+        call = _call(name, _hashable(form), statics, self._parallel, jax.enable_x64.value, types)
+        *results, _ = call_op(FOREIGN, operands, call)
+        return jax.tree.unflatten(call.result_form[0], results)
+
+
+@dataclass(frozen=True)
+class _Operand:
+    """Stands where an array was. A random key travels as its data."""
+
+    generator: str | None = None
+
+
+@dataclass(frozen=True)
+class _ByIdentity:
+    identity: int
+    value: object = dataclasses.field(compare=False)
+
+
+def _hashable(value: object) -> Hashable:
+    try:
+        hash(value)
+    except TypeError:
+        return _ByIdentity(id(value), value)
+    return type(value), value  # so that 1, 1.0 and True differ
+
+
+def _plain(static: Any) -> Any:
+    return static.value if isinstance(static, _ByIdentity) else static[1]
+
+
+def _set_aside(leaf: Any, operands: list[object]) -> Hashable:
+    if isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        operands.append(jax.random.key_data(leaf))
+        return _Operand(str(jax.random.key_impl(leaf)))
+    if isinstance(leaf, type) or not (isinstance(leaf, Handle) or host.is_host_array(leaf)):
+        return _hashable(leaf)
+    operands.append(leaf if isinstance(leaf, Handle | Array) else host.as_numpy(leaf))
+    return _Operand()
+
+
+@dataclass(frozen=True, eq=False)
+class JaxCall:
+    """A call of a JAX function, but for its arrays.
+
+    Attributes:
+        result_form: Holds the pytree structure of the result, once the call has been traced.
+    """
+
+    name: str
+    form: Hashable
+    leaves: tuple[Hashable, ...]
+    parallel: tuple[str, ...]
+    x64: bool
+    result_form: list[Any] = dataclasses.field(default_factory=list)
+
+    def map_sizes(self, convert: MapsSizes) -> JaxCall:
+        leaves = convert(self.leaves)
+        return self if leaves == self.leaves else dataclasses.replace(self, leaves=leaves)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@functools.lru_cache(maxsize=1024)
+def _call(
+    name: str,
+    form: Hashable,
+    leaves: tuple[Hashable, ...],
+    parallel: tuple[str, ...],
+    x64: bool,
+    types: object,
+) -> JaxCall:
+    """Equal calls are one object, so that they compile once and know their result's form."""
+    return JaxCall(name, form, leaves, parallel, x64)
+
+
+def _apply(operands: Exacts, fn: JaxCall) -> list[Array]:
+    arrays = iter(operands)
+
+    def leaf(static: Hashable) -> object:
+        if not isinstance(static, _Operand):
+            return _plain(static)
+        x = next(arrays)
+        return jax.random.wrap_key_data(x, impl=static.generator) if static.generator else x
+
+    # Tensors run with 64-bit types on, where jnp.ones(n) would make float32 code float64.
+    x64 = fn.x64 or any(x.dtype.itemsize == (16 if x.dtype.kind == "c" else 8) for x in operands)
+    with jax.enable_x64(x64), setting(mode.current, None):
+        function, args, kwargs = jax.tree.unflatten(_plain(fn.form), map(leaf, fn.leaves))
+        results, form = jax.tree.flatten(function(*args, **kwargs), lambda x: isinstance(x, Handle))
+        fn.result_form[:] = [form]
+        return [*map(_as_result, results), jnp.zeros(0, bool)]  # so that there is always one
+
+
+def _as_result(x: Any) -> Array:
+    if not (isinstance(x, int | float | complex) or hasattr(x, "dtype")):
+        raise DTypeError(f"fn must return arrays and numbers, got {type(x).__name__}.")
+    x = jnp.asarray(x)
+    return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x
+
+
+def _mixed(operands: tuple[Shaped, ...], fn: JaxCall) -> object:
+    names = names_in(size for x in operands for size in x.shape)
+    return *(Dim(name) for name in names if name not in fn.parallel), *dims_in(fn.leaves)
+
+
+FOREIGN = Op(_apply, "from_jax", axes=Parallel(exact=_mixed))

@@ -1,0 +1,114 @@
+import operator
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import scipy.special
+
+import maxjax
+from maxjax import Graph, InferenceSession, MaxjaxError, Tensor, TensorType, nn
+from maxjax import functional as F
+from tests.support import MODES, assert_matches, assert_same, counting_compiles
+
+pytestmark = pytest.mark.bulk
+
+A, B = np.float32([[2, 1], [0, 4]]), np.float32([3, 8])
+ROWS = TensorType("float32", ["batch", 2])
+
+
+def test_pytrees_statics_and_dtypes_in_every_mode():
+    @F.from_jax
+    def work(system, *, scale, how):
+        x = getattr(jnp.linalg, how)(system["a"], system["b"])
+        return {"x": x * scale + jnp.ones(2), "more": (None, [x.size])}
+
+    def call(a, b):
+        result = work({"a": a, "b": b}, scale=2, how="solve")
+        assert result["more"][0] is None
+        assert jax.enable_x64.value or str(result["x"].dtype).endswith("float32")
+        return F.cast(result["x"], "float32"), F.cast(result["more"][1][0], "int8")
+
+    want = [np.linalg.solve(A, B) * 2 + 1, np.int8(2)]
+    assert_matches(call, [A, B], want, (*MODES, "jax32"))
+
+
+def test_an_optax_loss_and_its_gradient():
+    loss, labels = F.from_jax(optax.softmax_cross_entropy_with_integer_labels), np.array([1, 0])
+    assert_matches(loss, [A, labels], -scipy.special.log_softmax(A, 1)[[0, 1], labels])
+    slopes = jax.grad(lambda x: jnp.sum(loss(x, labels)))
+    assert_same(slopes(Tensor(A)), scipy.special.softmax(A, 1) - np.eye(2, dtype="f4")[labels])
+
+
+def test_wrapping_again_compiles_nothing_and_a_pytree_is_read_at_each_call():
+    x = Tensor(B)
+    for factor in (2, 3):
+        layer = jax.tree_util.Partial(jnp.multiply, np.float32([factor]))
+        with counting_compiles() as compiles:
+            assert_same(F.from_jax(layer)(x), B * factor)
+    assert compiles == []
+    assert [F.from_jax(jnp.full_like)(x, value).tolist() for value in (1, 2)] == [[1, 1], [2, 2]]
+
+
+def test_keys_and_dims_are_arguments():
+    key = jax.random.key(1)
+    draw = F.from_jax(jax.random.normal, parallel="batch")
+    model = maxjax.compile(lambda x: x + draw(key, (x.shape[0], 1)), ROWS)
+    for rows in (5, 6):
+        assert_same(model(np.zeros((rows, 2), "f4"))[:, :1], jax.random.normal(key, (rows, 1)))
+    assert "batch is exact: from_jax" in model.explain()
+
+
+def test_only_parallel_dims_are_padded():
+    centre = F.from_jax(lambda x: x - x.mean(1, keepdims=True), parallel=["batch"])
+    model = maxjax.compile(centre, TensorType("float32", ["batch", "seq"]))
+    for shape in [(5, 3), (6, 4)]:
+        x = np.arange(np.prod(shape), dtype="f4").reshape(shape)
+        assert_same(model(x), x - x.mean(1, keepdims=True))
+    assert model.explain().endswith("batch <= 8, seq = 4.")
+
+
+class Mixed(nn.Module):
+    def __init__(self, layer):
+        self.layer, self.scales = F.from_jax(layer, parallel="batch"), Tensor([2, 3])
+
+    def forward(self, x):
+        return F.scan(lambda x, scale: (self.layer(x) * scale, None), x, self.scales)[0]
+
+
+def test_a_module_that_holds_one_pickles():
+    assert_same(pickle.loads(pickle.dumps(Mixed(operator.neg)))(Tensor(A)), A * 6)
+
+
+@pytest.mark.torch  # which marks the tests that `make test` does not install for
+def test_a_module_with_a_flax_layer_and_a_scan_compiles_for_any_batch_and_saves(tmp_path):
+    from flax import nnx
+
+    layer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    kernel, compiled = np.asarray(layer.kernel[...]), Mixed(layer).compile(ROWS)
+    batches = [np.arange(2 * size, dtype="f4").reshape(size, 2) for size in range(9, 14)]
+    with counting_compiles() as compiles:
+        for x in batches:
+            assert_same(compiled(x), x @ kernel @ kernel * 6, atol=1e-4)
+    assert len(compiles) == 2
+    compiled.save(tmp_path / "mixed")
+    assert_same(InferenceSession().load(tmp_path / "mixed")(A)[0], A @ kernel @ kernel * 6)
+
+
+def test_errors():
+    for forward in (jnp.sinc, lambda x: jnp.sinc(Tensor(x)), lambda x: jnp.asarray(Tensor(x))):
+        with pytest.raises(MaxjaxError, match=r"F\.from_jax"):
+            Graph("sinc", forward, [ROWS])
+    for call, message in [
+        (lambda: F.from_jax(jnp.sinc, parallel=0), "names of dims"),
+        (lambda: F.from_jax("sinc"), "fn must be a function"),
+        (
+            lambda: F.from_jax(lambda x: "text")(Tensor(A)),
+            "must return arrays and numbers, got str",
+        ),
+        (lambda: F.from_jax(jnp.matmul)(Tensor(A), Tensor([1])), "from_jax: dot_general"),
+    ]:
+        with pytest.raises(MaxjaxError, match=message):
+            call()
