@@ -28,6 +28,9 @@ FIXED = {
     # JAX must know the length of a Fourier transform, the size of a filter, and the size of the
     # image when it differentiates a convolution with a stride.
     "irfft": (2, 3),
+    **dict.fromkeys(["fft", "ifft", "rfft"], (3,)),
+    **dict.fromkeys(["stft", "istft"], (3, 4)),
+    **dict.fromkeys(["conv1d", "conv1d_transpose"], (1, 2, 3, 4, 5, 6)),
     "conv2d": (1, 2, 4),
     "conv3d": (1, 2, 3),
     "conv2d_transpose": (2, 4, 5),
