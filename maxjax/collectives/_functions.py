@@ -1,25 +1,37 @@
 """The collectives as users call them."""
 
+import operator
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from maxjax._dispatch.define import call_op, composite
-from maxjax._dispatch.handles import Handle, described, device_of
+from maxjax._dispatch.handles import Handle, described, device_of, unwrapped
 from maxjax._dispatch.storage import is_sharded, location
 from maxjax._kit.moving import copy
 from maxjax._kit.roles import Operand, Operands
-from maxjax._kit.shapes import is_static, is_tensor
+from maxjax._kit.shapes import is_static, is_tensor, show
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceRef
-from maxjax.collectives._kinds import AllGather, AllReduce, Broadcast, Collective, ReduceScatter
+from maxjax.collectives._kinds import (
+    REDUCTIONS,
+    AllGather,
+    AllReduce,
+    AllToAll,
+    Broadcast,
+    Collective,
+    Permute,
+    ReduceScatter,
+)
 from maxjax.collectives._ops import on_axis, over_list
 from maxjax.collectives._primitive import traced_device
 from maxjax.collectives._ranks import check_devices
 from maxjax.errors import ArgumentError, DeviceError, UsageError
 from maxjax.ops.placement import transfer_to
+from maxjax.ops.rounding import cast
 
 
 @composite
@@ -47,6 +59,34 @@ def allreduce_sum(
 
 
 @composite
+def allreduce(inputs: Operands, op: str = "sum", *, axis_name: Hashable = None) -> list[Array]:
+    """Reduces one tensor per device, element by element, and gives each device the result.
+
+    Args:
+        op: "sum", "mean", "min", "max" or "prod". As in `mean`, a mean of integers is rounded
+            toward zero, and one of bools is float32. A NaN wins a minimum or a maximum, and
+            ranks that tie share its gradient equally.
+
+    The other arguments are as in `allreduce_sum`.
+
+    Example:
+        >>> inputs = [Tensor([i, -i]).to(DeviceRef.CPU(i)) for i in (1, 2)]
+        >>> [largest.tolist() for largest in F.allreduce(inputs, op="max")]
+        [[2.0, -1.0], [2.0, -1.0]]
+    """
+    if not isinstance(op, str) or op not in REDUCTIONS:
+        raise ArgumentError(f"op must be one of {', '.join(map(repr, REDUCTIONS))}, got {op!r}.")
+    tensors = listed("inputs", inputs)
+    if op == "mean":
+        tensors = [_without_bools(unwrapped(x)) for x in tensors]
+    return _call(AllReduce(op), tensors, axis_name)
+
+
+def _without_bools(x: Operand) -> object:
+    return cast(x, np.float32) if getattr(described(x), "dtype", None) == np.bool_ else x
+
+
+@composite
 def allgather(
     inputs: Operands, signal_buffers: object = None, axis: int = 0, *, axis_name: Hashable = None
 ) -> list[Array]:
@@ -64,7 +104,7 @@ def allgather(
     if len(inputs) < 2 and axis_name is None and jax.process_count() == 1:
         _check_not_mapped(inputs)
         return [call_op(copy, x) for x in inputs]
-    return _call(AllGather(_integer("axis", axis)), inputs, axis_name)
+    return _call(AllGather(integer("axis", axis)), inputs, axis_name)
 
 
 @composite
@@ -81,7 +121,7 @@ def reduce_scatter(
         >>> [part.tolist() for part in F.reduce_scatter(inputs)]
         [[2.0, 4.0], [6.0]]
     """
-    return _call(ReduceScatter(_integer("axis", axis)), _inputs(inputs, signal_buffers), axis_name)
+    return _call(ReduceScatter(integer("axis", axis)), _inputs(inputs, signal_buffers), axis_name)
 
 
 @composite
@@ -103,26 +143,86 @@ def distributed_broadcast(
         >>> [(x.tolist(), x.device.id) for x in copies]
         [([7.0], 2), ([7.0], 0)]
     """
-    collective = Broadcast(_integer("root", root))
+    collective = Broadcast(integer("root", root))
     if isinstance(input, list | tuple):
         if len(input) != 1:
             raise UsageError(f"input must be one tensor, got a sequence of {len(input)}.")
         (input,) = input
-    if (devices is None) == (axis_name is None):
-        raise UsageError("exactly one of devices and axis_name is needed.")
+    targets = target_devices(devices, axis_name)
     if axis_name is not None:
         return on_axis(collective, [input], axis_name)
-    given = _listed("devices", devices)
-    targets = [device_of(x) if isinstance(x, Handle) else DeviceRef.from_device(x) for x in given]
-    if not targets:
-        raise ArgumentError("devices must hold at least one device.")
     check_devices(targets, "devices")
-    source = _device(input, "input") or targets[0]
+    source = device_or_none(input, "input") or targets[0]
     if source not in targets:
         input, source = transfer_to(input, targets[0]), targets[0]
     order = [source, *(target for target in targets if target != source)]
     copies = over_list(collective, [input] * len(order), order)
     return [copies[order.index(target)] for target in targets]
+
+
+@composite
+def all_to_all(
+    inputs: Operands, split_axis: int = 0, concat_axis: int = 0, *, axis_name: Hashable = None
+) -> list[Array]:
+    """Cuts one tensor per device into equal parts, and gives the i-th device every i-th part.
+
+    Args:
+        split_axis: The axis to cut, which must divide evenly among the ranks.
+        concat_axis: The axis along which a device joins what it gets, in order of rank.
+
+    The other arguments are as in `allreduce_sum`.
+
+    Example:
+        >>> inputs = [Tensor([1, 2]).to(DeviceRef.CPU(0)), Tensor([3, 4]).to(DeviceRef.CPU(1))]
+        >>> [x.tolist() for x in F.all_to_all(inputs)]
+        [[1.0, 3.0], [2.0, 4.0]]
+    """
+    collective = AllToAll(integer("split_axis", split_axis), integer("concat_axis", concat_axis))
+    return _call(collective, listed("inputs", inputs), axis_name)
+
+
+@composite
+def collective_permute(
+    inputs: Operands, pairs: Iterable[Iterable[int]], *, axis_name: Hashable = None
+) -> list[Array]:
+    """Sends tensors between ranks. A rank that is sent nothing gets zeros.
+
+    Args:
+        pairs: Each is `(source, target)`: positions in `inputs`, or on the mapped axis. No rank
+            may send twice, or receive twice.
+
+    The other arguments are as in `allreduce_sum`.
+
+    Example:
+        >>> inputs = [Tensor([i + 1]).to(DeviceRef.CPU(i)) for i in range(3)]
+        >>> [x.tolist() for x in F.collective_permute(inputs, [(0, 1), (1, 2)])]
+        [[0.0], [1.0], [2.0]]
+    """
+    return _call(Permute(_pairs(pairs)), listed("inputs", inputs), axis_name)
+
+
+def _pairs(given: Iterable[Iterable[int]]) -> tuple[tuple[int, int], ...]:
+    try:
+        pairs = [(operator.index(source), operator.index(target)) for source, target in given]
+    except (TypeError, ValueError):
+        raise UsageError(f"pairs must be (source, target) pairs of ints, got {given!r}.") from None
+    for role, ranks in zip(("source", "target"), zip(*pairs, strict=True), strict=False):
+        if len(set(ranks)) < len(ranks):
+            raise ArgumentError(f"pairs must not repeat a {role}, got {show(pairs)}.")
+    return tuple(sorted(pairs))
+
+
+def target_devices(
+    given: object, axis_name: Hashable, argument: str = "devices"
+) -> list[DeviceRef]:
+    """Returns the devices that results go to, or none where `axis_name` stands for them."""
+    if (given is None) == (axis_name is None):
+        raise UsageError(f"exactly one of {argument} and axis_name is needed.")
+    if axis_name is not None:
+        return []
+    if not (items := listed(argument, given)):
+        raise ArgumentError(f"{argument} must hold at least one device.")
+    return [device_of(x) if isinstance(x, Handle) else DeviceRef.from_device(x) for x in items]
 
 
 def _call(collective: Collective, inputs: list[object], axis_name: Hashable) -> list[Array]:
@@ -131,7 +231,9 @@ def _call(collective: Collective, inputs: list[object], axis_name: Hashable) -> 
     if not inputs:
         raise ArgumentError("inputs must hold at least one tensor.")
     _check_not_mapped(inputs)
-    devices = [device for i, x in enumerate(inputs) if (device := _device(x, f"inputs[{i}]"))]
+    devices = [
+        device for i, x in enumerate(inputs) if (device := device_or_none(x, f"inputs[{i}]"))
+    ]
     return over_list(collective, inputs, devices if len(devices) == len(inputs) else None)
 
 
@@ -144,7 +246,7 @@ def _check_not_mapped(inputs: list[object]) -> None:
         )
 
 
-def _device(x: object, name: str) -> DeviceRef | None:
+def device_or_none(x: object, name: str) -> DeviceRef | None:
     """Returns a tensor's device, or None if a JAX transform hides it."""
     value: Any = described(x)
     if isinstance(value, jax.core.Tracer):
@@ -158,9 +260,9 @@ def _device(x: object, name: str) -> DeviceRef | None:
 
 
 def _inputs(inputs: object, signal_buffers: object) -> list[object]:
-    inputs = _listed("inputs", inputs)
+    inputs = listed("inputs", inputs)
     if signal_buffers is not None:
-        count = len(_listed("signal_buffers", signal_buffers))
+        count = len(listed("signal_buffers", signal_buffers))
         if count != len(inputs):
             raise ArgumentError(
                 f"the number of signal_buffers must match the number of inputs, got {count} for "
@@ -169,7 +271,7 @@ def _inputs(inputs: object, signal_buffers: object) -> list[object]:
     return inputs
 
 
-def _listed(argument: str, items: object) -> list[Any]:
+def listed(argument: str, items: object) -> list[Any]:
     if is_tensor(items) or not isinstance(items, Iterable):
         raise UsageError(
             f"{argument} must be a list with an item per device, got {type(items).__name__}."
@@ -177,7 +279,7 @@ def _listed(argument: str, items: object) -> list[Any]:
     return list(items)
 
 
-def _integer(argument: str, value: Any) -> int:
+def integer(argument: str, value: Any) -> int:
     if not is_static(value):
         raise ArgumentError(f"{argument} must be one int, got {value!r}.")
     return int(value)

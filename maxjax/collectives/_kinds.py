@@ -11,24 +11,31 @@ import functools
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax._kit.dtypes import at_least_float32, is_complex
+from maxjax._kit.dtypes import is_complex, is_integer
 from maxjax._kit.shapes import check_axis
 from maxjax._kit.sizes import with_size
+from maxjax._types.dim import Dim
+from maxjax.collectives import _bodies
 from maxjax.collectives._ranks import Rank, check_types
 from maxjax.custom._tiling import resized
-from maxjax.errors import OutOfRangeError
+from maxjax.errors import DTypeError, OutOfRangeError, ShapeError
+from maxjax.ops._shared.reducing import integer_mean
 
 Shape = tuple[Any, ...]
 
+REDUCTIONS = ("sum", "mean", "min", "max", "prod")
+
 
 class Collective(abc.ABC):
-    name: ClassVar[str]
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
 
     @abc.abstractmethod
     def __call__(self, x: Array, axis_name: Hashable) -> Array: ...
@@ -59,10 +66,42 @@ class Collective(abc.ABC):
 
 @dataclass(frozen=True)
 class AllReduce(Collective):
-    name = "allreduce_sum"
+    op: str = "sum"
+
+    @property
+    def name(self) -> str:
+        return f"allreduce_{self.op}"
+
+    @property
+    def is_linear(self) -> bool:
+        return self.op in ("sum", "mean")
 
     def __call__(self, x: Array, axis_name: Hashable) -> Array:
-        return lax.psum(_summable(x), axis_name).astype(x.dtype)
+        wide = _bodies.summable(x)
+        if self.op in ("min", "max"):
+            return _bodies.extreme(wide, axis_name, self.op == "max").astype(x.dtype)
+        if self.op == "prod":  # JAX has no such reduction, nor knows that all ranks get the same
+            return _bodies.from_root(self.of_stack(_bodies.stacked(x, axis_name)), axis_name, 0)
+        if self.op == "mean" and is_integer(x.dtype):
+            count = lax.axis_size(axis_name)
+            terms = jnp.broadcast_to(x, (count, *x.shape))  # their number decides what can overflow
+            return integer_mean(terms, lambda digits: _bodies.total(digits[0], axis_name), count)
+        total = _bodies.total(wide, axis_name)
+        return (total / lax.axis_size(axis_name) if self.op == "mean" else total).astype(x.dtype)
+
+    def of_stack(self, stack: Array) -> Array:
+        """Reduces the ranks' arrays where they are all at hand, along the first axis."""
+        return getattr(jnp, self.op)(_bodies.summable(stack), 0).astype(stack.dtype)
+
+    def among(self, ranks: Sequence[Rank]) -> Collective:
+        check_types(ranks)
+        dtype = ranks[0].dtype
+        if self.op in ("min", "max") and is_complex(dtype):
+            raise DTypeError(f"inputs must be real for op {self.op!r}, got {dtype}.")
+        return self
+
+    def transposed(self) -> Collective:
+        return self
 
 
 @dataclass(frozen=True)
@@ -89,9 +128,9 @@ class AllGather(_InParts):
 
     def __call__(self, x: Array, axis_name: Hashable) -> Array:
         x = jnp.atleast_1d(x)
-        if self.is_even:
+        if self.is_even and not _bodies.is_vmapped(axis_name):
             return lax.all_gather(x, axis_name, axis=self.axis, tiled=True)
-        parts = zip(lax.all_gather(x, axis_name), self.lengths, strict=True)
+        parts = zip(_bodies.stacked(x, axis_name), self.lengths, strict=True)
         cut = [lax.slice_in_dim(part, 0, length, axis=self.axis) for part, length in parts]
         return lax.concatenate(cut, self.axis)
 
@@ -119,7 +158,8 @@ class ReduceScatter(_InParts):
             bounds = itertools.pairwise(itertools.accumulate(self.lengths, initial=0))
             parts = [lax.slice_in_dim(x, start, stop, axis=self.axis) for start, stop in bounds]
             x = lax.concatenate([resized(part, shape) for part in parts], self.axis)
-        part = lax.psum_scatter(_summable(x), axis_name, scatter_dimension=self.axis, tiled=True)
+        wide = _bodies.summable(x)
+        part = lax.psum_scatter(wide, axis_name, scatter_dimension=self.axis, tiled=True)
         return part.astype(x.dtype)
 
     def among(self, ranks: Sequence[Rank]) -> Collective:
@@ -143,7 +183,7 @@ class Broadcast(Collective):
     root: int
 
     def __call__(self, x: Array, axis_name: Hashable) -> Array:
-        return _from_root(x, axis_name, self.root)
+        return _bodies.from_root(x, axis_name, self.root)
 
     def among(self, ranks: Sequence[Rank]) -> Collective:
         check_types(ranks)
@@ -159,29 +199,67 @@ class Broadcast(Collective):
         return rank == self.root
 
 
-def _summable(x: Array) -> Array:
-    return x.astype(jnp.int32) if x.dtype == jnp.bool_ else at_least_float32(x)
+@dataclass(frozen=True)
+class AllToAll(Collective):
+    name = "all_to_all"
+    split_axis: int
+    concat_axis: int
+    count: int = field(default=1, repr=False)
+
+    def __call__(self, x: Array, axis_name: Hashable) -> Array:
+        if 0 in x.shape:
+            return x.reshape(self.result_shape(x.shape, 0))
+        if not _bodies.is_vmapped(axis_name):
+            return lax.all_to_all(x, axis_name, self.split_axis, self.concat_axis, tiled=True)
+        # JAX's own rule for vmap fails on a mesh with explicit axes.
+        parts = jnp.stack(jnp.split(_bodies.stacked(x, axis_name), self.count, self.split_axis + 1))
+        own = _bodies.own_row(parts, axis_name, range(self.count))
+        return lax.concatenate(list(own), self.concat_axis)
+
+    def among(self, ranks: Sequence[Rank]) -> Collective:
+        check_types(ranks)
+        shape, count = ranks[0].shape, len(ranks)
+        split_axis = check_axis(self.split_axis, len(shape), "split_axis")
+        size = shape[split_axis]
+        if not isinstance(size, Dim) and size % count != 0:  # a Dim is checked when it has a size
+            raise ShapeError(
+                f"split_axis {split_axis} has size {size}, which does not divide among {count} "
+                "ranks.\nPad the axis first."
+            )
+        return AllToAll(split_axis, check_axis(self.concat_axis, len(shape), "concat_axis"), count)
+
+    def transposed(self) -> Collective:
+        return AllToAll(self.concat_axis, self.split_axis, self.count)
+
+    def batched(self) -> Collective:
+        return AllToAll(self.split_axis + 1, self.concat_axis + 1, self.count)
+
+    def result_shape(self, shape: Shape, rank: int) -> Shape:
+        if self.split_axis == self.concat_axis:
+            return shape
+        shape = with_size(shape, self.split_axis, shape[self.split_axis] // self.count)
+        return with_size(shape, self.concat_axis, shape[self.concat_axis] * self.count)
 
 
-def _sum_of_root(x: Array, axis_name: Hashable, root: int) -> Array:
-    is_root = lax.axis_index(axis_name) == root
-    return AllReduce()(jnp.where(is_root, x, jnp.zeros_like(x)), axis_name)
+@dataclass(frozen=True)
+class Permute(Collective):
+    """Each pair is a source rank and a target rank."""
 
+    name = "collective_permute"
+    pairs: tuple[tuple[int, int], ...]
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _from_root(x: Array, axis_name: Hashable, root: int) -> Array:
-    """XLA has no broadcast on CPUs, so this sums. Summing bits keeps -0.0 and subnormals."""
-    if is_complex(x.dtype):
-        return lax.complex(*_from_root(jnp.stack([x.real, x.imag]), axis_name, root))
-    if not jnp.issubdtype(x.dtype, jnp.floating) or jnp.finfo(x.dtype).bits < 8:
-        return _sum_of_root(x, axis_name, root)
-    bits = lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
-    return lax.bitcast_convert_type(_sum_of_root(bits, axis_name, root), x.dtype)
+    def __call__(self, x: Array, axis_name: Hashable) -> Array:
+        return _bodies.permuted(x, axis_name, self.pairs)
 
+    def among(self, ranks: Sequence[Rank]) -> Collective:
+        check_types(ranks)
+        for rank in itertools.chain(*self.pairs):
+            if not 0 <= rank < len(ranks):
+                raise OutOfRangeError(
+                    f"rank {rank} in pairs is out of range, which is [0, {len(ranks) - 1}].\n"
+                    "A rank is a position among the inputs, or on the mapped axis."
+                )
+        return self
 
-@_from_root.defjvp
-def _from_root_jvp(axis_name: Hashable, root: int, primals: Any, tangents: Any) -> Any:
-    result, (tangent,) = _from_root(*primals, axis_name, root), tangents
-    if tangent.dtype == jax.dtypes.float0:
-        return result, tangent
-    return result, _sum_of_root(tangent, axis_name, root)
+    def transposed(self) -> Collective:
+        return Permute(tuple((target, source) for source, target in self.pairs))

@@ -68,14 +68,23 @@ def on_axis(collective: Collective, inputs: list[object], axis_name: Hashable) -
             f"with axis_name, inputs must be a list of one tensor, got {len(inputs)}.\n"
             "Each rank passes its own."
         )
+    count = axis_size(axis_name)
+    return call_op(_op(_on_axis, collective.name), inputs, collective, axis_name, count)
+
+
+def axis_size(axis_name: Hashable) -> int:
     try:
-        count = lax.axis_size(axis_name)
+        return lax.axis_size(axis_name)
     except NameError:
         raise UsageError(
             f"axis_name {axis_name!r} names no mapped axis here.\nUse it inside a jax.shard_map "
             "or jax.pmap with that axis, or leave it out and pass one tensor per device."
         ) from None
-    return call_op(_op(_on_axis, collective.name), inputs, collective, axis_name, count)
+    except jax.errors.InconclusiveDimensionOperation:
+        raise ShapeError(
+            f"the mapped axis {axis_name!r} has a symbolic size, and JAX's collectives need to "
+            "know the number of ranks.\nFix that size. Those of the other axes may be symbolic."
+        ) from None
 
 
 def _on_axis(inputs: Exacts, collective: Collective, axis_name: object, count: int) -> list[Array]:

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 
 from maxjax._dispatch.storage import is_sharded
 from maxjax._types.device import DeviceRef, device_of, jax_device
-from maxjax.collectives._kinds import Collective
+from maxjax.collectives._kinds import AllGather, AllReduce, Collective
 from maxjax.collectives._launch import AXIS, launch, local_ranks
 from maxjax.collectives._ranks import check_devices
 from maxjax.custom._tiling import resized
@@ -86,7 +86,14 @@ def _jvp(primals: Any, tangents: Any, *, collective: Collective, devices: Places
     # Tangents and cotangents can be anywhere, so they are told where the primals are.
     devices = devices or _devices_of(primals)
     results = exchange(collective, primals, devices)
-    return results, exchange(collective, list(map(ad.instantiate_zeros, tangents)), devices)
+    tangents = list(map(ad.instantiate_zeros, tangents))
+    if not isinstance(collective, AllReduce) or collective.is_linear:
+        return results, exchange(collective, tangents, devices)
+    # A gather is linear, and JAX can differentiate the reduction that follows it on each rank.
+    gather = AllGather(0, (1,) * len(devices or primals))
+    stacks = [exchange(gather, [x[None] for x in xs], devices) for xs in (primals, tangents)]
+    pairs = zip(*stacks, strict=True)
+    return results, [jax.jvp(collective.of_stack, [x], [tangent])[1] for x, tangent in pairs]
 
 
 def _transpose(cotangents: Any, *inputs: Any, collective: Collective, devices: Places) -> object:
