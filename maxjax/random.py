@@ -5,7 +5,6 @@ recorded, and a compiled model on each call. With `key=`, which is required unde
 the like, a draw depends on that key alone.
 """
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,28 +15,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax._dispatch import generator, host, mode, traced
+from maxjax._dispatch import generator
 from maxjax._dispatch.define import call_op, composite, named_in_errors, op_with
-from maxjax._dispatch.handles import Handle, described, device_of, new_tensor, shape_of, storage_of
-from maxjax._dispatch.lazy import LazyRecorder
-from maxjax._dispatch.storage import Hold, Storage, is_sharded, location
+from maxjax._dispatch.handles import Handle, described, device_of, shape_of
+from maxjax._dispatch.storage import is_sharded, location
 from maxjax._kit.dtypes import check_integer, check_real, is_float, is_integer
 from maxjax._kit.op import Op
-from maxjax._kit.padding import is_padded, known_as, raveled, reshaped
 from maxjax._kit.roles import DeviceLike, DTypeLike, Exact, Sizes
 from maxjax._kit.shapes import is_tensor, show
 from maxjax._kit.sizes import check_broadcasts_to, check_not_negative
 from maxjax._kit.traits import PARALLEL, Sized
 from maxjax._tensor.contexts import call_on_tensors
 from maxjax._types.arrays import ArrayLike, TensorLike
-from maxjax._types.defaults import resolve_device, resolve_dtype
-from maxjax._types.device import DeviceRef
+from maxjax._types.defaults import resolve_dtype
 from maxjax._types.tensor_type import Type
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
-from maxjax.graph._recorder import GraphRecorder
+from maxjax.graph._keys import graph_state, key_for, using_key
+from maxjax.ops._shared.drawing import by_true_position, unless_indexed
 from maxjax.ops._shared.numbers import as_number, check_fits
-from maxjax.ops.placement import transfer_to
+from maxjax.ops.dropout import check_probability, drop
+from maxjax.ops.placement import constant, transfer_to
 from maxjax.tensor import Tensor
 
 __all__ = [
@@ -49,9 +47,8 @@ __all__ = [
     "set_seed",
     "uniform",
     "uniform_like",
+    "using_key",
 ]
-
-_THREEFRY = "threefry2x32"
 
 
 @named_in_errors
@@ -71,7 +68,7 @@ def set_seed(value: SupportsIndex | ArrayLike) -> None:
         >>> random.uniform([3]).tolist() == first
         True
     """
-    state = _graph_state()
+    state = graph_state()
     if state is None:
         generator.set_state(_as_seed(value))
     elif isinstance(value, Handle):
@@ -89,7 +86,7 @@ def seed() -> Tensor:
         >>> random.seed().item()
         7
     """
-    state = _graph_state()
+    state = graph_state()
     return Tensor(np.asarray(generator.state()) if state is None else _seed(state))
 
 
@@ -125,7 +122,7 @@ def uniform(
             check_fits("the last value in range", max(low, high - 1), dtype)
         else:
             low, high = float(low), float(high)
-    return _uniform(*_key_for(key, device), shape, low, high, dtype, device)
+    return _uniform(*key_for(key, device), shape, low, high, dtype, device)
 
 
 @composite
@@ -155,7 +152,7 @@ def gaussian(
     mean, std = as_number("mean", mean), as_number("std", std)
     if isinstance(std, int | float) and not std >= 0:
         raise ArgumentError(f"std must be 0 or more, got {std}.")
-    return _gaussian(*_key_for(key, device), shape, mean, std, dtype, device)
+    return _gaussian(*key_for(key, device), shape, mean, std, dtype, device)
 
 
 @composite
@@ -186,6 +183,26 @@ def gaussian_like(
         (2, 3)
     """
     return call_on_tensors(_draw_like, (gaussian, like, mean, std), {"key": key})
+
+
+@composite
+def dropout(
+    x: TensorLike, p: float = 0.5, training: bool = True, *, key: ArrayLike | None = None
+) -> Array:
+    """Zeroes each element with probability `p`, and divides the others by `1 - p`.
+
+    Args:
+        training: If false, `x` is returned as it is, and nothing is drawn.
+        key: A `jax.random` key to use in place of the global state.
+
+    Example:
+        >>> sorted(set(F.dropout(jnp.ones(100), 0.75, key=jax.random.key(0)).tolist()))
+        [0.0, 4.0]
+    """
+    if check_probability(p) == 0 or not training:
+        return constant(x)  # type: ignore[return-value]
+    device = location(described(x)) if isinstance(x, Handle) else None
+    return drop(x, *key_for(key, device), p)  # type: ignore[return-value]
 
 
 normal = gaussian
@@ -222,57 +239,6 @@ def _as_seed(value: Any) -> int:
     return number
 
 
-def _graph_state(device: DeviceLike | None = None) -> Tensor | None:
-    recorder = mode.current_recorder()
-    if recorder is None or not isinstance(recorder.root, GraphRecorder):
-        return None
-    return new_tensor(recorder.root.random_state(resolve_device(device)))
-
-
-def _key_for(key: object, device: DeviceLike | None) -> tuple[Any, str | None]:
-    """Returns the data of a draw's key, and the name of its generator."""
-    if key is not None:
-        return _given_key(key)
-    if (effects := traced.current_effects()) and effects.is_eager:
-        if not effects.random_state:
-            with jax.core.eval_context():
-                effects.random_state.append(_new_state(None))
-        drawn = mode.giving_tensors(call_op, _advance, new_tensor(effects.random_state[0]))[0]
-        return drawn if mode.active() else storage_of(drawn).read(), _THREEFRY
-    if mode.current_trace() is not None:
-        raise UsageError(
-            "key is required under jax.jit and the like, where the global state would be read "
-            "only once.\nPass key=jax.random.key(seed), or a key that is split from one."
-        )
-    recorder = mode.current_recorder()
-    if recorder is None or isinstance(recorder, LazyRecorder):
-        return generator.next_state(), _THREEFRY
-    state = _graph_state(device)
-    state = new_tensor(_new_state(resolve_device(device))) if state is None else state
-    return call_op(_advance, state)[0], _THREEFRY
-
-
-def _new_state(device: DeviceRef | None) -> Storage:
-    """Returns a state for a loop's body, which is traced once but needs a new key on each pass."""
-    return Storage(host.upload(generator.next_state(), device), Hold.OWNED)
-
-
-def _given_key(key: Any) -> tuple[Any, str | None]:
-    value = described(key)
-    if isinstance(value, Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-        if value.shape:
-            raise ShapeError(f"key must be one key, got shape {show(value.shape)}.\nUse jax.vmap.")
-        return jax.random.key_data(value), str(jax.random.key_impl(value))
-    if not (is_tensor(key) and DType(key.dtype) is DType.uint32 and len(key.shape) == 1):
-        raise UsageError(f"key must be a JAX key, got {key!r}.\nUse jax.random.key(seed).")
-    return key, None
-
-
-def _split_state(state: Exact) -> list[Array]:
-    keys = jax.random.split(jax.random.wrap_key_data(state, impl=_THREEFRY))
-    return list(jax.random.key_data(keys))
-
-
 def _state_from(state: Exact, seed: Exact) -> list[Array]:
     check_integer(seed=seed)
     if seed.size != 1:
@@ -281,7 +247,6 @@ def _state_from(state: Exact, seed: Exact) -> list[Array]:
     return [jnp.stack([bits >> 32, bits]).astype(jnp.uint32)]
 
 
-_advance = Op(_split_state, "next_key", axes=PARALLEL, updates=1)
 _reseed = Op(_state_from, "set_seed", axes=PARALLEL, updates=1)
 
 
@@ -296,24 +261,7 @@ def _working_dtype(dtype: np.dtype) -> type:
     return jnp.float64 if dtype.itemsize == 8 else jnp.float32
 
 
-def _unless_indexed(generator: str | None, shape: Sizes, **_: object) -> object:
-    """Only under JAX's default settings does a number depend on its position and not the size."""
-    is_threefry = (generator or jax.default_prng_impl.value) == _THREEFRY
-    return () if is_threefry and jax.threefry_partitionable.value else shape
-
-
-def _by_true_position(draw: Callable[..., Array], shape: Sizes, *parameters: Array) -> Array:
-    """Calls `draw(shape, *parameters)` so that padding changes none of the numbers."""
-    if not is_padded(*shape[1:]):
-        return draw(shape, *parameters)
-    flat = [
-        raveled(known_as(jnp.broadcast_to(x, shape), shape)) if x.ndim else x for x in parameters
-    ]
-    count = math.prod(shape)
-    return reshaped(known_as(draw((count,), *flat), (count,)), shape)
-
-
-@op_with(axes=Sized(exact=_unless_indexed))
+@op_with(axes=Sized(exact=unless_indexed))
 def _uniform(
     key: Exact,
     generator: str | None,
@@ -329,9 +277,9 @@ def _uniform(
     key = jax.random.wrap_key_data(key, impl=generator)
     if is_integer(dtype):
         low, high = (x if is_integer(x.dtype) else jnp.ceil(x).astype(int) for x in (low, high))
-        return _by_true_position(partial(jax.random.randint, key, dtype=dtype), shape, low, high)
+        return by_true_position(partial(jax.random.randint, key, dtype=dtype), shape, low, high)
     working = _working_dtype(dtype)
-    values = _by_true_position(
+    values = by_true_position(
         lambda shape, *ends: jax.random.uniform(key, shape, working, *ends), shape, low, high
     ).astype(dtype)
     # Rounding can reach the high end, which is excluded.
@@ -339,7 +287,7 @@ def _uniform(
     return jnp.where(values > last, last, values)
 
 
-@op_with(axes=Sized(exact=_unless_indexed))
+@op_with(axes=Sized(exact=unless_indexed))
 def _gaussian(
     key: Exact,
     generator: str | None,
@@ -354,6 +302,6 @@ def _gaussian(
     check_real(mean=mean, std=std)
     working = _working_dtype(dtype)
     key = jax.random.wrap_key_data(key, impl=generator)
-    noise = _by_true_position(partial(jax.random.normal, key, dtype=working), shape)
+    noise = by_true_position(partial(jax.random.normal, key, dtype=working), shape)
     values = noise * std.astype(working) + mean.astype(working)
     return (jnp.round(values) if is_integer(dtype) else values).astype(dtype)

@@ -46,7 +46,8 @@ def load_linear(**state):
 
 class Unlisted(nn.Module):
     def __init__(self):
-        self.layers = [nn.RMSNorm(3)]
+        self.layers = []
+        self.layers.append(nn.RMSNorm(3))
 
 
 def call_kernel(kernel, x):
@@ -193,8 +194,8 @@ def test_the_error_names_the_cause(mistake, cause):
         (ones, "unheard_of", "no attribute 'unheard_of'"),
         (lambda: Buffer.from_numpy(A), "numpy", "to_numpy"),
         (lambda: record(F.relu, []).inputs[0], "item", "symbolic"),
-        (nn.Module, "state_dict", r"dict\(module.parameters\)"),
-        (nn.Module, "eval", "no layer has a training mode"),
+        (nn.Module, "named_parameters", r"Use \.parameters"),
+        (nn.Module, "requires_grad_", "freeze"),
     ],
 )
 def test_an_attribute_of_another_library(make, name, advice):

@@ -43,14 +43,13 @@ ARRAY_HABITS = {
 MODULE_HABITS = {
     "cpu": "Use .to(CPU()).",
     "cuda": "Use .to(Accelerator()).",
-    "eval": "Leave it out: no layer has a training mode.",
     "half": "Build the module under default_dtype(DType.float16).",
     "modules": "Use .descendants, a property that gives (name, module).",
     "named_children": "Use .children, a property that gives (name, module).",
     "named_modules": "Use .descendants, a property that gives (name, module).",
     "named_parameters": "Use .parameters, a property that gives (name, tensor).",
-    "state_dict": "Use dict(module.parameters).",
-    "train": "Leave it out: no layer has a training mode.",
+    "requires_grad_": "Use .freeze() or .unfreeze(), and give optax nn.trainable.",
+    "zero_grad": "Leave it out: jax.grad returns new gradients each time.",
 }
 
 

@@ -1,24 +1,32 @@
 """Modules and layers."""
 
-from maxjax.nn import comm, conv, embedding, linear, module, norm, rope, sequential
-from maxjax.nn.conv import Conv2d
+from maxjax.nn import comm, conv, embedding, init, linear, module, norm, rope, sequential
+from maxjax.nn._trainable import trainable
+from maxjax.nn.attention import MultiheadAttention
+from maxjax.nn.conv import Conv1d, Conv2d
+from maxjax.nn.dropout import Dropout
 from maxjax.nn.embedding import Embedding
 from maxjax.nn.linear import Linear
 from maxjax.nn.module import CompiledModule, Module, module_dataclass
-from maxjax.nn.norm import GemmaRMSNorm, GroupNorm, LayerNorm, RMSNorm
+from maxjax.nn.norm import BatchNorm, GemmaRMSNorm, GroupNorm, LayerNorm, RMSNorm
 from maxjax.nn.rope import RotaryEmbedding, TransposedRotaryEmbedding
-from maxjax.nn.sequential import ModuleList, Sequential
+from maxjax.nn.sequential import ModuleDict, ModuleList, Sequential
 
 __all__ = [
+    "BatchNorm",
     "CompiledModule",
+    "Conv1d",
     "Conv2d",
+    "Dropout",
     "Embedding",
     "GemmaRMSNorm",
     "GroupNorm",
     "LayerNorm",
     "Linear",
     "Module",
+    "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "RMSNorm",
     "RotaryEmbedding",
     "Sequential",
@@ -26,10 +34,12 @@ __all__ = [
     "comm",
     "conv",
     "embedding",
+    "init",
     "linear",
     "module",
     "module_dataclass",
     "norm",
     "rope",
     "sequential",
+    "trainable",
 ]

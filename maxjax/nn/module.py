@@ -21,11 +21,12 @@ from typing import (
 
 from maxjax._dispatch.define import named_in_errors
 from maxjax._tensor.contexts import call_on_tensors
+from maxjax._types.arrays import ArrayLike
 from maxjax._types.device import CPU, DeviceLike, DeviceRef
 from maxjax._types.habits import MODULE_HABITS, missing_attribute
 from maxjax.engine._buckets import BucketsLike
 from maxjax.errors import UnsupportedError, UsageError
-from maxjax.nn import _tree
+from maxjax.nn import _marks, _subclasses, _tree
 from maxjax.nn._compiled import CompiledModule, Types
 from maxjax.nn._loading import as_parameter, placed, read_state
 from maxjax.nn._printing import describe, module_panel
@@ -59,18 +60,26 @@ class _UnsetDevice:
         return self if instance is None else CPU()
 
 
+class _Training:
+    """Reads the mode. Unlike a property, it gives way to an attribute of the same name."""
+
+    def __get__(self, instance: object, owner: type) -> bool:
+        return instance is None or _marks.EVALUATING not in vars(instance)
+
+
 class Module(_tree.Branch, Generic[_P, _R]):
     """A function with parameters. Subclass it and write `forward`.
 
     Every `Tensor` attribute is a parameter, and every `Module` attribute a child. Plain lists
-    and dicts are not searched: use a `ModuleList`.
+    and dicts are not searched: use a `ModuleList` or a `ModuleDict`.
 
-    A module is a pytree whose leaves are its parameters, so `jax.jit`, `jax.grad` and optax
-    take it as it is. Its other attributes are static. `forward` always sees Tensors; a call
+    A module is a pytree whose leaves are its parameters and buffers, so `jax.jit`, `jax.grad` and
+    optax take it as it is. Its other attributes are static. `forward` always sees Tensors; a call
     with a `jax.Array` returns JAX arrays.
 
     Attributes:
         device: Where `to` last moved the module, and the CPU until then.
+        training: True at first, and false after `eval()`.
 
     Example:
         >>> from maxjax import nn
@@ -86,10 +95,12 @@ class Module(_tree.Branch, Generic[_P, _R]):
     """
 
     device: Any = _UnsetDevice()
+    training: Any = _Training()
 
     def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         _tree.register(cls)
+        _subclasses.yield_free_names(cls, Module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Computes the module's result. Call the module itself to run it."""
@@ -101,12 +112,13 @@ class Module(_tree.Branch, Generic[_P, _R]):
     @property
     def local_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """The module's own parameters with their names, in assignment order."""
-        return ((name, x) for name, x in _tree.members(self) if isinstance(x, Tensor))
+        tensors = ((name, x) for name, x in _tree.members(self) if isinstance(x, Tensor))
+        return ((name, x) for name, x in tensors if not _marks.has(self, name, _marks.BUFFERS))
 
     @property
     def parameters(self) -> Iterator[tuple[str, Tensor]]:
         """Its own parameters and then its children's, with dotted names."""
-        return _Named((p.path, p.value) for p in _tree.places(self) if isinstance(p.value, Tensor))
+        return _Named(_marks.tensors(self))
 
     @property
     def children(self) -> Iterator[tuple[str, Module[..., Any]]]:
@@ -117,6 +129,52 @@ class Module(_tree.Branch, Generic[_P, _R]):
     def descendants(self) -> Iterator[tuple[str, Module[..., Any]]]:
         """Each child followed by its own descendants, with dotted names."""
         return ((p.path, p.value) for p in _tree.places(self) if isinstance(p.value, Module))
+
+    def register_buffer(self, name: str, value: ArrayLike) -> None:
+        """Sets an attribute to a tensor that is saved, loaded and moved, but is no parameter."""
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise UsageError(f"a buffer's name must be that of an attribute, got {name!r}.")
+        _tree.set_attribute(self, name, as_parameter(name, value))
+        _marks.put(self, name, _marks.BUFFERS)
+
+    def train(self, mode: bool = True) -> Self:
+        """Sets `training` here and in every descendant, and returns this module."""
+        for module in [self, *dict(self.descendants).values()]:
+            _marks.set_mode(module, bool(mode))
+        return self
+
+    def eval(self) -> Self:
+        """As `train(False)`: dropout stops, and batch norm uses its running statistics."""
+        return Module.train(self, False)
+
+    def freeze(self, where: _marks.Where = "*") -> Self:
+        """Makes parameters false in `nn.trainable`, the mask for optax. Returns this module.
+
+        Args:
+            where: A glob pattern for dotted names, several of them, or a function of a name.
+        """
+        _marks.set_frozen(self, where, True)
+        return self
+
+    def unfreeze(self, where: _marks.Where = "*") -> Self:
+        """Undoes `freeze` for the parameters that match, and returns this module."""
+        _marks.set_frozen(self, where, False)
+        return self
+
+    def state_dict(self, *, frozen: bool = True) -> dict[str, Tensor]:
+        """Returns the parameters and buffers by dotted name. Later stores do not reach them.
+
+        Args:
+            frozen: If false, frozen parameters are left out.
+        """
+        left_out = set() if frozen else _marks.marked(self, _marks.FROZEN)
+        kept = {name: x for name, x in _state(self).items() if id(x) not in left_out}
+        copies = {x: Tensor(x) if x.real else x for x in set(kept.values())}
+        return {name: copies[x] for name, x in kept.items()}
+
+    def apply_to_local_parameters(self, f: Callable[[str, Tensor], object]) -> None:
+        """As `apply_to_parameters`, but leaves those of the children."""
+        _replace(self, {name: as_parameter(name, f(name, x)) for name, x in self.local_parameters})
 
     def apply_to_parameters(self, f: Callable[[str, Tensor], object]) -> None:
         """Replaces each parameter by `f(name, tensor)`. If `f` raises, nothing changes."""
@@ -129,19 +187,20 @@ class Module(_tree.Branch, Generic[_P, _R]):
         return mapped
 
     def load_state(self, lookup: Callable[..., object]) -> None:
-        """Replaces each parameter by the array `lookup(name, tensor)`, or `lookup(name)`.
+        """Replaces each parameter and buffer by `lookup(name, tensor)`, or `lookup(name)`.
 
         Shapes and dtypes are not checked.
         """
         count = 2 if _takes_two(lookup) else 1
         loaded = {
-            name: as_parameter(name, lookup(*(name, x)[:count]), x) for name, x in self.parameters
+            name: as_parameter(name, lookup(*(name, x)[:count]), x)
+            for name, x in _state(self).items()
         }
         _replace(self, loaded)
 
     @named_in_errors
     def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> None:
-        """Replaces the parameters by copies of named arrays. A load that fails changes nothing.
+        """Replaces parameters and buffers by copies of named arrays, or fails and changes nothing.
 
         The old values are not read, so a module built under `F.lazy()` never computes them.
         Tied parameters need only one of their names, and stay tied unless given unequal values.
@@ -154,15 +213,16 @@ class Module(_tree.Branch, Generic[_P, _R]):
             KeyError: If a parameter is missing, strict or not.
             ValueError: If a shape or a dtype differs.
         """
-        _replace(self, read_state(dict(self.parameters), state, strict))
+        _replace(self, read_state(_state(self), state, strict))
 
     def to(self, device: DeviceLike) -> Self:
-        """Moves the parameters, and returns this module. Lazy ones stay unrealized."""
+        """Moves parameters and buffers, and returns this module. Lazy ones stay unrealized."""
         ref = DeviceRef.from_device(device)
         target = ref.to_device()
-        distinct = {id(x): x for _, x in self.parameters if not (x.real and is_on(x, ref))}
+        state = _state(self)
+        distinct = {id(x): x for x in state.values() if not (x.real and is_on(x, ref))}
         moved = {identity: placed(x, ref) for identity, x in distinct.items()}
-        _replace(self, {name: moved.get(id(x), x) for name, x in self.parameters})
+        _replace(self, {name: moved.get(id(x), x) for name, x in state.items()})
         _tree.set_attribute(self, "device", target)
         for _, module in self.descendants:
             _tree.set_attribute(module, "device", target)
@@ -198,7 +258,7 @@ class Module(_tree.Branch, Generic[_P, _R]):
         module = self
         if weights is not None:
             module = _copy(self)
-            _replace(module, read_state(dict(self.parameters), weights, strict=False))
+            _replace(module, read_state(_state(self), weights, strict=False))
         if method == "forward":
             return CompiledModule(type(self).__name__, module, input_types, buckets)
         if not (isinstance(method, str) and callable(function := getattr(module, method, None))):
@@ -207,7 +267,7 @@ class Module(_tree.Branch, Generic[_P, _R]):
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         # A tensor's deep copy is itself, so a store into one module would change both.
-        for _, x in self.local_parameters:
+        for x in (x for _, x in _tree.members(self) if isinstance(x, Tensor)):
             memo[id(x)] = memo[id(x)] if id(x) in memo else Tensor(x)
         twin = memo[id(self)] = copy.copy(self)
         for name, member in _tree.members(self):
@@ -218,6 +278,10 @@ class Module(_tree.Branch, Generic[_P, _R]):
 
         def __getattr__(self, name: str) -> object:
             return missing_attribute(self, name, MODULE_HABITS)
+
+        def __setattr__(self, name: str, value: object) -> None:
+            _subclasses.warn_if_hidden(self, name, value)
+            super().__setattr__(name, value)
 
     def __rich_repr__(self) -> Iterable[object]:
         """Yields what the repr shows: `value`, `(name, value)` or `(name, value, default)`."""
@@ -231,6 +295,10 @@ class Module(_tree.Branch, Generic[_P, _R]):
 
 
 _tree.register(Module)
+
+
+def _state(module: Module[..., Any]) -> dict[str, Tensor]:
+    return dict(module.parameters) | dict(_marks.tensors(module, buffers=True))
 
 
 def _replace(module: _tree.Branch, parameters: Mapping[str, Tensor]) -> None:

@@ -9,13 +9,16 @@ from maxjax import functional as F
 from maxjax._dispatch.handles import Handle, shape_of
 from maxjax._types.arrays import TensorLike
 from maxjax._types.dim import Dim, DimLike
+from maxjax._types.habits import explains_bad_calls
 from maxjax.dtype import DType
-from maxjax.errors import ArgumentError
+from maxjax.errors import ArgumentError, UsageError
 from maxjax.nn._checks import check_axis_size, count
 from maxjax.nn.module import Module
+from maxjax.ops.batch_norm import batch_norm
+from maxjax.ops.dropout import check_probability
 from maxjax.tensor import Tensor
 
-__all__ = ["GemmaRMSNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
+__all__ = ["BatchNorm", "GemmaRMSNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
 
 
 def _scale_and_shift(weight: Tensor | None, bias: Tensor | None, size: int) -> list[TensorLike]:
@@ -168,3 +171,75 @@ class GroupNorm(Module[[TensorLike], Any]):
         yield "num_channels", self.num_channels
         yield "eps", self.eps, 1e-5
         yield "affine", self.affine, True
+
+
+class BatchNorm(Module[[TensorLike], Any]):
+    """Applies `F.batch_norm` to a `[batch, ..., channels]` input of any rank.
+
+    While training it uses the batch's statistics, and updates the running ones in place: under a
+    JAX transform, pass the model in and return it. After `eval()` it uses the running ones.
+
+    Args:
+        momentum: The batch's share in the new running statistics.
+        affine: If false, there are no parameters.
+        track_running_stats: If false, there are no buffers, and both modes use the batch's.
+        axis: That of the channels. PyTorch's is 1.
+
+    Attributes:
+        weight: `[num_features]`, ones at first; or None.
+        bias: `[num_features]`, zeros at first; or None.
+        running_mean: A buffer, `[num_features]`, zeros at first; or None.
+        running_var: Likewise, ones at first.
+
+    Example:
+        >>> from maxjax import nn
+        >>> layer = nn.BatchNorm(1, eps=12.0, momentum=0.5)
+        >>> layer(Tensor([[2], [6]])).tolist(), layer.running_mean.tolist()
+        ([[-0.5], [0.5]], [2.0])
+    """
+
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+
+    @explains_bad_calls
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        *,
+        axis: int = -1,
+    ) -> None:
+        self.num_features = count(self, "num_features", num_features)
+        self.eps = eps
+        self.momentum = check_probability(momentum, "BatchNorm: momentum")
+        self.axis = axis
+        self.weight = Tensor.ones([self.num_features]) if affine else None
+        self.bias = Tensor.zeros([self.num_features]) if affine else None
+        if track_running_stats:
+            self.register_buffer("running_mean", Tensor.zeros([self.num_features]))
+            self.register_buffer("running_var", Tensor.ones([self.num_features]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_axis_size(self, x, self.axis, self.num_features, "num_features")
+        vectors = self.running_mean, self.running_var, self.weight, self.bias
+        try:
+            return batch_norm(x, *vectors, self.training, self.momentum, self.eps, axis=self.axis)
+        except UsageError as error:
+            if "destination comes from outside" not in str(error):
+                raise
+        raise UsageError(
+            "BatchNorm is training, but the update of its running statistics would be lost.\n"
+            "Call model.eval() to compile or to infer. To train under a JAX transform, pass the "
+            "model in as an argument, and return it."
+        )
+
+    def __rich_repr__(self) -> Iterable[object]:
+        yield "num_features", self.num_features
+        yield "eps", self.eps, 1e-5
+        yield "momentum", self.momentum, 0.1
+        yield "affine", self.weight is not None, True
+        yield "track_running_stats", self.running_mean is not None, True
+        yield "axis", self.axis, -1

@@ -1,12 +1,14 @@
-"""Modules that are lists of modules."""
+"""Modules that are lists or dicts of modules."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeVar
 
-from maxjax.errors import UsageError
+from maxjax.errors import ArgumentError, UsageError
+from maxjax.nn import _marks
 from maxjax.nn.module import Module
+from maxjax.tensor import Tensor
 
-__all__ = ["ModuleList", "Sequential"]
+__all__ = ["ModuleDict", "ModuleList", "Sequential"]
 
 _T = TypeVar("_T")
 
@@ -56,3 +58,60 @@ class Sequential(ModuleList[_T]):
         for module in self:
             x = module(x)  # type: ignore[operator]
         return x
+
+
+class ModuleDict(Module[..., Any], MutableMapping[str, _T]):
+    """A dict whose members are children, named by their keys. They are its attributes too.
+
+    A member may also be a plain function, or a `Tensor`, which is then a parameter.
+
+    Example:
+        >>> from maxjax import nn
+        >>> [name for name, _ in nn.ModuleDict({"a": nn.RMSNorm(4)}, b=nn.RMSNorm(2)).parameters]
+        ['a.weight', 'b.weight']
+    """
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __init__(
+        self, modules: Mapping[str, _T] | Iterable[tuple[str, _T]] = (), /, **named: _T
+    ) -> None:
+        self.update(modules, **named)
+
+    def __setitem__(self, key: str, member: _T) -> None:
+        if not isinstance(key, str):
+            raise UsageError(f"ModuleDict: a key must be a string, got {key!r}.")
+        if not key or "." in key:
+            raise ArgumentError(f"ModuleDict: a key must not be empty or hold a dot, got {key!r}.")
+        if key in dir(type(self)) or key in _marks.ALL:
+            raise ArgumentError(f"ModuleDict: the key {key!r} would hide the dict's own {key}.")
+        if not _is_member(member):
+            raise UsageError(
+                f"ModuleDict: {key!r} must be a module, a function or a Tensor, got "
+                f"{type(member).__name__}."
+            )
+        vars(self)[key] = member
+
+    def __getitem__(self, key: str) -> _T:
+        if not _is_member(vars(self).get(key)):
+            raise KeyError(key)
+        return vars(self)[key]
+
+    def __delitem__(self, key: str) -> None:
+        if key not in self:
+            raise KeyError(key)
+        del vars(self)[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key, value in vars(self).items() if _is_member(value))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __rich_repr__(self) -> Iterable[object]:
+        yield from self.items()
+
+
+def _is_member(value: object) -> bool:
+    return callable(value) or isinstance(value, Tensor)

@@ -50,12 +50,12 @@ def _attention_rule(
     if are_counted and (heads % key_heads if key_heads else heads):
         raise ShapeError(f"query has {heads} heads, not a multiple of key's {key_heads}.{layout}")
     if mask is not None:
-        _check_mask(mask, (batch, heads, length, key_length))
+        check_mask(mask, (batch, heads, length, key_length))
     dtype = jnp.result_type(query.dtype, key.dtype, value.dtype)
     return Spec((*query.shape[:3], value.shape[3]), dtype if is_float(dtype) else jnp.dtype("f4"))
 
 
-def _check_mask(mask: Shaped, shape: tuple[Length, ...]) -> None:
+def check_mask(mask: Shaped, shape: tuple[Length, ...]) -> None:
     check_real(mask=mask)
     if is_integer(mask.dtype):
         raise DTypeError(

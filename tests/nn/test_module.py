@@ -29,7 +29,8 @@ class Outer(nn.Module):
         self.blocks = nn.ModuleList([Inner()])
         self.shift = Tensor([1, 2])
         self.norm = nn.RMSNorm(2)
-        self.ignored = [Tensor(0), nn.RMSNorm(2)]
+        self.ignored = [Tensor(0)]
+        self.ignored.append(nn.RMSNorm(2))
 
 
 def names(pairs):
