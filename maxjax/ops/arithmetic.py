@@ -341,3 +341,32 @@ def _integer_power(base: Array, exponent: Array) -> Array:
 
 def _squared_modulus(x: Array) -> Array:
     return x.real * x.real + x.imag * x.imag if is_complex(x.dtype) else x * x
+
+
+@elementwise
+def nan_to_num(
+    x: Operand, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Array:
+    """Replaces NaN and the infinities with numbers. A complex number's parts are treated apart.
+
+    Args:
+        posinf: What replaces inf, by default the largest finite value of the dtype.
+        neginf: What replaces -inf, by default the lowest.
+
+    Example:
+        >>> F.nan_to_num(jnp.array([jnp.nan, jnp.inf, 2.0]), posinf=9).tolist()
+        [0.0, 9.0, 2.0]
+    """
+    if not is_inexact(x.dtype):
+        return x
+    limits = jnp.finfo(x.dtype)
+    high = float(limits.max) if posinf is None else posinf
+    low = float(limits.min) if neginf is None else neginf
+
+    def replaced(part: Array) -> Array:
+        bounded = jnp.where(jnp.isinf(part), jnp.where(part > 0, high, low), part)
+        return jnp.where(jnp.isnan(part), nan, bounded)
+
+    if is_complex(x.dtype):
+        return lax.complex(replaced(x.real), replaced(x.imag))
+    return replaced(at_least_float32(x)).astype(x.dtype)

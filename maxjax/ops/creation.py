@@ -1,4 +1,4 @@
-"""Ops that make a tensor from numbers: constants and evenly spaced values."""
+"""Ops that make a tensor from numbers: constants, evenly spaced values and one-hot rows."""
 
 import math
 from typing import Any
@@ -13,6 +13,7 @@ from maxjax._kit.checks import require
 from maxjax._kit.dtypes import (
     allowed_dtype,
     at_least_float32,
+    check_integer,
     check_real,
     index_dtype,
     is_complex,
@@ -21,11 +22,11 @@ from maxjax._kit.dtypes import (
     is_integer,
 )
 from maxjax._kit.op import Spec
-from maxjax._kit.padding import true_size
-from maxjax._kit.roles import DeviceLike, DTypeLike, Exact, Size, Sizes
-from maxjax._kit.shapes import as_size, check_rank, is_static, is_tensor
+from maxjax._kit.padding import true_size, with_tail
+from maxjax._kit.roles import DeviceLike, DTypeLike, Exact, Indices, Size, Sizes
+from maxjax._kit.shapes import as_size, check_axis, check_rank, is_static, is_tensor
 from maxjax._kit.sizes import check_broadcasts_to, check_not_negative, may_equal
-from maxjax._kit.traits import PARALLEL, SIZED
+from maxjax._kit.traits import PARALLEL, SIZED, Mixes
 from maxjax._types.arrays import Shaped
 from maxjax._types.defaults import resolve_dtype
 from maxjax._types.dim import Length
@@ -254,6 +255,52 @@ def _linspace(
     values = start + index.astype(wide) * ((stop - start) / steps.astype(wide))
     values = jnp.where(index == steps, stop, values)
     return (jnp.floor(values) if is_integer(dtype) else values).astype(dtype)
+
+
+@composite
+def one_hot(
+    indices: Indices,
+    num_classes: Size | None = None,
+    *,
+    axis: int = -1,
+    dtype: DTypeLike = DType.int64,
+) -> Array:
+    """Adds an axis of `num_classes` zeros, with a 1 at each index.
+
+    Args:
+        num_classes: By default the largest index plus 1. A graph needs it, or a name for it,
+            and `jax.jit` needs an int.
+        axis: Where the new axis is in the result.
+
+    Raises:
+        IndexError: If an index is outside `[0, num_classes)`. Under a user's own `jax.jit` it
+            gives zeros.
+
+    Example:
+        >>> F.one_hot(jnp.array([2, 0]), 3).tolist()
+        [[0, 0, 1], [1, 0, 0]]
+    """
+    num_classes = settle_size("num_classes", num_classes, lambda: _count_classes(indices))
+    return _one_hot(indices, num_classes, axis, dtype)
+
+
+@op_with(name="one_hot", axes=Mixes(None, 0))
+def _count_classes(indices: Indices) -> Array:
+    check_integer(indices=indices)
+    return indices.astype(index_dtype()).max(initial=-1) + 1
+
+
+@op_with(axes=SIZED)
+def _one_hot(indices: Indices, num_classes: Size, axis: int, dtype: DTypeLike) -> Array:
+    check_integer(indices=indices)
+    check_not_negative(num_classes=num_classes)
+    axis = check_axis(axis, indices.ndim + 1)
+    indices = with_tail(indices, 0).astype(index_dtype())
+    least = indices.min(initial=0)
+    culprit = jnp.where(least < 0, least, indices.max(initial=-1))
+    message = f"index {{}} is out of range for {num_classes} classes."
+    require((least >= 0) & (culprit < true_size(num_classes)), message, culprit)
+    return jax.nn.one_hot(indices, num_classes, dtype=dtype, axis=axis)
 
 
 def _known_length(start: Any, stop: Any, step: Any) -> Length | None:

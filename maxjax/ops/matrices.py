@@ -6,14 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax._dispatch.define import op_with
+from maxjax._dispatch.define import composite, op_with
 from maxjax._kit.dtypes import at_least_float32, common_dtype, promote
 from maxjax._kit.op import Spec
-from maxjax._kit.padding import fit, is_padded, true_shape
-from maxjax._kit.roles import Operand
+from maxjax._kit.padding import fit, is_padded, true_shape, true_size
+from maxjax._kit.roles import DeviceLike, DTypeLike, Operand, Size
 from maxjax._kit.shapes import check_min_rank, is_static, show
+from maxjax._kit.sizes import check_not_negative
 from maxjax._kit.traits import PARALLEL, SIZED, Mixes
 from maxjax._types.arrays import Shaped
+from maxjax._types.defaults import resolve_dtype
 from maxjax._types.dim import Dim, Length
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._shared.combining import into
@@ -37,9 +39,8 @@ def band_part(
         [[1, 0], [3, 4]]
     """
     check_min_rank(2, x=x)
-    row, column = (lax.broadcasted_iota(jnp.int32, x.shape, x.ndim - i) for i in (2, 1))
     below, above = _band_width(num_lower, "num_lower"), _band_width(num_upper, "num_upper")
-    in_band = (row - column <= below) & (column - row <= above)
+    in_band = (_diagonals(x.shape) >= -below) & (_diagonals(x.shape) <= above)
     return lax.select(*sharded_alike(~in_band if exclude else in_band, x, jnp.zeros_like(x)))
 
 
@@ -50,6 +51,75 @@ def _band_width(count: int | None, argument: str) -> int:
     if count < 0:
         raise ArgumentError(f"{argument} must be 0 or more, or None or -1 for all, got {count}.")
     return min(count, unbounded)
+
+
+@op_with(axes=SIZED)
+def tril(x: Operand, k: int = 0) -> Array:
+    """Keeps the lower triangle of the last two axes, and zeroes what is above diagonal `k`.
+
+    Args:
+        k: An int or a dim. 0 is the main diagonal, and those above it are positive.
+
+    Example:
+        >>> F.tril(jnp.array([[1, 2], [3, 4]])).tolist()
+        [[1, 0], [3, 4]]
+    """
+    check_min_rank(2, x=x)
+    return lax.select(*sharded_alike(_diagonals(x.shape) <= _offset(k), x, jnp.zeros_like(x)))
+
+
+@op_with(axes=SIZED)
+def triu(x: Operand, k: int = 0) -> Array:
+    """Keeps the upper triangle of the last two axes, and zeroes what is below diagonal `k`.
+
+    Diagonals are numbered as in `tril`.
+
+    Example:
+        >>> F.triu(jnp.array([[1, 2], [3, 4]]), 1).tolist()
+        [[0, 2], [0, 0]]
+    """
+    check_min_rank(2, x=x)
+    return lax.select(*sharded_alike(_diagonals(x.shape) >= _offset(k), x, jnp.zeros_like(x)))
+
+
+@composite
+def eye(
+    n: Size,
+    m: Size | None = None,
+    k: int = 0,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceLike | None = None,
+) -> Array:
+    """Returns a matrix of zeros with ones on a diagonal, in the default dtype unless one is given.
+
+    Args:
+        n: The number of rows.
+        m: The number of columns, by default `n`.
+        k: The diagonal, numbered as in `tril`.
+
+    Example:
+        >>> F.eye(2, 3, k=1).tolist()
+        [[0.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
+    """
+    return _eye(n, n if m is None else m, k, resolve_dtype(dtype, device), device)
+
+
+@op_with(axes=SIZED)
+def _eye(n: Size, m: Size, k: int, dtype: DTypeLike, device: DeviceLike | None) -> Array:
+    check_not_negative(n=n, m=m)
+    return (_diagonals((n, m)) == _offset(k)).astype(dtype)
+
+
+def _diagonals(shape: tuple[int, ...]) -> Array:
+    """Returns the number of the diagonal that each element is on."""
+    row, column = (lax.broadcasted_iota(jnp.int32, shape, len(shape) - i) for i in (2, 1))
+    return column - row
+
+
+def _offset(k: int) -> Array:
+    most = jnp.iinfo(jnp.int32).max
+    return jnp.asarray(max(-most, min(k, most)) if type(k) is int else true_size(k))
 
 
 def _diagonal_shape(x: Shaped) -> tuple[Length, ...]:

@@ -15,7 +15,7 @@ from maxjax._kit.traits import SIZED, Parallel
 from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
 from maxjax.errors import ShapeError
-from maxjax.ops._shared.sharding import partitioned, splits
+from maxjax.ops._shared.sharding import partitioned, splits, without
 from maxjax.ops._tuned.ordering import argsort_by_radix, top_k_by_blocks
 
 
@@ -32,6 +32,22 @@ def argsort(x: Operand, ascending: bool = True, *, axis: int = -1) -> Array:
     check_real(x=x)
     axis = check_axis(axis, x.ndim)
     return _order(_tail_last(x, axis, ascending), axis, ascending)
+
+
+@op_with(axes=SIZED)
+def sort(x: Operand, axis: int = -1, *, ascending: bool = True) -> Array:
+    """Returns the elements of `x` in order along an axis. `argsort` gives their indices.
+
+    NaN counts as the largest value.
+
+    Example:
+        >>> F.sort(jnp.array([1, 3, 1, 2]), ascending=False).tolist()
+        [3, 2, 1, 1]
+    """
+    check_real(x=x)
+    axis = check_axis(axis, x.ndim)
+    order = _order(lax.stop_gradient(_tail_last(x, axis, ascending)), axis, ascending)
+    return partitioned(without(x, [axis]), jnp.take_along_axis, x, order, axis)
 
 
 def _tail_last(x: Array, axis: int, ascending: bool) -> Array:

@@ -12,6 +12,7 @@ from maxjax._kit.dtypes import allowed_dtype, as_float, at_least_float32, check_
 from maxjax._kit.padding import true_size
 from maxjax._kit.roles import Axes, Operand
 from maxjax._kit.traits import SIZED, Mixes
+from maxjax.errors import ArgumentError
 from maxjax.ops._shared.reducing import Reduction, countable, divide
 
 
@@ -90,6 +91,25 @@ def vector_norm(x: Operand, axis: Axes = -1, *, keepdims: bool = True, ord: floa
     reduction = Reduction(x, axis, keepdims)
     x = as_float(x)
     return reduction.finish(_norm(at_least_float32(x), reduction, ord), x.real.dtype)
+
+
+@op_with(axes=SIZED)
+def normalize(x: Operand, axis: Axes = -1, *, ord: float = 2, epsilon: float = 1e-12) -> Array:
+    """Returns `x / max(vector_norm(x, axis, ord=ord), epsilon)`: vectors of length 1, or zeros.
+
+    It computes in float32 at least.
+
+    Example:
+        >>> F.normalize(jnp.array([[1.0, -3.0], [0.0, 0.0]]), ord=1).tolist()
+        [[0.25, -0.75], [0.0, 0.0]]
+    """
+    if not epsilon >= 0:
+        raise ArgumentError(f"epsilon must be 0 or more, got {epsilon}.")
+    reduction = Reduction(x, axis, keepdims=True)
+    x = as_float(x)
+    wide = at_least_float32(x)
+    norm = _norm(wide, reduction, ord).astype(wide.real.dtype)
+    return (wide / jnp.where(norm < epsilon, epsilon, norm)).astype(x.dtype)
 
 
 def _norm(x: Array, reduction: Reduction, order: float) -> Array:
