@@ -24,7 +24,7 @@ def fold_moves(program: Program, precompute: Precompute) -> Program:
         if node.op.spans_devices and node.op.axes.is_view and known.issuperset(node.inputs):
             moved += node.outputs
             known.update(node.outputs)
-    return _fold(program, moved, precompute)
+    return fold(program, moved, precompute)
 
 
 def fold_constants(program: Program, precompute: Precompute) -> Program:
@@ -42,10 +42,11 @@ def fold_constants(program: Program, precompute: Precompute) -> Program:
             folded += wanted
         elif wanted or node.op.has_effect:
             needed.update(node.values)
-    return _fold(program, folded[::-1], precompute)
+    return fold(program, folded[::-1], precompute)
 
 
-def _fold(program: Program, values: list[Value], precompute: Precompute) -> Program:
+def fold(program: Program, values: list[Value], precompute: Precompute) -> Program:
+    """Makes constants of some values that depend on weights alone."""
     if not values:
         return program
     known = tuple(x for x in program.inputs if x.kind in (Kind.WEIGHT, Kind.CONSTANT))

@@ -18,6 +18,7 @@ from maxjax._passes.folding import Precompute, fold_constants, fold_moves
 from maxjax._passes.layouts import settle_layouts
 from maxjax._passes.outputs import copy_outputs
 from maxjax._passes.pruning import prune
+from maxjax._passes.repacking import repack_weights
 from maxjax._types.tensor_type import TensorType, Type
 from maxjax.engine._buckets import Buckets
 from maxjax.engine._compiled import Compiled
@@ -32,6 +33,7 @@ def passes(precompute: Precompute) -> list[Callable[[Program], Program]]:
         functools.partial(fold_moves, precompute=precompute),
         functools.partial(fold_constants, precompute=precompute),
         functools.partial(fold_moves, precompute=precompute),  # of what was just folded
+        functools.partial(repack_weights, precompute=precompute),
         settle_layouts,
         copy_outputs,
     ]

@@ -13,13 +13,8 @@ import maxjax
 _SIGNALS_MODULES = ("max.nn", "max.nn.comm", "max.nn.comm.allreduce")
 _NN_ADVICE = "Of max.nn there is only Signals. The layers of max.experimental.nn are all there."
 
-# `from max.graph import weights` asks for these under the package's own name.
-_LEFT_OUT_SUBMODULES = (
-    "maxjax.experimental.nn.common_layers",
-    "maxjax.graph.buffer_utils",
-    "maxjax.graph.quantization",
-    "maxjax.graph.weights",
-)
+# `from max.experimental.nn import common_layers` asks for it under the package's own name.
+_LEFT_OUT_SUBMODULES = ("maxjax.experimental.nn.common_layers",)
 
 
 def _left_out(name: str) -> str:

@@ -7,10 +7,10 @@ from maxjax._dispatch.handles import new_tensor
 from maxjax._dispatch.storage import Storage
 from maxjax._kit.op import Spec, spec_of
 from maxjax._types.device import DeviceLike
+from maxjax._types.quantization import EncodingLike, QuantizationEncoding
 from maxjax._types.shape import ShapeLike
 from maxjax._types.tensor_type import TensorType, check_type
 from maxjax.dtype import DTypeLike
-from maxjax.errors import ArgumentError
 from maxjax.graph._recorder import current_graph_recorder
 from maxjax.graph.value import TensorValue
 from maxjax.tensor import Tensor
@@ -22,7 +22,8 @@ class Weight(TensorValue):
     """A named parameter. It joins the current graph when it is first used.
 
     Its data comes from the `weights_registry` of `InferenceSession.load`. `align` and
-    `sharding_strategy` are kept for compatibility and change nothing.
+    `sharding_strategy` are kept for compatibility and change nothing. With a
+    `quantization_encoding`, the dtype is uint8 and the last axis counts bytes.
     """
 
     def __init__(
@@ -31,12 +32,12 @@ class Weight(TensorValue):
         dtype: DTypeLike,
         shape: ShapeLike,
         device: DeviceLike,
-        quantization_encoding: None = None,
+        quantization_encoding: EncodingLike | None = None,
         align: int | None = None,
         sharding_strategy: object = None,
     ) -> None:
         if quantization_encoding is not None:
-            raise ArgumentError(f"the weight {name!r} is quantized, which is not supported.")
+            quantization_encoding = QuantizationEncoding(quantization_encoding)
         self.name = name
         self.quantization_encoding = quantization_encoding
         self.align = align

@@ -1,7 +1,7 @@
 """Matches a state dict to a module's parameters."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -11,13 +11,21 @@ from maxjax._dispatch.calls import Symbol
 from maxjax._dispatch.handles import Handle, described, device_of, storage_of
 from maxjax._dispatch.operands import as_weight
 from maxjax._dispatch.storage import is_sharded
+from maxjax._kit.dtypes import is_float
+from maxjax._kit.op import Spec
 from maxjax._kit.weights import check_present, check_weight, listed
 from maxjax._types.arrays import ArrayLike
 from maxjax._types.defaults import chosen_device, jax_default_device, setting
 from maxjax._types.device import DeviceRef
+from maxjax._types.quantization import QuantizationEncoding, expanded_shape
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, UsageError
+from maxjax.graph.weights._cursor import as_stored
+from maxjax.graph.weights._stored import StoredTensor, release
+from maxjax.nn import _tree
+from maxjax.nn._quantizable import Quantizable, float_type, quantizable_layers, set_weight
 from maxjax.ops.placement import is_on
+from maxjax.ops.quantized import dequantize, quantize, writable
 from maxjax.tensor import Tensor
 
 
@@ -44,20 +52,52 @@ def placed(value: ArrayLike, device: DeviceRef) -> Tensor:
     return Tensor(value, device=device)
 
 
+def load_into(module: _tree.Branch, state: Mapping[str, object], strict: bool) -> None:
+    """Replaces a module's parameters. A layer that can takes a quantized tensor as it is."""
+    places = [place for place in _tree.places(module) if isinstance(place.value, Tensor)]
+    parameters = {place.path: cast(Tensor, place.value) for place in places}
+    layers = dict(quantizable_layers(module))
+    loaded = _read(parameters, state, strict, layers)
+    for path, owner, name, _ in places:
+        if path in layers:
+            set_weight(layers[path], *loaded[path])
+        else:
+            _tree.assign(owner, name, loaded[path].tensor)
+
+
 def read_state(
     parameters: Mapping[str, Tensor], state: Mapping[str, object], strict: bool
 ) -> dict[str, Tensor]:
-    """Returns the new value of each parameter. Everything is checked before anything is copied."""
+    """Returns the new value of each parameter, in the type that it has."""
+    return {name: x.tensor for name, x in _read(parameters, state, strict, {}).items()}
+
+
+class _Loaded(NamedTuple):
+    tensor: Tensor
+    quantization_encoding: QuantizationEncoding | None = None
+
+
+def _read(
+    parameters: Mapping[str, Tensor],
+    state: Mapping[str, object],
+    strict: bool,
+    layers: Mapping[str, Quantizable],
+) -> dict[str, _Loaded]:
+    """Everything is checked before anything is copied, and then tensors are read one by one."""
     if not hasattr(state, "keys"):
         raise UsageError(f"the weights must map names to arrays, got {type(state).__name__}.")
-    given = {name: as_weight(name, state[name]) for name in parameters if name in state}
+    given = {
+        name: as_stored(value := state[name]) or as_weight(name, value)
+        for name in parameters
+        if name in state
+    }
     # Checkpoints often hold a tied parameter under only one of its names.
     sources: dict[Tensor, str] = {parameters[name]: name for name in reversed(given)}
     unused = [str(name) for name in state if name not in parameters]
     check_present([name for name, tensor in parameters.items() if tensor not in sources], unused)
-    for name, value in given.items():
-        advice = f"Cast it, or build the module under default_dtype({DType(value.dtype)})."
-        check_weight(name, described(value), described(parameters[name]), advice)
+    readers = {
+        name: _reader(name, x, parameters[name], layers.get(name)) for name, x in given.items()
+    }
     if strict and unused:
         is_listed = any(part.isdigit() for name in unused for part in name.split("."))
         raise ArgumentError(
@@ -65,12 +105,47 @@ def read_state(
             "Pass strict=False to ignore them."
             + (" Layers count only in a ModuleList, not in a plain list." if is_listed else "")
         )
-    loaded = {name: as_parameter(name, given[name], tensor) for tensor, name in sources.items()}
+    loaded: dict[str, _Loaded] = {}
     for name, tensor in parameters.items():
         source = sources[tensor]
-        is_tied = name not in given or _are_equal(given[name], given[source])
-        loaded[name] = loaded[source] if is_tied else as_parameter(name, given[name], tensor)
+        if name in given and not _are_equal(given[name], given[source]):
+            source = name
+        if source not in loaded:
+            loaded[source] = readers[source]()
+            release(getattr(given[source], "raw", given[source]))
+        loaded[name] = loaded[source]
     return loaded
+
+
+def _reader(
+    name: str, value: object, like: Tensor, layer: Quantizable | None
+) -> Callable[[], _Loaded]:
+    """Checks a weight, and returns what converts it and puts it where `like` is."""
+    stored = value if isinstance(value, StoredTensor) else None
+    given, needed = described(value), described(like)
+    held = layer.quantization_encoding if layer else None
+
+    def place(array: object) -> Tensor:
+        return as_parameter(name, array, like)
+
+    def read() -> object:
+        return stored.read() if stored else value
+
+    if stored and (encoding := stored.encoding) and (layer or is_float(needed.dtype)):
+        needed = float_type(layer) if layer else needed
+        check_weight(name, Spec(expanded_shape(stored.shape, encoding), needed.dtype), needed)
+        if layer:
+            return lambda: _Loaded(place(read()), encoding)
+        return lambda: _Loaded(dequantize(encoding, place(read())).cast(needed.dtype))
+    if layer and held and is_float(given.dtype):
+        check_weight(name, given, float_type(layer)._replace(dtype=given.dtype))
+        return lambda: _Loaded(quantize(writable(held), place(read())), held)
+    if stored and given.dtype != needed.dtype and stored.converts_to(needed.dtype):
+        check_weight(name, Spec(given.shape, needed.dtype), needed)
+        return lambda: _Loaded(place(host.cast_quietly(read(), needed.dtype)))
+    advice = f"Cast it, or build the module under default_dtype({DType(given.dtype)})."
+    check_weight(name, given, needed, advice)
+    return lambda: _Loaded(place(read()), held)
 
 
 def _are_equal(lhs: object, rhs: object) -> bool:
@@ -78,4 +153,7 @@ def _are_equal(lhs: object, rhs: object) -> bool:
         return True
     if any(isinstance(x, Tensor) and not x.real for x in (lhs, rhs)):
         return False  # comparing would compute them
-    return np.array_equal(host.as_numpy(lhs), host.as_numpy(rhs))
+    if getattr(lhs, "encoding", None) != getattr(rhs, "encoding", None):
+        return False
+    left, right = (host.as_numpy(getattr(x, "raw", x)) for x in (lhs, rhs))
+    return np.array_equal(left, right)

@@ -11,13 +11,15 @@ from maxjax._types.habits import explains_bad_calls
 from maxjax._types.shape import Shape, ShapeLike
 from maxjax.errors import UsageError
 from maxjax.nn._checks import count
+from maxjax.nn._quantizable import Quantizable, float_type
 from maxjax.nn.module import Module
+from maxjax.ops.quantized import dequantize
 from maxjax.tensor import Tensor
 
 __all__ = ["Embedding"]
 
 
-class Embedding(Module[[TensorLike], Any]):
+class Embedding(Module[[TensorLike], Any], Quantizable):
     """Replaces each index by its row of a table. An index out of range is an `IndexError`.
 
     Args:
@@ -26,6 +28,8 @@ class Embedding(Module[[TensorLike], Any]):
 
     Attributes:
         weight: `[vocab_size, *dims]`, standard normal at first.
+        quantization_encoding: None, unless `weight` is quantized: uint8 `[vocab_size, bytes]`.
+            Only the rows that are read are expanded, to the dtype that the table had.
 
     Example:
         >>> from maxjax import nn
@@ -50,7 +54,7 @@ class Embedding(Module[[TensorLike], Any]):
     @property
     def dims(self) -> Shape:
         """The shape of a row."""
-        return Shape(self.weight.shape[1:])
+        return Shape(float_type(self).shape[1:])
 
     @property
     def dim(self) -> Dim:
@@ -60,8 +64,13 @@ class Embedding(Module[[TensorLike], Any]):
         return self.dims[0]
 
     def forward(self, indices: Any) -> Tensor:
-        return F.gather(self.weight, indices, axis=0)
+        rows = F.gather(self.weight, indices, axis=0)
+        if self.quantization_encoding is None:
+            return rows
+        return F.cast(dequantize(self.quantization_encoding, rows), self._float_dtype)
 
     def __rich_repr__(self) -> Iterable[object]:
         yield "vocab_size", self.vocab_size
         yield ("dim", self.dim) if len(self.dims) == 1 else ("dims", self.dims)
+        if self.quantization_encoding is not None:
+            yield "encoding", self.quantization_encoding.name

@@ -5,24 +5,28 @@ from typing import Any
 
 from maxjax import functional as F
 from maxjax import random
-from maxjax._dispatch.handles import shape_of
+from maxjax._dispatch.handles import described
 from maxjax._kit.shapes import is_tensor
 from maxjax._types.arrays import TensorLike
 from maxjax._types.dim import Dim, DimLike
 from maxjax._types.habits import explains_bad_calls
+from maxjax.dtype import DType
 from maxjax.nn._checks import check_axis_size, count
+from maxjax.nn._quantizable import Quantizable, float_type
 from maxjax.nn.module import Module
+from maxjax.ops.quantized import qmatmul, times_bfloat16
 from maxjax.tensor import Tensor
 
 __all__ = ["Linear"]
 
 
-class Linear(Module[[TensorLike], Any]):
+class Linear(Module[[TensorLike], Any], Quantizable):
     """Computes `x @ weight.T + bias`.
 
     Attributes:
         weight: `[out_dim, in_dim]`, standard normal at first.
         bias: `[out_dim]`, likewise; or the int 0 if there is none.
+        quantization_encoding: None, unless `weight` is quantized: uint8 `[out_dim, bytes]`.
 
     Example:
         >>> from maxjax import nn
@@ -39,7 +43,7 @@ class Linear(Module[[TensorLike], Any]):
     @property
     def in_dim(self) -> Dim:
         """The size of the input's last axis."""
-        return self.weight.shape[1]
+        return Dim(float_type(self).shape[1])
 
     @property
     def out_dim(self) -> Dim:
@@ -47,12 +51,18 @@ class Linear(Module[[TensorLike], Any]):
         return self.weight.shape[0]
 
     def forward(self, x: Any) -> Tensor:
-        check_axis_size(self, x, -1, shape_of(self.weight)[1], "in_dim")
-        # Run eagerly, `weight.T` would copy the weight on every call.
-        product = F.tensordot(x, self.weight, (-1, 1))
+        check_axis_size(self, x, -1, float_type(self).shape[1], "in_dim")
+        if self.quantization_encoding is not None:
+            product = qmatmul(self.quantization_encoding, None, x, self.weight)
+        elif described(self.weight).dtype == DType.bfloat16.dtype:
+            product = times_bfloat16(x, self.weight)
+        else:  # run eagerly, `weight.T` would copy the weight on every call
+            product = F.tensordot(x, self.weight, (-1, 1))
         return product + self.bias if is_tensor(self.bias) or self.bias else product
 
     def __rich_repr__(self) -> Iterable[object]:
         yield "in_dim", self.in_dim
         yield "out_dim", self.out_dim
         yield "bias", is_tensor(self.bias), True
+        if self.quantization_encoding is not None:
+            yield "encoding", self.quantization_encoding.name

@@ -80,9 +80,6 @@ def test_max_nn_has_only_signals(alias):
         "max.nn.linear",
         "max.pipelines",
         "max.serve",
-        "max.graph.weights",
-        "max.graph.buffer_utils",
-        "max.graph.quantization",
         "max.experimental.nn.common_layers",
     ],
 )

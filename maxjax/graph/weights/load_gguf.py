@@ -1,0 +1,88 @@
+"""Reads GGUF files."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from maxjax._types.quantization import QuantizationEncoding
+from maxjax.dtype import DType
+from maxjax.errors import ArgumentError, UnsupportedError
+from maxjax.graph.weights._cursor import Cursor
+from maxjax.graph.weights._files import PathLike, as_paths, mapped, truncated
+from maxjax.graph.weights._gguf_header import Entry, Header
+from maxjax.graph.weights._stored import StoredTensor
+
+if TYPE_CHECKING:
+    import gguf
+
+__all__ = ["GGUFWeights"]
+
+_DTYPES = {
+    "BF16": DType.bfloat16,
+    **{f"F{bits}": DType(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": DType(f"int{bits}") for bits in (8, 16, 32, 64)},
+}
+
+
+class GGUFWeights(Cursor):
+    """The tensors of a GGUF file, as `Weights`. Shapes are in NumPy's order.
+
+    A tensor in a `QuantizationEncoding` is uint8, `[..., bytes]`. One in any other encoding is
+    expanded to float32 when it is read, with a warning.
+
+    Args:
+        source: A path, or a `gguf.GGUFReader`.
+    """
+
+    def __init__(self, source: PathLike | gguf.GGUFReader) -> None:
+        import gguf
+
+        [path] = as_paths([source.data.filename if isinstance(source, gguf.GGUFReader) else source])
+        data = mapped(path)
+        header = Header(path, data)
+        if (parts := header.metadata.get("split.count", 1)) not in (0, 1):
+            raise ArgumentError(
+                f"{path} is one of {parts} parts.\nJoin them with `llama-gguf-split --merge`."
+            )
+        tensors = {x.name: _locate(path, data, header.start, x) for x in header.entries}
+        super().__init__(tensors, header.metadata)
+
+
+def _locate(path: Path, data: np.ndarray, start: int, entry: Entry) -> StoredTensor:
+    import gguf
+
+    try:
+        kind = gguf.GGMLQuantizationType(entry.kind)
+        shape = gguf.quant_shape_to_byte_shape(entry.shape or (1,), kind)
+    except ValueError as error:
+        raise ArgumentError(f"{entry.name!r} in {path} cannot be read: {error}.") from None
+    start += entry.offset
+    if (end := start + math.prod(shape)) > len(data):
+        raise truncated(path, end)
+    raw = data[start:end]
+    if kind.name in _DTYPES:
+        return StoredTensor.of(raw.view(_DTYPES[kind.name].dtype).reshape(entry.shape))
+    if kind.name in QuantizationEncoding.__members__:
+        return StoredTensor.of(raw.reshape(shape), QuantizationEncoding(kind.name))
+    decode = functools.partial(_expand, path, kind)
+    return StoredTensor(entry.shape, np.dtype(np.float32), raw.reshape(shape), decode=decode)
+
+
+def _expand(path: Path, kind: gguf.GGMLQuantizationType, raw: np.ndarray) -> np.ndarray:
+    import gguf
+
+    try:
+        values = gguf.dequantize(raw, kind)
+    except NotImplementedError:
+        raise UnsupportedError(f"{path} has {kind.name} tensors, which gguf cannot read.") from None
+    warnings.warn(
+        f"the {kind.name} tensors of {path} are expanded to floats, which take more memory.",
+        stacklevel=1,  # one place, so that Python shows it once for a file
+    )
+    return values

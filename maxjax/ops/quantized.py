@@ -1,0 +1,212 @@
+"""Quantized weights: uint8 arrays whose last axis holds whole blocks of one of GGML's encodings."""
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxjax._dispatch.define import call_op, composite, op_with
+from maxjax._kit.dtypes import at_least_float32, is_float
+from maxjax._kit.op import Op, Spec
+from maxjax._kit.repacking import RepackingOp
+from maxjax._kit.roles import Exact, Exacts, Operand
+from maxjax._kit.shapes import check_min_rank, is_static, show
+from maxjax._kit.traits import PARALLEL, SIZED
+from maxjax._types.arrays import Shaped
+from maxjax._types.quantization import (
+    EncodingLike,
+    QuantizationConfig,
+    QuantizationEncoding,
+    expanded_shape,
+)
+from maxjax.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError, UsageError
+from maxjax.ops._shared import blocks, planes
+from maxjax.ops._tuned import narrow_product, vector_product
+from maxjax.ops.products import tensordot
+
+_SMALLEST_REPACKED = 2**16  # elements; a smaller product costs less than compiling the tuned one
+
+
+@op_with(axes=PARALLEL)
+def quantize(encoding: EncodingLike, x: Operand) -> Array:
+    """Rounds floats to Q4_0 or Q8_0, and returns the bytes that GGML would.
+
+    The last axis of `x` must be a multiple of 32.
+
+    Example:
+        >>> blocks = quantize("q4_0", jnp.ones((3, 64)))
+        >>> blocks.dtype.name, blocks.shape
+        ('uint8', (3, 36))
+    """
+    encoding = writable(encoding)
+    _check_float(x=x)
+    _check_whole_blocks("x", x, encoding, encoding.elements_per_block, "elements")
+    return blocks.compress(x, encoding)
+
+
+@op_with(axes=PARALLEL)
+def dequantize(encoding: EncodingLike, quantized: Exact) -> Array:
+    """Returns the float32 values that the blocks along the last axis stand for.
+
+    Example:
+        >>> dequantize("q4_0", quantize("q4_0", jnp.full(32, 1.5)))[:2].tolist()
+        [1.5, 1.5]
+    """
+    return blocks.expand(quantized, _check_blocks("quantized", quantized, encoding))
+
+
+@composite
+def qmatmul(
+    encoding: EncodingLike, config: QuantizationConfig | None, lhs: Operand, *rhs: Exact
+) -> Array:
+    """Returns `lhs @ dequantize(encoding, rhs).T`, in the dtype of `lhs`.
+
+    `lhs` is not rounded, sums are at least float32, and gradients flow to `lhs`.
+
+    Args:
+        config: None. In MAX it describes GPTQ, which is not supported.
+        lhs: Floats, `[..., in]`.
+        *rhs: One uint8 matrix, `[out, bytes]`.
+
+    Example:
+        >>> weight = quantize("q4_0", jnp.full((2, 32), 0.5))
+        >>> qmatmul("q4_0", None, jnp.ones(32), weight).tolist()
+        [16.0, 16.0]
+    """
+    encoding = _readable(encoding)
+    if config is not None:
+        raise ArgumentError(f"config must be None for {encoding.value}, got {config!r}.")
+    if len(rhs) != 1:
+        raise UsageError(f"{encoding.value} takes one matrix after lhs, got {len(rhs)}.")
+    return call_op(_QMATMUL, lhs, rhs[0], encoding)
+
+
+def times_bfloat16(x: object, matrix: object) -> Any:
+    """`x @ matrix.T`, for which a model repacks a bfloat16 weight as it does a quantized one."""
+    return call_op(_TIMES_BFLOAT16, x, matrix)
+
+
+def writable(encoding: EncodingLike) -> QuantizationEncoding:
+    encoding = QuantizationEncoding(encoding)
+    if encoding not in blocks.WRITERS:
+        raise UnsupportedError(
+            f"only Q4_0 and Q8_0 can be made, not {encoding.value}.\n"
+            "llama.cpp's llama-quantize makes the others."
+        )
+    return encoding
+
+
+def _readable(encoding: EncodingLike) -> QuantizationEncoding:
+    encoding = QuantizationEncoding(encoding)
+    if not encoding.is_gguf:
+        raise UnsupportedError(f"{encoding.value} is not supported: only GGML's encodings are.")
+    return encoding
+
+
+def _check_float(**operands: Array) -> None:
+    for name, x in operands.items():
+        if not is_float(x.dtype):
+            raise DTypeError(f"{name} must hold real floats, got {x.dtype}.")
+
+
+def _check_blocks(name: str, x: Array, encoding: EncodingLike) -> QuantizationEncoding:
+    encoding = _readable(encoding)
+    if x.dtype != jnp.uint8:
+        raise DTypeError(f"{name} must be uint8, the bytes of the blocks, got {x.dtype}.")
+    _check_whole_blocks(name, x, encoding, encoding.block_size, "bytes")
+    return encoding
+
+
+def _check_whole_blocks(
+    name: str, x: Array, encoding: QuantizationEncoding, block: int, unit: str
+) -> None:
+    check_min_rank(1, **{name: x})
+    if not is_static(x.shape[-1]):
+        raise UsageError(f"the last axis of {name} must have a static size, got {x.shape[-1]}.")
+    if x.shape[-1] % block:
+        raise ShapeError(
+            f"the last axis of {name} must be whole {encoding.value} blocks of {block} {unit}, "
+            f"got {x.shape[-1]}."
+        )
+
+
+def _on_rows(product: Callable[[Array], Array], x: Array) -> Array:
+    rows = at_least_float32(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    result = product(rows)
+    return result.reshape(*x.shape[:-1], result.shape[1]).astype(x.dtype)
+
+
+def _qmatmul(lhs: Exact, rhs: Exact, encoding: QuantizationEncoding) -> Array:
+    _check_float(lhs=lhs)
+    check_min_rank(1, lhs=lhs)
+    if rhs.ndim != 2:
+        raise UsageError(f"rhs must be a matrix, got shape {show(rhs.shape)}.")
+    _, inputs = expanded_shape(rhs.shape, _check_blocks("rhs", rhs, encoding))
+    if lhs.shape[-1] != inputs:
+        raise ShapeError(
+            f"the last axis of lhs must match the {inputs} elements in a row of rhs, "
+            f"got {lhs.shape[-1]}."
+        )
+    return _on_rows(lambda rows: _times_blocks(rows, rhs, encoding), lhs)
+
+
+@narrow_product.by_panels_of_blocks
+def _times_blocks(rows: Array, matrix: Array, encoding: QuantizationEncoding) -> Array:
+    expanded = blocks.expand(matrix, encoding).astype(rows.dtype)
+    return vector_product.tensordot(rows, expanded, (1,), (1,))
+
+
+_times_planes = narrow_product.by_masks(narrow_product.by_panels(planes.product))
+
+
+def _by_planes(lhs: Exact, parts: Exacts, encoding: QuantizationEncoding | None = None) -> Array:
+    return _on_rows(lambda rows: _times_planes(rows, parts, encoding), lhs)
+
+
+def _repack(matrix: Exact, encoding: QuantizationEncoding | None = None) -> Sequence[Array]:
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        return jax.block_until_ready(planes.repack(matrix, encoding))
+
+
+def _repacked_types(matrix: Spec, encoding: QuantizationEncoding | None = None) -> list[Spec]:
+    parts = jax.eval_shape(
+        lambda x: _repack(x, encoding), jax.ShapeDtypeStruct(matrix.shape, matrix.dtype)
+    )
+    return [Spec(part.shape, part.dtype, matrix.device) for part in parts]
+
+
+def _is_large(lhs: Shaped, matrix: Spec, encoding: QuantizationEncoding | None = None) -> bool:
+    return math.prod(expanded_shape(tuple(map(int, matrix.shape)), encoding)) >= _SMALLEST_REPACKED
+
+
+def _times_transpose(lhs: Operand, rhs: Operand) -> Array:
+    return inspect.unwrap(tensordot)(lhs, rhs, (-1, 1))
+
+
+def _is_large_bfloat16(lhs: Shaped, matrix: Spec) -> bool:
+    is_whole = len(matrix.shape) == 2 and int(matrix.shape[1]) % blocks.GROUP == 0
+    return is_whole and lhs.dtype in (jnp.bfloat16, jnp.float32) and _is_large(lhs, matrix)
+
+
+# Run between programs, it is compiled once for each shape and not once for each weight.
+_REPACK = Op(_repack, "repack", rule=_repacked_types, spans_devices=True)
+_QMATMUL = RepackingOp(
+    _qmatmul,
+    "qmatmul",
+    axes=PARALLEL,
+    suits=_is_large,
+    repack=_REPACK,
+    repacked=Op(_by_planes, "qmatmul", axes=PARALLEL),
+)
+_TIMES_BFLOAT16 = RepackingOp(
+    _times_transpose,
+    "tensordot",
+    axes=SIZED,
+    suits=_is_large_bfloat16,
+    repack=_REPACK,
+    repacked=Op(_by_planes, "tensordot", axes=PARALLEL),
+)
