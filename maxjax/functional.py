@@ -2,7 +2,18 @@
 
 from maxjax._dispatch.mode import in_graph_context
 from maxjax._tensor.contexts import functional, lazy
-from maxjax.collectives import allgather, allreduce_sum, distributed_broadcast, reduce_scatter
+from maxjax.collectives import (
+    all_to_all,
+    allgather,
+    allreduce,
+    allreduce_sum,
+    collective_permute,
+    distributed_broadcast,
+    distributed_scatter,
+    parallel,
+    reduce_scatter,
+    shard_and_stack,
+)
 from maxjax.custom._calls import custom, inplace_custom
 from maxjax.custom._extensions import CustomExtensionType
 from maxjax.graph.weight import constant_external
@@ -170,7 +181,9 @@ __all__ = [
     "add",
     "add_n",
     "all",
+    "all_to_all",
     "allgather",
+    "allreduce",
     "allreduce_sum",
     "any",
     "approx_equal",
@@ -197,6 +210,7 @@ __all__ = [
     "chunk",
     "clamp",
     "clip",
+    "collective_permute",
     "complex",
     "complex_mul",
     "concat",
@@ -218,6 +232,7 @@ __all__ = [
     "diagonal",
     "digamma",
     "distributed_broadcast",
+    "distributed_scatter",
     "div",
     "elementwise_max",
     "elementwise_min",
@@ -295,6 +310,7 @@ __all__ = [
     "outer",
     "overlap_add",
     "pad",
+    "parallel",
     "permute",
     "polygamma",
     "pow",
@@ -329,6 +345,7 @@ __all__ = [
     "segment_sqrt_n",
     "segment_sum",
     "set_diagonal",
+    "shard_and_stack",
     "sigmoid",
     "sign",
     "silu",

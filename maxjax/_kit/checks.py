@@ -61,6 +61,7 @@ class Collector:
     def __init__(self, op: str = "") -> None:
         self.op = op
         self.checks: list[Check] = []
+        self.shared = 0  # how many of them the other ranks have been told of
         self.resume(None)
 
     def resume(self, status: Array | None) -> None:

@@ -3,7 +3,8 @@
 import jax
 from jax import Array
 
-from maxjax._kit.op import Op, Spec
+from maxjax._kit.op import Op, Spec, Statics
+from maxjax._kit.ranks import SEND
 from maxjax._kit.roles import DeviceLike, DTypeLike, Exact
 from maxjax._kit.traits import PARALLEL, VIEW
 from maxjax._types.device import DeviceRef, jax_device
@@ -25,6 +26,10 @@ def _transfer_rule(x: Spec, target: DeviceRef) -> Spec:
     return x._replace(device=target)
 
 
+def _send(ranks: tuple[DeviceRef, ...], x: Spec, target: DeviceRef) -> tuple[Op, Statics]:
+    return SEND, (1, ranks.index(x.device), ranks.index(target))
+
+
 copy = Op(_copy, "copy", axes=VIEW)
 convert = Op(_convert, "cast", axes=PARALLEL)
-transfer = Op(_transfer, "transfer_to", rule=_transfer_rule, axes=VIEW, spans_devices=True)
+transfer = Op(_transfer, "transfer_to", _transfer_rule, VIEW, spans_devices=True, on_axis=_send)

@@ -52,6 +52,8 @@ class Op:
         has_effect: The op runs even if nothing uses its results. It has at least one.
         spans_devices: The operands and results may be on several devices. The body is not
             compiled, but runs between programs, and `rule` always gives the results' types.
+        on_axis: For such an op, takes a mesh's devices and then the op's own arguments. It returns
+            the op and the statics that do the same to one rank's operand, or None if none can.
         by_stored_matrix: A faster op for when the last operand is a matrix as it lies in memory,
             or the transpose of one. It takes that matrix, and then 0, or 1 for the transpose.
     """
@@ -65,4 +67,5 @@ class Op:
     takes_packed: bool = False
     has_effect: bool = False
     spans_devices: bool = False
+    on_axis: "Callable[..., tuple[Op, Statics] | None] | None" = None
     by_stored_matrix: "Op | None" = None

@@ -75,6 +75,8 @@ def _groups(program: Program) -> Iterator[list[Node] | Node | Count]:
 
     for node in program.nodes:
         if node.op.spans_devices:
+            if node.op.updates:
+                yield from map(close, list(groups))
             for x in node.values:
                 if x in makers and groups.get(x.device) is makers[x]:
                     yield close(x.device)

@@ -45,6 +45,11 @@ class Collective(abc.ABC):
         check_types(ranks)
         return self
 
+    @property
+    def mixed_axes(self) -> tuple[int, ...]:
+        """Those that it cuts or joins, which therefore cannot be padded."""
+        return ()
+
     def transposed(self) -> Collective:
         """Returns the collective that carries gradients back."""
         return AllReduce()
@@ -113,6 +118,10 @@ class _InParts(Collective):
 
     def batched(self) -> Collective:
         return replace(self, axis=self.axis + 1)
+
+    @property
+    def mixed_axes(self) -> tuple[int, ...]:
+        return (self.axis,)
 
     @property
     def is_even(self) -> bool:
@@ -205,6 +214,10 @@ class AllToAll(Collective):
     split_axis: int
     concat_axis: int
     count: int = field(default=1, repr=False)
+
+    @property
+    def mixed_axes(self) -> tuple[int, ...]:
+        return self.split_axis, self.concat_axis
 
     def __call__(self, x: Array, axis_name: Hashable) -> Array:
         if 0 in x.shape:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import threading
 from collections.abc import Callable, Sequence
 
 import jax
@@ -12,6 +11,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Wrapped
 
+from maxjax._kit.ranks import one_at_a_time
 from maxjax.collectives._kinds import Collective, Shape
 from maxjax.custom._tiling import resized
 
@@ -19,8 +19,6 @@ AXIS = "ranks"
 
 Devices = tuple[jax.Device, ...]  # one for each rank, of every process
 
-# Two collectives that start in a different order on two devices wait for each other for ever.
-_one_at_a_time = threading.Lock()
 
 _resized = jax.jit(resized, static_argnums=1)
 
@@ -84,7 +82,7 @@ def launch(collective: Collective, inputs: Sequence[Array], devices: Devices) ->
             if not (x.committed and x.sharding.device_set == {device}):
                 x = jax.device_put(x, device) if is_read else _zeros(x.shape, x.dtype, device)()
             parts.append(_fit(x, padded))
-        with _one_at_a_time:
+        with one_at_a_time:
             result = _program(collective, devices, padded, dtype)(joined(parts, devices))
             if devices[0].platform == "cpu":
                 result.block_until_ready()  # queued collectives deadlock before JAX 0.12

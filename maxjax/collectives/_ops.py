@@ -9,10 +9,12 @@ from jax import Array, lax
 
 from maxjax._dispatch import host, mode
 from maxjax._dispatch.define import call_op
-from maxjax._kit.op import Op, Spec
+from maxjax._kit.op import Op, Spec, Statics
+from maxjax._kit.ranks import RANKS
 from maxjax._kit.roles import Exacts
+from maxjax._kit.traits import Parallel
 from maxjax._types.device import DeviceRef
-from maxjax.collectives._kinds import AllGather, Collective, ReduceScatter
+from maxjax.collectives._kinds import AllGather, Broadcast, Collective, ReduceScatter
 from maxjax.collectives._primitive import cannot_span_processes, exchange
 from maxjax.collectives._ranks import alike, check_devices, meet
 from maxjax.errors import ShapeError, UsageError
@@ -26,7 +28,7 @@ def over_list(
 ) -> list[Array]:
     """Calls a collective with one tensor per device. Tracers may have no devices to give."""
     recorded = mode.current_recorder() is not None
-    op = _op(_over_list, collective.name, rule=_over_list_rule, spans_devices=True)
+    op = _op(_over_list, collective.name, _over_list_rule, spans_devices=True, on_axis=_on_ranks)
     return call_op(op, inputs, collective, devices, recorded)
 
 
@@ -59,6 +61,28 @@ def _over_list_rule(
     collective = collective.among(alike(inputs, jax.process_count()))
     ranks = enumerate(zip(inputs, devices, strict=True), jax.process_index() * len(inputs))
     return [Spec(collective.result_shape(x.shape, i), x.dtype, device) for i, (x, device) in ranks]
+
+
+def _on_ranks(
+    ranks: tuple[DeviceRef, ...],
+    inputs: list[Spec],
+    collective: Collective,
+    devices: tuple[DeviceRef, ...],
+    recorded: bool,
+) -> tuple[Op, Statics] | None:
+    if isinstance(collective, Broadcast) and set(devices) == set(ranks):
+        collective = Broadcast(ranks.index(devices[0]))
+    elif devices != ranks or any(x.device != d for x, d in zip(inputs, ranks, strict=True)):
+        return None
+    return _op(_on_axis, collective.name, axes=_MIXES), (1, collective, RANKS, len(ranks))
+
+
+def _mixed_sizes(inputs: tuple[Spec], collective: Collective, **_: object) -> object:
+    shape = inputs[0].shape
+    return tuple(shape[axis] for axis in collective.mixed_axes if shape)
+
+
+_MIXES = Parallel(exact=_mixed_sizes)
 
 
 def on_axis(collective: Collective, inputs: list[object], axis_name: Hashable) -> list[Array]:

@@ -148,12 +148,14 @@ def prepare(form: Form, out_types: tuple[OutType, ...]) -> Prepared:
         for position, out_type in enumerate(out_types)
         if form.device and isinstance(out_type, TensorType) and out_type.device != form.device
     )
-    return Prepared(op_for(form), Outputs.of(out_types), next(misplaced, None))
+    return Prepared(op_for(form, ()), Outputs.of(out_types), next(misplaced, None))
 
 
 @functools.lru_cache(maxsize=_CACHE_SIZE)
 def op_for(form: Form, writes: tuple[int, ...] = ()) -> Op:
     """Returns an op that takes the operands in `writes` as `buffers`, and the rest as `values`."""
+    if form.device and form.device.id:  # one op for all devices of a kind, so that they match
+        return op_for(form._replace(device=DeviceRef(form.device.device_type)), writes)
     registration, keywords = form.registration, thaw(form.parameters)
     on_gpu = form.device.is_gpu() if form.device else accelerator_count() > 0
     check_arguments(registration, *form.counts, keywords)

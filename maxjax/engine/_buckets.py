@@ -27,7 +27,6 @@ class Buckets:
                 f"buckets must be True, False or a dict, got {type(given).__name__}.\n"
                 'Give the sizes by name: buckets={"seq": [32, 128]}.'
             )
-        self.are_on = given is not False
         self.chosen = {} if isinstance(given, bool) else sizes_by_name("buckets", given, names)
         self._ladders = {
             name: [*sizes, *(size for size in _LADDER if size > sizes[-1])]

@@ -30,7 +30,8 @@ from maxjax.errors import MaxjaxError
 CACHED_PROGRAMS = 64
 CACHED_SIZES = 4096
 
-Function: TypeAlias = Callable[..., tuple[list[Stored], Report | None]]
+Outcome: TypeAlias = tuple[list[Stored], Report | None]
+Function: TypeAlias = Callable[..., Outcome]
 
 
 class Variant(NamedTuple):
@@ -40,13 +41,13 @@ class Variant(NamedTuple):
     padded: tuple[str, ...] = ()
 
 
-class _Route(NamedTuple):
+class Route(NamedTuple):
     """How a call at some true sizes is run. `pads` and `crops` give positions and new shapes."""
 
     variant: Variant
-    true_sizes: np.ndarray
-    pads: list[tuple[int, tuple[int, ...]]]
-    crops: list[tuple[int, tuple[int, ...]]]
+    extra: tuple[np.ndarray, ...]  # the argument that holds the true sizes, if any is padded
+    pads: dict[int, tuple[int, ...]]
+    crops: dict[int, tuple[int, ...]]
 
 
 def _picker(slots: Sequence[int]) -> Callable[[Slots], Sequence[Data]]:
@@ -62,6 +63,8 @@ class Compiled:
         varied: The names that have had more than one size, or are expected to.
         variants: Those that have been compiled, in order.
     """
+
+    sharing = ""  # how several devices come to share it, for `explain`
 
     def __init__(
         self,
@@ -80,6 +83,8 @@ class Compiled:
         self.varied: set[str] = set()
         self.variants: dict[Variant, None] = {}
         self.on_compile: Callable[[Compiled], None] = lambda stage: None
+        self.devices: Sequence[DeviceRef] = (device,)
+        self._on_host = device.is_cpu()  # where it pads and crops
         self._first: dict[str, int] = {}
         self._warm: dict[Variant, jax.stages.Wrapped] = {}
         self._refused: set[Variant] = set()
@@ -112,7 +117,7 @@ class Compiled:
         """
         sized = with_room(pad(self.program, padded) if padded else self.program, sizes, padded)
 
-        def program(*arguments: Array) -> tuple[list[Stored], Report | None]:
+        def program(*arguments: Array) -> Outcome:
             known = {name: arguments[-1][i] for i, name in enumerate(padded)}
             with setting(true_sizes, known), collecting(enabled=self.check_indices) as found:
                 return trace(sized, arguments[: len(sized.inputs)]), found.report()
@@ -152,20 +157,18 @@ class Compiled:
             return variant if self._demands.are_met(sizes, {**sizes, **rooms}) else exact
         return exact
 
-    def _find_route(self, *true: int) -> _Route:
+    def _find_route(self, *true: int) -> Route:
         sizes = self._named(true)
         variant = self.variant_for(sizes)
         rooms = self._named(variant.sizes)
 
-        def changes(
-            values: Iterable[Value], to: dict[str, int]
-        ) -> list[tuple[int, tuple[int, ...]]]:
+        def changes(values: Iterable[Value], to: dict[str, int]) -> dict[int, tuple[int, ...]]:
             named = ((i, x) for i, x in enumerate(values) if variant.padded and names_in(x.shape))
-            return [(i, _shape(x, to)) for i, x in named if _shape(x, sizes) != _shape(x, rooms)]
+            return {i: _shape(x, to) for i, x in named if _shape(x, sizes) != _shape(x, rooms)}
 
-        return _Route(
+        return Route(
             variant,
-            np.array([sizes[name] for name in variant.padded], np.int64),
+            (np.array([sizes[name] for name in variant.padded], np.int64),) * bool(variant.padded),
             changes((input.value for input in self.program.inputs), rooms),
             changes(self.program.outputs, sizes),
         )
@@ -191,22 +194,25 @@ class Compiled:
     def run(self, values: Slots, sizes: dict[str, int]) -> Report | None:
         route = self._route(*[sizes[name] for name in self.names])
         compiled = self._warm.get(route.variant) or self._compiled(route.variant)
-        arguments = self._arguments(values)
-        if route.variant.padded:
-            arguments = [*arguments, route.true_sizes]
-            for position, room in route.pads:
-                arguments[position] = _edges.padded(arguments[position], room, self.device)
         try:
-            results, report = compiled(*arguments)
+            return self._execute(compiled, route, values)
         except MaxjaxError:  # raised while tracing
             self.variants.pop(route.variant, None)
             if not route.variant.padded:
                 raise
-            self._refused.add(route.variant)  # a kernel may take a size and not its bucket
-            self._route.cache_clear()
-            return self.run(values, sizes)
-        for position, shape in route.crops:
-            results[position] = _edges.cropped(results[position], shape, self.device)
+        self._refused.add(route.variant)  # a kernel may take a size and not its bucket
+        self._route.cache_clear()
+        return self.run(values, sizes)
+
+    def _execute(self, compiled: jax.stages.Wrapped, route: Route, values: Slots) -> Report | None:
+        if not route.extra:
+            return self._deliver(values, *compiled(*self._arguments(values)))
+        arguments = list(self._arguments(values))
+        for position, room in route.pads.items():
+            arguments[position] = _edges.padded(arguments[position], room, self._on_host)
+        results, report = compiled(*arguments, *route.extra)
+        for position, shape in route.crops.items():
+            results[position] = _edges.cropped(results[position], shape, self._on_host)
         return self._deliver(values, results, report)
 
     def run_traced(self, values: Slots, sizes: dict[str, int]) -> Report | None:

@@ -62,7 +62,7 @@ def _only_stage(plan: Plan) -> Compiled:
                 "cannot be saved.\nGive that op a fixed out_dim, or save the parts around it."
             )
     programs = [stage for stage in plan.stages if isinstance(stage, Compiled)]
-    if len(plan.stages) > 1 or len(plan.stages) > len(programs):
+    if len(plan.stages) > 1 or len(plan.stages) > len(programs) or plan.unmerged:
         raise CompileError(
             "the graph spans devices, so it is not one program and cannot be saved.\n"
             "Build it for one device."

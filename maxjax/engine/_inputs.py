@@ -19,7 +19,7 @@ from maxjax._types.tensor_type import Type
 from maxjax.errors import DeviceError, DTypeError, ShapeError, UsageError
 
 
-def input_value(argument: Any, type: Type, position: int) -> Data:
+def input_value(argument: Any, type: Type, position: int, anywhere: bool = False) -> Data:
     """Returns an argument as an array, or packed bits, of the input's dtype."""
     dtype, argument = type.dtype.dtype, unwrapped(argument)
     value: Data
@@ -53,7 +53,7 @@ def input_value(argument: Any, type: Type, position: int) -> Data:
             "Convert it first: a model does not cast its inputs."
         )
     is_pinned = isinstance(argument, Handle) or getattr(value, "committed", False)
-    if is_pinned and not isinstance(value, np.ndarray):
+    if is_pinned and not (anywhere or isinstance(value, np.ndarray)):
         _check_device(value, type, position)
     return value
 

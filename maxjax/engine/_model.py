@@ -110,8 +110,11 @@ class Model:
         _sizing.warm_up(self._interface.name, self._programs, checked)
 
     def explain(self) -> str:
-        """Says which dims are padded, what keeps each other one exact, and what is compiled."""
-        return _sizing.explain(self._interface.name, self._programs)
+        """Says which dims are padded, what keeps each other one exact, and what is compiled.
+
+        For several devices it also says whether they share one program, and if not, why.
+        """
+        return _sizing.explain(self._interface.name, self._programs, self._plan.why_apart)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program and its weights to one file, which `InferenceSession.load` reads.
@@ -149,7 +152,7 @@ class Model:
     @property
     def devices(self) -> list[Device]:
         """The devices that the model uses."""
-        working = [stage.device.to_device() for stage in self._programs]
+        working = [device.to_device() for stage in self._programs for device in stage.devices]
         return list(dict.fromkeys([*self.input_devices, *working, *self.output_devices]))
 
     def __repr__(self) -> str:

@@ -6,22 +6,25 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
+from jax.sharding import Mesh
 
 from maxjax._dispatch import mode
-from maxjax._ir.program import Kind, Node, Program, Value
+from maxjax._ir.program import Kind, Program, Value
 from maxjax._kit.body import Data
 from maxjax._passes.cutting import Count, buffer_states, cut, used_by
 from maxjax._passes.folding import Precompute, fold_constants, fold_moves
 from maxjax._passes.layouts import settle_layouts
+from maxjax._passes.merging import Merged, merge_ranks
 from maxjax._passes.outputs import copy_outputs
 from maxjax._passes.pruning import prune
 from maxjax._passes.repacking import repack_weights
 from maxjax._types.tensor_type import TensorType, Type
 from maxjax.engine._buckets import Buckets
 from maxjax.engine._compiled import Compiled
+from maxjax.engine._meshes import Partitioned, Ranked, mesh_of, spread_over
 from maxjax.engine._stages import Counting, Exchange, Slots, Stage
 from maxjax.engine._weights import place
 from maxjax.graph._recorder import Constant
@@ -56,6 +59,8 @@ class Plan:
         random_state: The slot that starts as the process's random state, if the program draws.
         states: For each slot that holds a written buffer at some point, that argument's position.
         released: For each stage, the slots that nothing after it needs.
+        why_apart: Why each of its devices has programs of its own, if there are several.
+        unmerged: If they share one, makes the plan in which they do not, for JAX's transforms.
     """
 
     interface: Interface
@@ -65,36 +70,65 @@ class Plan:
     outputs: Sequence[int]
     states: dict[int, int]
     released: Sequence[Sequence[int]]
+    takes_sharded: bool = False
+    why_apart: str | None = None
+    unmerged: Callable[[], Plan] | None = None
+
+
+class Options(NamedTuple):
+    check_indices: bool = True
+    buckets: Buckets | None = None
+    mesh: Mesh | None = None  # that of the weights, if they are sharded
 
 
 def make_plan(
-    interface: Interface,
-    program: Program,
-    sources: dict[Value, Constant],
-    check_indices: bool,
-    buckets: Buckets,
+    interface: Interface, program: Program, sources: dict[Value, Constant], options: Options
 ) -> Plan:
     """Compiles a program, whose weights and constants are in `sources`."""
     arrays: dict[Value, Data] = {}
+    mesh = (
+        None
+        if _spans_devices(program)
+        else next(filter(None, map(mesh_of, sources.values())), None)
+    )
 
-    def lay_out(interface: Interface, program: Program, check_indices: bool) -> Plan:
-        for value in program.values_of(Kind.WEIGHT, Kind.CONSTANT):
-            if value not in arrays:
-                arrays[value] = place(sources[value], value.device)
-        return _lay_out(interface, program, arrays, check_indices)
+    def arrays_of(program: Program) -> dict[Value, Data]:
+        known = program.values_of(Kind.WEIGHT, Kind.CONSTANT)
+        for value in (value for value in known if value not in arrays):
+            x = sources[value]
+            array = cast(Data, x) if mesh and mesh_of(x) else place(x, value.device)
+            arrays[value] = spread_over(mesh, array) if mesh else array
+        return {value: arrays[value] for value in known}
 
     def precompute(part: Program) -> bool:
-        results = _run_now(lay_out(Interface("fold", (), ()), part, check_indices=True))
+        if mesh:  # a result might be whole on every device
+            return False
+        results = _run_now(_lay_out(Interface("fold", (), ()), part, arrays_of(part), Options()))
         arrays.update(zip(part.outputs, results or (), strict=False))
         return results is not None
 
-    with jax.core.eval_context():
+    with jax.core.eval_context(), jax.enable_x64(True), mode.off_mesh():
         for run_pass in passes(precompute):
             program = run_pass(program)
-        plan = lay_out(interface, program, check_indices)
-    for stage in plan.stages:
-        if isinstance(stage, Compiled) and buckets.are_on:
-            stage.buckets = buckets
+        return _merged_plan(interface, program, arrays_of(program), options._replace(mesh=mesh))
+
+
+def _spans_devices(program: Program) -> bool:
+    return len({x.device for node in program.nodes for x in (*node.values, *node.outputs)}) > 1
+
+
+def _merged_plan(
+    interface: Interface, program: Program, known: dict[Value, Data], options: Options
+) -> Plan:
+    reasons: list[str] = []
+    if jax.process_count() > 1:
+        merged, reasons = program, ["it spans processes"] * _spans_devices(program)
+    else:
+        merged = merge_ranks(program, reasons.append)
+    plan = _lay_out(interface, merged, known, options)
+    plan.why_apart = reasons[0] if reasons else None
+    if merged is not program:
+        plan.unmerged = functools.cache(lambda: _lay_out(interface, program, known, options))
     return plan
 
 
@@ -111,7 +145,7 @@ def _run_now(plan: Plan) -> list[Data] | None:
 
 
 def _lay_out(
-    interface: Interface, program: Program, arrays: dict[Value, Data], check_indices: bool
+    interface: Interface, program: Program, known: dict[Value, Data], options: Options
 ) -> Plan:
     name = re.sub(r"\W", "_", interface.name, flags=re.ASCII)
     arguments = program.values_of(Kind.ARGUMENT, Kind.BUFFER)
@@ -126,13 +160,19 @@ def _lay_out(
         inputs = slots_of(used_by(part))
         if isinstance(part, Count):
             stages.append(Counting(part.name, inputs[0]))
-        elif isinstance(part, Node):
-            stages.append(Exchange(part, inputs, slots_of(part.outputs)))
+            continue
+        ends, checks = (inputs, slots_of(part.outputs)), options.check_indices
+        if isinstance(part, Program) and options.mesh:
+            stages.append(Partitioned(name, part, *ends, checks, options.mesh, known))
+        elif isinstance(part, Program):
+            stages.append(Compiled(name, part, part.nodes[0].device, *ends, checks))
+        elif isinstance(merged := part.statics[-1], Merged):
+            stages.append(Ranked(name, merged, slots.__getitem__, known, checks))
         else:
-            ends = inputs, slots_of(part.outputs)
-            stages.append(Compiled(name, part, part.nodes[0].device, *ends, check_indices))
+            stages.append(Exchange(part, *ends))
+        if isinstance(stages[-1], Compiled):
+            stages[-1].buckets = options.buckets
     outputs = slots_of(program.outputs)
-    known = {value: arrays[value] for value in program.values_of(Kind.WEIGHT, Kind.CONSTANT)}
     released: list[list[int]] = [[] for _ in parts]
     for value, number in {x: n for n, part in enumerate(parts) for x in used_by(part)}.items():
         if value not in known and value not in program.outputs:
@@ -149,4 +189,5 @@ def _lay_out(
             if state in slots and buffer in arguments
         },
         released=released,
+        takes_sharded=options.mesh is not None,
     )

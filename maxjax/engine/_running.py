@@ -21,6 +21,7 @@ from maxjax.errors import UsageError, reword
 class Runner:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._types = plan, plan.interface.input_types
+        self._input_value = functools.partial(_inputs.input_value, anywhere=plan.takes_sharded)
         self._written = sorted(set(plan.states.values()))
         self._sizes = functools.lru_cache(CACHED_SIZES)(
             functools.partial(_inputs.bind_sizes, self._types)
@@ -40,9 +41,7 @@ class Runner:
 
     def _start(self, arguments: Sequence[object]) -> tuple[Slots, dict[str, int]]:
         count, values = len(arguments), self._plan.constants.copy()
-        values[:count] = given = list(
-            map(_inputs.input_value, arguments, self._types, range(count))
-        )
+        values[:count] = given = list(map(self._input_value, arguments, self._types, range(count)))
         return values, self._sizes(tuple([value.shape for value in given])).copy()
 
     def _run(self, arguments: Sequence[object], buffers: Mapping[int, Storage]) -> list[Stored]:
@@ -66,7 +65,8 @@ class Runner:
         return [values[slot] for slot in plan.outputs]
 
     def run_traced(self, arguments: Sequence[object]) -> list[Stored]:
-        plan = self._plan
+        if (plan := self._plan).unmerged is not None:
+            return Runner(plan.unmerged()).run_traced(arguments)
         _inputs.check_count(arguments, self._types)
         if plan.random_state is not None:
             raise UsageError(

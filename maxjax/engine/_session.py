@@ -16,7 +16,7 @@ from maxjax.engine import _model_file
 from maxjax.engine._buckets import Buckets, BucketsLike
 from maxjax.engine._inputs import check_solvable
 from maxjax.engine._model import Model
-from maxjax.engine._plan import Interface, make_plan
+from maxjax.engine._plan import Interface, Options, make_plan
 from maxjax.engine._restore import restore
 from maxjax.engine._weights import find_weights
 from maxjax.errors import ArgumentError, UsageError
@@ -100,4 +100,5 @@ class InferenceSession:
         ladders = Buckets(buckets, names_in(dims_in(graph.program)))
         sources = graph.constants | find_weights(graph.program, weights_registry or {})
         interface = Interface(graph.name, graph.input_types, graph.output_types)
-        return Model(make_plan(interface, graph.program, sources, self._check_indices, ladders))
+        options = Options(self._check_indices, ladders if buckets is not False else None)
+        return Model(make_plan(interface, graph.program, sources, options))

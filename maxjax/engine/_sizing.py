@@ -70,11 +70,13 @@ def _ends_of_buckets(stage: Compiled, name: str, sizes: list[int]) -> list[set[i
     return [{group[0], group[len(group) // 2], group[-1]} for group in groups]
 
 
-def explain(name: str, stages: Sequence[Compiled]) -> str:
+def explain(name: str, stages: Sequence[Compiled], why_apart: str | None) -> str:
     lines = [f"The model {name!r} is {len(stages)} XLA program{'s' * (len(stages) != 1)}."]
+    lines += [f"Its devices do not share a program: {why_apart}."] if why_apart else []
     for number, stage in enumerate(stages):
-        indent = "  " * (len(stages) > 1)
-        lines += [f"Program {number}, on {stage.device}:"] if indent else []
+        indent = "  " * (len(stages) > 1 or len(stage.devices) > 1)
+        where = ", ".join(map(str, stage.devices))
+        lines += [f"Program {number}, on {where}{stage.sharing}:"] if indent else []
         lines += [indent + line for line in (*_dims(stage), *_compiled(stage))]
     return "\n".join(lines)
 

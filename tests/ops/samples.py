@@ -219,6 +219,22 @@ STATE_AND_CONTROL = {
     "allreduce_sum": (across_devices(lambda x, **axis: F.allreduce_sum([x], **axis)), X),
     "allgather": (across_devices(lambda x, **axis: F.allgather([x], **axis)), X),
     "reduce_scatter": (across_devices(lambda x, **axis: F.reduce_scatter([x], **axis)), real(2, 4)),
+    "allreduce": (across_devices(lambda x, **axis: F.allreduce([x], "max", **axis)), X),
+    "allreduce/prod": (across_devices(lambda x, **axis: F.allreduce([x], "prod", **axis)), X),
+    "all_to_all": (across_devices(lambda x, **axis: F.all_to_all([x], **axis)), real(2, 4)),
+    "collective_permute": (
+        across_devices(lambda x, **axis: F.collective_permute([x], [(0, 1)], **axis)),
+        X,
+    ),
+    "distributed_scatter": (
+        across_devices(lambda x, **axis: F.distributed_scatter([x, -x], **axis)),
+        X,
+    ),
+    "shard_and_stack": (
+        across_devices(lambda x, **axis: F.shard_and_stack([x, -x], **axis)),
+        real(2, 4),
+    ),
+    "parallel": (lambda x, y: F.parallel([x, y], F.tanh), X, Y),
     "distributed_broadcast": (across_devices(F.distributed_broadcast), X),
     "custom": (lambda x: F.custom("maxjax.softmax", None, [x], [type_of(x)]), X),
     "inplace_custom": (stored(write_to_cache), X, real(2, 1), np.array(1)),

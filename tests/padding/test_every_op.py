@@ -17,7 +17,18 @@ from tests.support import as_list, assert_same
 pytestmark = pytest.mark.bulk
 
 # These are written with jax.vmap. A collective in a graph runs between its programs.
-MAPPED = {"allreduce_sum", "allgather", "reduce_scatter", "distributed_broadcast"}
+MAPPED = {
+    "allreduce_sum",
+    "allgather",
+    "reduce_scatter",
+    "distributed_broadcast",
+    "allreduce",
+    "allreduce/prod",
+    "all_to_all",
+    "collective_permute",
+    "distributed_scatter",
+    "shard_and_stack",
+}
 SAMPLES = {
     name: sample
     for name, sample in (samples.DIFFERENTIABLE | samples.NOT_DIFFERENTIABLE).items()

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from maxjax._kit.ranks import RANKS
 from maxjax._kit.shapes import is_static
 from maxjax.ops._shared.closures import on_arrays
 
@@ -66,7 +67,7 @@ def _map_batched(
 def _are_ordinary(arrays: list[Array], arguments: tuple[object, ...]) -> bool:
     return (
         all(is_static(x.size) and x.size > 0 for x in arrays)
-        and all(jax.typeof(x).sharding.mesh.empty for x in arrays)
+        and all(jax.typeof(x).sharding.mesh.axis_names in ((), (RANKS,)) for x in arrays)
         and not any(map(jax.export.is_symbolic_dim, jax.tree.leaves(arguments)))
     )
 
