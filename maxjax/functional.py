@@ -43,6 +43,7 @@ from maxjax.ops.arithmetic import (
     fmod,
     mod,
     mul,
+    nan_to_num,
     negate,
     pow,
     reciprocal,
@@ -73,11 +74,14 @@ from maxjax.ops.creation import (
     full,
     full_like,
     linspace,
+    one_hot,
     ones,
     ones_like,
     zeros,
     zeros_like,
 )
+from maxjax.ops.detection import non_maximum_suppression, roi_align
+from maxjax.ops.einsum import einsum
 from maxjax.ops.exponentials import exp, exp2, exp10, expm1, log, log1p, log2, log10, rsqrt, sqrt
 from maxjax.ops.foreign import from_jax
 from maxjax.ops.gathering import gather, gather_nd, nonzero, take_along_axis
@@ -87,13 +91,16 @@ from maxjax.ops.matrices import (
     band_part,
     diag_embed,
     diagonal,
+    eye,
     set_diagonal,
     tensor_diag,
     tensor_diag_part,
     trace,
+    tril,
+    triu,
 )
 from maxjax.ops.normalization import group_norm, layer_norm, logsoftmax, rms_norm, softmax
-from maxjax.ops.ordering import argsort, bottom_k, searchsorted, top_k
+from maxjax.ops.ordering import argsort, bottom_k, searchsorted, sort, top_k
 from maxjax.ops.placement import constant, transfer_to
 from maxjax.ops.pooling import avg_pool2d, max_pool2d
 from maxjax.ops.products import cross, matmul, outer, tensordot
@@ -110,10 +117,18 @@ from maxjax.ops.reductions import (
     sum,
     sum_to_shape,
 )
+from maxjax.ops.reordering import flip, roll
 from maxjax.ops.repeating import pad, repeat_interleave, tile
+from maxjax.ops.resizing import (
+    InterpolationMode,
+    resize,
+    resize_bicubic,
+    resize_linear,
+    resize_nearest,
+)
 from maxjax.ops.rounding import cast, ceil, floor, round, trunc
 from maxjax.ops.scanning import scan
-from maxjax.ops.scans import cumprod, cumsum
+from maxjax.ops.scans import cummax, cumprod, cumsum
 from maxjax.ops.scattering import (
     index_add,
     masked_scatter,
@@ -150,7 +165,7 @@ from maxjax.ops.shaping import (
 from maxjax.ops.slicing import slice_tensor
 from maxjax.ops.special import betainc, digamma, erf, erfc, igamma, igammac, lgamma, polygamma, zeta
 from maxjax.ops.spectral import Normalization, hann_window, irfft
-from maxjax.ops.statistics import logsumexp, std, var, vector_norm, zero_fraction
+from maxjax.ops.statistics import logsumexp, normalize, std, var, vector_norm, zero_fraction
 from maxjax.ops.stores import buffer_store, buffer_store_slice
 from maxjax.ops.trigonometry import (
     acos,
@@ -174,6 +189,7 @@ range = arange
 
 __all__ = [
     "CustomExtensionType",
+    "InterpolationMode",
     "Normalization",
     "abs",
     "acos",
@@ -225,6 +241,7 @@ __all__ = [
     "cosh",
     "count_nonzero",
     "cross",
+    "cummax",
     "cumprod",
     "cumsum",
     "custom",
@@ -234,6 +251,7 @@ __all__ = [
     "distributed_broadcast",
     "distributed_scatter",
     "div",
+    "einsum",
     "elementwise_max",
     "elementwise_min",
     "elu",
@@ -244,7 +262,9 @@ __all__ = [
     "exp2",
     "exp10",
     "expm1",
+    "eye",
     "flatten",
+    "flip",
     "floor",
     "floor_div",
     "fmod",
@@ -300,11 +320,15 @@ __all__ = [
     "mish",
     "mod",
     "mul",
+    "nan_to_num",
     "negate",
+    "non_maximum_suppression",
     "nonzero",
     "normal",
     "normal_like",
+    "normalize",
     "not_equal",
+    "one_hot",
     "ones",
     "ones_like",
     "outer",
@@ -322,7 +346,13 @@ __all__ = [
     "relu",
     "repeat_interleave",
     "reshape",
+    "resize",
+    "resize_bicubic",
+    "resize_linear",
+    "resize_nearest",
     "rms_norm",
+    "roi_align",
+    "roll",
     "round",
     "rsqrt",
     "scaled_dot_product_attention",
@@ -355,6 +385,7 @@ __all__ = [
     "sliding_window",
     "softmax",
     "softplus",
+    "sort",
     "split",
     "sqrt",
     "square",
@@ -376,6 +407,8 @@ __all__ = [
     "trace",
     "transfer_to",
     "transpose",
+    "tril",
+    "triu",
     "trunc",
     "trunc_div",
     "uniform",

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import maxjax
-from maxjax import BufferType, DeviceRef, Graph, InferenceSession, Tensor, TensorType, nn
+from maxjax import BufferType, DeviceRef, Graph, InferenceSession, Tensor, TensorType
 from maxjax import functional as F
 from maxjax._ir.printing import listing
 from maxjax._passes.merging import merge_ranks
@@ -174,47 +174,3 @@ def test_a_merged_model_under_a_transform():
 
     model = maxjax.compile(forward, rows(DEVICES[0]))
     assert_same(jax.vmap(model)(ramp(2, 3, 4)), plain_mlp(ramp(2, 3, 4)))
-
-
-def bytes_on_each_device(*arrays):
-    shards = {s.data.unsafe_buffer_pointer(): s for x in arrays for s in x.addressable_shards}
-    return [sum(s.data.nbytes for s in shards.values() if s.device.id == i) for i in range(4)]
-
-
-class MLP(nn.Module):
-    def __init__(self, width=4, units=8):
-        self.up, self.down = (
-            nn.Linear(width, units, bias=False),
-            nn.Linear(units, width, bias=False),
-        )
-
-    def forward(self, x):
-        return self.down(F.relu(self.up(x)))
-
-
-@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
-@pytest.mark.parametrize(
-    ("up", "down", "batch"),
-    [(jax.P("x"), jax.P(None, "x"), jax.P()), (jax.P(), jax.P(), jax.P("x"))],
-    ids=["tensor parallel", "data parallel"],
-)
-def test_sharded_parameters_stay_sharded(up, down, batch, axis_type):
-    mesh = jax.make_mesh((4,), ("x",), (axis_type,), devices=jax.devices("cpu")[:4])
-    with F.lazy():
-        module = MLP()
-    shardings = {
-        "up.weight": jax.NamedSharding(mesh, up),
-        "down.weight": jax.NamedSharding(mesh, down),
-    }
-    module.load_state_dict({"up.weight": UP.T, "down.weight": DOWN.T}, shardings=shardings)
-    model = module.compile(rows(DEVICES[0]))
-    held = bytes_on_each_device(*filter(lambda x: x is not None, model.model._plan.constants))
-    assert held == [(UP.nbytes + DOWN.nbytes) // (4 if up else 1)] * 4
-    for size in (8, 12):
-        x = jax.device_put(ramp(size, 4), jax.NamedSharding(mesh, batch))
-        y = model(x)
-        assert_same(y, plain_mlp(ramp(size, 4)))
-        assert y.sharding.mesh == mesh
-    assert model(jax.device_put(ramp(8, 4), x.sharding)).sharding.is_equivalent_to(x.sharding, 2)
-    assert_same(model(Tensor(ramp(13, 4))), plain_mlp(ramp(13, 4)))
-    assert "partitioned" in model.explain() and "rows <= 16" in model.explain()

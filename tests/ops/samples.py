@@ -29,6 +29,7 @@ MASK = np.array([[True, False, True], [False, False, True]])
 IDS = np.array([2, 0, 2, -1, 0])  # a segment is empty, and a row is dropped
 DISTINCT, REPEATED = np.array([[2, 0], [1, -1]]), np.array([[2, 2], [1, -1]])
 POINTS, REPEATED_POINTS = np.array([[1, 2], [0, -1]]), np.array([[1, 2], [0, 0], [1, 2]])
+ROIS = np.array([[0, 0.3, 0.2, 3.9, 2.6], [0, -2.5, 1.1, 2.2, 6.3]])
 KEY = np.array([7, 11], np.uint32)
 
 
@@ -83,7 +84,7 @@ def write_to_cache(cache, entry, position):
 
 
 ELEMENTWISE = {
-    **each("abs negate sign square reciprocal floor ceil round trunc conj", X),
+    **each("abs negate sign square reciprocal floor ceil round trunc conj nan_to_num", X),
     **each("exp exp2 exp10 expm1 sin cos tan atan sinh cosh tanh asinh erf erfc", X),
     **each("relu sigmoid log_sigmoid softplus gelu mish lisht lgamma digamma", X),
     **each("log log1p log2 log10 sqrt rsqrt", POSITIVE),
@@ -110,6 +111,8 @@ ELEMENTWISE = {
 
 ALONG_AXES = {
     **each("sum mean max min logsumexp var std vector_norm zero_fraction", X),
+    **each("sort cummax normalize", X),
+    **each("cummax/reverse", X, reverse=True),
     **each("softmax logsoftmax", X, axis=0),
     **each("prod cumprod", WITH_ZEROS),
     **each("cumsum cumprod/exclusive", X, exclusive=True, reverse=True),
@@ -131,6 +134,8 @@ ALONG_AXES = {
 
 MOVING = {
     **each("flatten constant", X),
+    **each("flip tril triu", X),
+    **each("roll", X, shift=2),
     **each("reshape", X, shape=[3, -1]),
     **each("rebind", X, shape=[2, 3]),
     **each("broadcast_to", ROW, shape=[2, 3]),
@@ -179,6 +184,14 @@ LINEAR = {
     **each("overlap_add", X, step=2),
     **each("irfft", real(2, 3, 2), input_is_complex=True),
     **each("scaled_dot_product_attention", real(1, 3, 2, 2), *real(2, 1, 3, 1, 2), is_causal=True),
+    **each("resize_nearest resize_linear", X, size=[3, 2]),
+    **each("resize_linear/antialias", X, size=[3, 2], antialias=True),
+    **each("resize", IMAGE, shape=[1, 4, 3, 3]),
+    **each("roi_align", IMAGE, args=[ROIS, 2, 3]),
+    **each("roi_align/fixed", IMAGE, args=[ROIS, 2, 3], sampling_ratio=2),
+    **each("roi_align/max", IMAGE, args=[ROIS, 2, 3], mode="MAX"),
+    "resize_bicubic": (lambda x: F.resize_bicubic(x, [*x.shape[:2], 3, 3]), IMAGE),
+    "einsum": (lambda x, y: F.einsum("...ij,kj->k...", x, y), real(2, 2, 3), X),
     "conv2d": (
         lambda x, filter, bias: F.conv2d(x, filter, (2, 1), (1, 2), (1, 0, 1, 1), 2, bias),
         *(IMAGE, real(2, 2, 1, 4), real(4)),
@@ -253,12 +266,19 @@ NOT_DIFFERENTIABLE = {
     **each("all any count_nonzero argmax argmin argsort", WITH_ZEROS),
     **each("nonzero", WITH_ZEROS, out_dim=3),
     **each("zeros ones", shape=[2]),
+    **each("eye", n=2),
+    **each("one_hot", np.array([2, 0, 1]), num_classes=3),
+    "non_maximum_suppression": (
+        lambda boxes, scores: F.non_maximum_suppression(boxes[..., :4], scores, 1, 0.5, -9.0, 2),
+        *(real(2, 3, 5), real(2, 1, 3)),
+    ),
     **each("hann_window", window_length=4),
     "searchsorted": (lambda steps, x: F.searchsorted(F.cumsum(steps), x), FRACTION[0], POSITIVE),
 }
 
 NOT_FUNCTIONS_OF_TENSORS = {
     "CustomExtensionType",
+    "InterpolationMode",
     "Normalization",
     "constant_external",
     "functional",

@@ -16,8 +16,10 @@ from maxjax.graph.ops._own import (
 )
 from maxjax.graph.value import on_values as _on_values
 from maxjax.ops.printing import print_tensor as print
+from maxjax.ops.resizing import InterpolationMode
 
 __all__ = [
+    "InterpolationMode",
     "allreduce",
     "buffer_create",
     "buffer_load",
