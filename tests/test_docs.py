@@ -17,10 +17,14 @@ PAGES = [
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
     if BLOCK.search(page.read_text())
 ]
+# What a page needs beyond the `test` extra. `make test-all` installs these.
+PACKAGES = {"ecosystem.md": ["equinox", "flax", "orbax.checkpoint"]}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_code_blocks_run(page, tmp_path, monkeypatch):
+    for package in PACKAGES.get(page.name, []):
+        pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, "page", module)  # dataclasses look their module up
