@@ -1,6 +1,18 @@
 """Modules and layers."""
 
-from maxjax.nn import comm, conv, embedding, init, linear, module, norm, rope, sequential
+from maxjax.nn import (
+    attention,
+    comm,
+    conv,
+    dropout,
+    embedding,
+    init,
+    linear,
+    module,
+    norm,
+    rope,
+    sequential,
+)
 from maxjax.nn._trainable import trainable
 from maxjax.nn.attention import MultiheadAttention
 from maxjax.nn.conv import Conv1d, Conv2d
@@ -31,8 +43,10 @@ __all__ = [
     "RotaryEmbedding",
     "Sequential",
     "TransposedRotaryEmbedding",
+    "attention",
     "comm",
     "conv",
+    "dropout",
     "embedding",
     "init",
     "linear",
