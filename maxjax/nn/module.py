@@ -139,7 +139,8 @@ class Module(_tree.Branch, Generic[_P, _R]):
 
     def train(self, mode: bool = True) -> Self:
         """Sets `training` here and in every descendant, and returns this module."""
-        for module in [self, *dict(self.descendants).values()]:
+        _marks.set_mode(self, bool(mode))
+        for _, module in self.descendants:
             _marks.set_mode(module, bool(mode))
         return self
 
