@@ -2,32 +2,46 @@
 
 import argparse
 import contextlib
+import functools
 import itertools
 import sys
-from collections.abc import Sequence
+import time
+import traceback
+from collections.abc import Callable, Sequence
 
 import jax
 
 from maxjax._types.device import accelerator_count
-from maxjax.collectives import _options, _report
+from maxjax.collectives import _job, _options, _report, _verdict
+from maxjax.collectives._job import from_all_processes
 from maxjax.collectives._launch import Devices
-from maxjax.collectives._trials import Row, Trial, from_all_processes, measure
-from maxjax.errors import DeviceError, MaxjaxError
+from maxjax.collectives._measuring import Route, Row, measure, route
+from maxjax.collectives._trials import Trial
+from maxjax.errors import ArgumentError, DeviceError, MaxjaxError
 
 __all__: list[str] = []
 
 _DEFAULT_CPUS = 4
+_RETIMINGS = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status."""
-    options = _options.parse(arguments)
+    return _run(_options.parse(arguments))
+
+
+def _run(options: argparse.Namespace) -> int:
     try:
         devices = _start(options)
         with jax.enable_x64(True):
             return _test(options, devices)
     except (MaxjaxError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
+        return 2
+    except Exception:  # Python's own status would be 1, which means a wrong element
+        traceback.print_exc()
+        if _job.is_job(options) and jax.distributed.is_initialized():
+            _job.wait_for_blame(options)
         return 2
 
 
@@ -36,18 +50,8 @@ def _start(options: argparse.Namespace) -> Devices:
     if jax.config.values["jax_num_cpu_devices"] < (options.ngpus or 1):
         with contextlib.suppress(RuntimeError):  # JAX is running: make do with what it has
             jax.config.update("jax_num_cpu_devices", options.ngpus or _DEFAULT_CPUS)
-    if options.num_processes > 1:
-        jax.distributed.initialize(
-            options.coordinator,
-            options.num_processes,
-            options.process_id,
-            options.local_device_ids,
-            cluster_detection_method="deactivate",
-            coordinator_bind_address=options.coordinator,
-            initialization_timeout=options.timeout,
-            heartbeat_timeout_seconds=options.timeout,
-            shutdown_timeout_seconds=options.timeout,
-        )
+    if _job.is_job(options):
+        _job.join(options)
     kind = "gpu" if accelerator_count() else "cpu"
     owned = [jax.local_devices(process, kind) for process in range(jax.process_count())]
     count, fewest = options.ngpus or len(owned[0]), min(map(len, owned))
@@ -63,14 +67,70 @@ def _say(text: str) -> None:
         print(text, flush=True)
 
 
-def _test(options: argparse.Namespace, devices: Devices) -> int:
-    for collective, dtype in itertools.product(options.collectives, options.dtypes):
-        largest = Trial(collective, options.via, devices, dtype, options.sizes[-1])
-        largest.check_fits()
-        if options.check:
-            largest.check_is_exact()
+def _trials(
+    name: str, options: argparse.Namespace, devices: Devices, sizes: Sequence[int]
+) -> list[Trial]:
+    if name == "pairs":
+        (dtype,), links = options.dtypes, itertools.permutations(range(len(devices)), 2)
+        return [Trial("sendrecv", options.via, devices, dtype, sizes[-1], link=x) for x in links]
+    ops = options.ops if name == "all_reduce" else ["sum"]
+    return [
+        Trial(name, options.via, devices, dtype, size, op, options.root)
+        for dtype, op, size in itertools.product(options.dtypes, ops, sizes)
+    ]
 
-    setup = {
+
+def _plan(options: argparse.Namespace, devices: Devices) -> dict[str, list[Trial]]:
+    """Returns each collective's trials, once it is clear that the largest can run."""
+    if options.root >= len(devices):
+        raise ArgumentError(f"-r must be less than the {len(devices)} ranks, got {options.root}.")
+    if options.collective == "pairs" and len(devices) < 2:
+        raise DeviceError("pairs needs 2 devices or more.")
+    for name in options.collectives:
+        for largest in _trials(name, options, devices, options.sizes[-1:]):
+            largest.check_fits()
+            if options.check:
+                largest.check_is_exact()
+    return {name: _trials(name, options, devices, options.sizes) for name in options.collectives}
+
+
+def _test(options: argparse.Namespace, devices: Devices) -> int:
+    plan = _plan(options, devices)
+    baseline: dict[Trial, float] = {}
+
+    def open_files() -> None:
+        for flag, path in (("--json", options.json), ("--plot", options.plot)):
+            if path:
+                _report.check_writable(flag, path)
+        if options.baseline:
+            trials = itertools.chain(*plan.values())
+            baseline.update(_verdict.read_baseline(options.baseline, trials))
+
+    def write_files() -> None:
+        if options.json:
+            _report.write_json(options.json, setup, results, failures)
+        if options.plot:
+            title = f"{len(devices)} × {devices[0].device_kind}, via {options.via}"
+            _report.write_plot(options.plot, title, results)
+
+    _job.in_first_process(open_files)
+    setup = _introduce(options, devices)
+    results = _passes(plan, options)
+    if options.baseline:
+        rows = [row for table in results.values() for row in table]
+        _say(
+            f"# The baseline has {sum(row.trial in baseline for row in rows)} of {len(rows)} rows."
+        )
+    failures = _verdict.failures(results, options.min_busbw, baseline, options.tolerance)
+    for failure in failures:
+        print(f"FAILED: {failure}", file=sys.stderr)
+    _job.in_first_process(write_files)
+    return int(from_all_processes(len(failures)).any())  # only process 0 has the baseline
+
+
+def _introduce(options: argparse.Namespace, devices: Devices) -> dict[str, object]:
+    """Prints the setup, and returns it."""
+    setup: dict[str, object] = {
         "jax": jax.__version__,
         "platform": devices[0].platform,
         "ranks": len(devices),
@@ -85,43 +145,53 @@ def _test(options: argparse.Namespace, devices: Devices) -> int:
         _say(f"# No GPU found: using {len(devices)} CPU devices.")
     for rank, device in enumerate(devices):
         _say(f"#   Rank {rank}: process {device.process_index}, {device} ({device.device_kind})")
-
-    results = {name: _sweep(name, options, devices) for name in options.collectives}
-    failures = _failures(results, options.min_busbw)
-    for failure in failures:
-        print(f"FAILED: {failure}", file=sys.stderr)
-    if options.json and jax.process_index() == 0:
-        _report.write_json(options.json, setup, results, passed=not failures)
-    if options.plot and jax.process_index() == 0:
-        title = f"{len(devices)} × {devices[0].device_kind}, via {options.via}"
-        _report.write_plot(options.plot, title, results)
-    return 1 if failures else 0
+    return setup
 
 
-def _sweep(collective: str, options: argparse.Namespace, devices: Devices) -> list[Row]:
-    _say(_report.heading(collective))
+def _passes(plan: dict[str, list[Trial]], options: argparse.Namespace) -> _verdict.Results:
+    """Sweeps once, and again until `--duration` is over."""
+    start, routes = time.monotonic(), functools.cache(route) if options.duration else route
+    results = {}
+    for name, trials in plan.items():
+        _say(_report.heading(trials))
+        results[name] = _sweep(trials, options, routes, 0)
+        _say(_report.footing(results[name]))
+    if options.duration is None:
+        return results
+    for number in itertools.count(1):
+        if from_all_processes(time.monotonic() - start).max() >= options.duration:
+            break
+        for name, trials in plan.items():
+            later = _sweep(trials, options, routes, number)
+            results[name] = list(map(Row.followed_by, results[name], later))
+    _say(_report.spreads(results))
+    for name, rows in results.items():
+        _say(f"#\n# {name}, over all passes\n{_report.footing(rows)}")
+    return results
+
+
+def _sweep(
+    trials: list[Trial], options: argparse.Namespace, routes: Callable[[Trial], Route], number: int
+) -> list[Row]:
+    def measured(trial: Trial, checks: int) -> Row:
+        seeds = range(1 + number * checks, 1 + (number + 1) * checks)
+        return measure(trial, routes(trial), options.iters, options.warmup_iters, seeds)
+
     rows = []
-    for dtype in options.dtypes:
-        for size in options.sizes:
-            trial = Trial(collective, options.via, devices, dtype, size)
-            rows.append(measure(trial, options.iters, options.warmup_iters, options.check))
+    for trial in trials:
+        rows.append(measured(trial, options.check))
+        if not (number or trial.link):
             _say(_report.line(rows[-1]))
-    _say(_report.footing(rows))
+        for fault in _report.faults(rows[-1]):
+            _say(fault)
+    # A busy host slows any link once. A bad link is slow every time.
+    for _ in range(_RETIMINGS):
+        for row in _verdict.slow_links(rows):
+            best = min(row.times_us, measured(row.trial, 0).times_us)
+            rows[rows.index(row)] = row._replace(times_us=best)
     return rows
 
 
-def _failures(results: _report.Results, min_busbw: float) -> list[str]:
-    failures = []
-    for collective, rows in results.items():
-        if wrong := _report.total_wrong(rows):
-            failures.append(f"{collective} got {wrong} of its elements wrong.")
-        if (busbw := _report.average_busbw(rows)) < min_busbw:
-            failures.append(
-                f"{collective} averaged {busbw:.4g} GB/s of bus bandwidth, under the minimum "
-                f"of {min_busbw:g}."
-            )
-    return failures
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    _flags = _options.parse(None)
+    sys.exit(_job.supervised(lambda: _run(_flags)) if _job.is_job(_flags) else _run(_flags))

@@ -3,17 +3,38 @@
 import argparse
 import importlib.util
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from maxjax.collectives._trials import COLLECTIVES, ROUTES
+from maxjax.collectives._trials import COLLECTIVES, OPS, ROUTES
 from maxjax.dtype import DType
 
 _DTYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 _DTYPES += ["float16", "bfloat16", "float32", "float64"]
 _NCCL_NAMES = {"half": "float16", "float": "float32", "double": "float64"}
 _SMALLEST, _LARGEST = 2**10, 2**24
+_ALIASES = {"alltoall": "all_to_all", "mean": "avg"}
+_CLUSTERS = {"ompi": "OMPI_COMM_WORLD_SIZE", "slurm": "SLURM_PROCID"}  # mpirun may run in Slurm
+_COORDINATOR = "127.0.0.1:29500"
+_FOREIGN = {
+    "-t --nthreads": "one thread drives all of a process's devices; see -g",
+    "-m --agg_iters": "XLA decides which collectives to group",
+    "-N --run_cycles": "to repeat the sweep, use --duration",
+    "-p --parallel_init": "XLA sets up its own communicators",
+    "-z --blocking": "XLA owns the streams",
+    "-y --stream_null": "XLA owns the streams",
+    "-T": "to limit the wait for other processes, use --timeout",
+    "-G --cudagraph": "XLA decides when to use CUDA graphs",
+    "-C --report_cputime": "the time is always the host's",
+    "-a --average": "the time is always the mean over the processes",
+    "-R --local_register": "XLA owns the buffers",
+    "-x --cta_policy": "XLA sets up its own communicators",
+    "-S --report_timestamps": "rows have no timestamps",
+    "-M --memory_report": "XLA owns the buffers",
+    "-J --output_file": "to write the results, use --json",
+}
 
 
 def _bytes(text: str) -> int:
@@ -33,11 +54,28 @@ def _at_least(least: int) -> Callable[[str], int]:
     return integer
 
 
-def _output(text: str) -> Path:
-    path = Path(text)
-    if path.is_dir() or not path.parent.is_dir():
-        raise argparse.ArgumentTypeError(f"must be a file in a folder that exists, got {text!r}")
-    return path
+def _unaliased(text: str) -> str:
+    return _ALIASES.get(text, text)
+
+
+def _not_negative(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be 0 or more, got {text}")
+
+
+class _Foreign(argparse.Action):
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: object,
+        values: object,
+        flag: object = None,
+    ) -> None:
+        parser.error(f"{flag} is a flag of nccl-tests that has no meaning here: {self.const}")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -45,9 +83,17 @@ def _parser() -> argparse.ArgumentParser:
         prog="python -m maxjax.collectives",
         description="Times and checks collectives over a range of sizes, as nccl-tests does.",
         epilog="The exit status is 1 if an element is wrong or the bandwidth is too low, and 2 "
-        "if the test cannot be run.",
+        "if the test cannot be run or finished.",
     )
-    parser.add_argument("collective", choices=[*COLLECTIVES, "all"])
+    parser.add_argument(
+        "collective",
+        type=_unaliased,
+        choices=[*COLLECTIVES, "all", "pairs"],
+        help="pairs times the link between every two devices, at the last size",
+    )
+    for flags, reason in _FOREIGN.items():
+        hidden = argparse.SUPPRESS
+        parser.add_argument(*flags.split(), action=_Foreign, nargs="?", const=reason, help=hidden)
     positive, natural = _at_least(1), _at_least(0)
 
     sizes = parser.add_argument_group("sizes, in bytes with an optional K, M or G")
@@ -65,47 +111,84 @@ def _parser() -> argparse.ArgumentParser:
     names = [*_DTYPES, *_NCCL_NAMES, "all"]
     listed = ", ".join(names)
     add("-d", "--datatype", choices=names, default="float32", metavar="DTYPE", help=listed)
+    ops = [*OPS, "all"]
+    add("-o", "--op", type=_unaliased, choices=ops, default="sum", help="all_reduce's reduction")
+    add("-r", "--root", type=natural, default=0, help="the rank that broadcasts (default 0)")
+    add("--duration", type=_not_negative, metavar="SECONDS", help="repeat, and report the spread")
     add("--via", choices=ROUTES, default="shard_map", help="how it is called (default shard_map)")
 
     add = parser.add_argument_group("results").add_argument
-    add("--json", type=_output, metavar="FILE", help="write the rows as JSON")
-    add("--plot", type=_output, metavar="FILE", help="plot bus bandwidth; needs matplotlib")
-    add("--min-busbw", type=float, default=0.0, metavar="GB/s", help="fail on a lower average")
+    add("--json", type=Path, metavar="FILE", help="write the rows as JSON")
+    add("--plot", type=Path, metavar="FILE", help="plot bus bandwidth; needs matplotlib")
+    add("--min-busbw", type=_not_negative, default=0.0, metavar="GB/s", help="fail below this")
+    add("--baseline", type=Path, metavar="FILE", help="fail if slower than this earlier --json")
+    add("--tolerance", type=_not_negative, help="the share by which it may be slower (default 0.1)")
 
     add = parser.add_argument_group("several processes").add_argument
+    add(
+        "--cluster",
+        nargs="?",
+        const="auto",
+        choices=[*_CLUSTERS, "auto"],
+        help="let JAX find the job in the environment of Slurm or Open MPI",
+    )
     add("--num-processes", type=positive, default=1, help="how many join the job")
     add("--process-id", type=natural, help="which one this is, from 0")
-    add("--coordinator", default="127.0.0.1:29500", help="where process 0 listens (%(default)s)")
+    add("--coordinator", help=f"where process 0 listens (default {_COORDINATOR})")
     add("--local-device-ids", type=natural, nargs="+", metavar="ID", help="this process's GPUs")
     add("--timeout", type=positive, default=60, help="seconds to wait for others (default 60)")
     return parser
 
 
+def _settle_job(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if options.cluster:
+        if options.process_id is not None or options.num_processes > 1:
+            parser.error("--cluster takes the place of --num-processes and --process-id")
+        asked = {k: v for k, v in _CLUSTERS.items() if options.cluster in (k, "auto")}
+        options.cluster = next((k for k, variable in asked.items() if variable in os.environ), None)
+        if not options.cluster:
+            unset = " or ".join(asked.values())
+            parser.error(f"--cluster finds no {unset}: start it with srun or mpirun")
+    else:
+        options.coordinator = options.coordinator or _COORDINATOR
+    if options.process_id is None and options.num_processes > 1:
+        parser.error("--num-processes needs --process-id")
+    if (options.process_id or 0) >= options.num_processes:
+        parser.error(f"--process-id must be less than --num-processes ({options.num_processes})")
+    if options.coordinator:
+        match = re.fullmatch(r".+:(\d+)", options.coordinator)
+        if not (match and 0 < int(match[1]) < 2**16):
+            parser.error(f"--coordinator must be HOST:PORT, got {options.coordinator!r}")
+
+
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    """Returns the flags, and the `collectives`, `dtypes` and `sizes` that they ask for."""
+    """Returns the flags, and the `collectives`, `dtypes`, `ops` and `sizes` that they ask for."""
     parser = _parser()
     options = parser.parse_args(arguments)
     first = options.minbytes or min(_SMALLEST, options.maxbytes or _SMALLEST)
     last = options.maxbytes or max(_LARGEST, first)
     if first > last:
         parser.error(f"-b must not exceed -e, got {first} and {last}")
-    if not 0 <= options.min_busbw < math.inf:
-        parser.error(f"--min-busbw must be 0 or more, got {options.min_busbw}")
-    if options.process_id is None and options.num_processes > 1:
-        parser.error("--num-processes needs --process-id")
-    if (options.process_id or 0) >= options.num_processes:
-        parser.error(f"--process-id must be less than --num-processes ({options.num_processes})")
-    if not re.fullmatch(r".+:\d+", options.coordinator):
-        parser.error(f"--coordinator must be HOST:PORT, got {options.coordinator!r}")
+    if options.tolerance is not None and not options.baseline:
+        parser.error("--tolerance needs --baseline")
+    if options.op != "sum" and options.collective == "reduce_scatter":
+        parser.error("reduce_scatter only sums: -o is for all_reduce")
+    if options.collective == "pairs" and options.datatype == "all":
+        parser.error("pairs takes one dtype")
+    _settle_job(parser, options)
     if options.plot and not importlib.util.find_spec("matplotlib"):
         parser.error("--plot needs matplotlib: pip install matplotlib")
     if options.plot and options.plot.suffix.lower() not in (".png", ".svg", ".pdf", ".jpg"):
         parser.error(f"--plot must end in .png, .svg, .pdf or .jpg, got {options.plot.name!r}")
 
     options.collectives = COLLECTIVES if options.collective == "all" else [options.collective]
+    options.ops = list(OPS) if options.op == "all" else [options.op]
+    options.tolerance = 0.1 if options.tolerance is None else options.tolerance
     names = _DTYPES if options.datatype == "all" else [options.datatype]
     options.dtypes = [DType[_NCCL_NAMES.get(name, name)].dtype for name in names]
-    if options.stepbytes:
+    if options.collective == "pairs":
+        options.sizes = [last]
+    elif options.stepbytes:
         options.sizes = range(first, last + 1, options.stepbytes)
     else:
         powers = (first * (options.stepfactor or 2) ** power for power in range(last.bit_length()))

@@ -52,7 +52,7 @@ def meet(
         for x, device in zip(inputs, devices, strict=True)
     ]
     ranks, found = [], []
-    for process, (their_call, theirs) in enumerate(_from_every_process([call, mine])):
+    for process, (their_call, theirs) in enumerate(from_every_process([call, mine])):
         if their_call != call:
             raise UsageError(
                 f"this process called {call}, but process {process} called {their_call}.\n"
@@ -68,7 +68,7 @@ def meet(
     return ranks, tuple(found)
 
 
-def _from_every_process(message: object) -> list[Any]:
+def from_every_process(message: object) -> list[Any]:
     from jax.experimental import multihost_utils
 
     # Every process has to send as many bytes, without knowing what the others have to say.

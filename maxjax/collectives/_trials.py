@@ -1,44 +1,25 @@
-"""Times one collective at one size, and checks every element of its results."""
+"""One collective at one size: its counts, its inputs and their right results."""
 
 import functools
 import math
 import os
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
-from jax.experimental import multihost_utils
 
-from maxjax import collectives
-from maxjax.collectives._launch import AXIS, Devices, joined, local_ranks, mapped, shards
+from maxjax.collectives._job import from_all_processes
+from maxjax.collectives._launch import Devices, local_ranks
 from maxjax.errors import ArgumentError
 
-COLLECTIVES = {  # nccl-tests' names, and ours
-    "all_reduce": "allreduce_sum",
-    "all_gather": "allgather",
-    "reduce_scatter": "reduce_scatter",
-    "broadcast": "distributed_broadcast",
-}
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "all_to_all", "sendrecv")
 ROUTES = ("shard_map", "pmap", "list")
+OPS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum, "avg": np.add}
+_IN_PARTS = ("all_gather", "reduce_scatter", "all_to_all")
+_ALIGNMENT = 16  # bytes, of each rank's part
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-
-
-class Row(NamedTuple):
-    """One measurement, in GB/s. `wrong` is that of the worst checked iteration, if any."""
-
-    size: int
-    elements: int
-    type: str
-    time_us: float
-    algbw: float
-    busbw: float
-    wrong: int | None
 
 
 @dataclass(frozen=True)
@@ -50,6 +31,51 @@ class Trial:
     devices: Devices
     dtype: np.dtype
     requested: int
+    op: str = "sum"
+    root: int = 0
+    link: tuple[int, int] | None = None  # the one source and target of a sendrecv
+
+    def __str__(self) -> str:
+        if self.link:
+            return "link {} -> {}".format(*self.link)
+        op = f" ({self.op})" if self.collective == "all_reduce" else ""
+        return f"{self.collective}{op} of {self.size} bytes of {self.dtype}"
+
+    @property
+    def name(self) -> str:
+        return "pairs" if self.link else self.collective
+
+    def place(self, rank: int) -> str:
+        return f"process {self.devices[rank].process_index}, {self.devices[rank]}"
+
+    def columns(self) -> dict[str, int | str]:
+        """Returns what tells this trial from the others, as nccl-tests prints it."""
+        columns: dict[str, int | str] = {
+            "size": self.size,
+            "count": self.count,
+            "type": self.dtype.name,
+            "redop": self.op if self.reduces else "none",
+            "root": self.root if self.collective == "broadcast" else -1,
+        }
+        return columns | dict(zip(("source", "target"), self.link or (), strict=False))
+
+    @property
+    def reduces(self) -> bool:
+        return self.collective in ("all_reduce", "reduce_scatter")
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        """Who sends to whom in a sendrecv."""
+        count = len(self.devices)
+        return [self.link] if self.link else [(rank, (rank + 1) % count) for rank in range(count)]
+
+    @property
+    def bus_factor(self) -> float:
+        """The share of the bytes that has to cross each rank's link."""
+        others = 1 - 1 / len(self.devices)
+        if self.collective == "all_reduce":
+            return 2 * others
+        return others if self.collective in _IN_PARTS else 1.0
 
     @property
     def local_devices(self) -> list[jax.Device]:
@@ -57,32 +83,48 @@ class Trial:
 
     @property
     def parts(self) -> int:
-        return len(self.devices) if self.collective in ("all_gather", "reduce_scatter") else 1
+        return len(self.devices) if self.collective in _IN_PARTS else 1
 
     @property
     def count(self) -> int:
-        """The elements in the smaller of a rank's input and output."""
-        return max(self.requested // (self.parts * self.dtype.itemsize), 1)
+        """The elements in one part, which is never empty."""
+        unit = _ALIGNMENT // self.dtype.itemsize if self.collective in _IN_PARTS else 1
+        return max(self.requested // (self.parts * self.dtype.itemsize * unit), 1) * unit
 
     @property
     def size(self) -> int:
-        """The bytes in the larger of them."""
+        """The bytes in the larger of a rank's input and output."""
         return self.count * self.parts * self.dtype.itemsize
 
     @property
+    def _is_float(self) -> bool:
+        return jnp.issubdtype(self.dtype, jnp.floating)
+
+    @property
+    def _exact(self) -> int:
+        """The dtype holds every whole number up to this."""
+        return (
+            2 ** (jnp.finfo(self.dtype).nmant + 1) if self._is_float else np.iinfo(self.dtype).max
+        )
+
+    @property
     def largest_value(self) -> int:
-        """The largest input for which every partial sum is exact, in any order."""
-        is_float = jnp.issubdtype(self.dtype, jnp.floating)
-        exact = 2 ** (jnp.finfo(self.dtype).nmant + 1) if is_float else np.iinfo(self.dtype).max
-        is_sum = self.collective in ("all_reduce", "reduce_scatter")
-        return exact // len(self.devices) if is_sum else exact
+        """The largest input for which every partial result is exact, in any order."""
+        if not self.reduces or self.op in ("min", "max"):
+            return self._exact
+        if self.op == "prod":
+            return 3
+        # The rounding that a mean is allowed has to stay under 1.
+        return self._exact // max(len(self.devices), 8 if self.op == "avg" else 1)
 
     def check_fits(self) -> None:
         """Raises in every process if any lacks the memory."""
         local = self.local_devices
         # A rank holds its input, this result and the last, and XLA's 32-bit copies in and out.
         per_rank = 3 * self.size + 2 * self.size * max(4 // self.dtype.itemsize, 1)
+        per_rank += self.size * len(self.devices) * (self.op == "prod")  # it gathers
         on_host = (len(local) + 3) * self.size  # the inputs, and the right answer
+        on_host += self.size * len(self.devices) * (self.collective in ("all_to_all", "sendrecv"))
         if local[0].platform == "cpu":  # other processes may well be on this machine too
             needs = [("the host", on_host + per_rank * len(self.devices), _host_memory())]
         else:
@@ -110,10 +152,13 @@ class Trial:
 
     def input(self, rank: int, iteration: int) -> np.ndarray:
         """Returns a rank's input, which any process can work out. No element is zero."""
-        length = self.count * (self.parts if self.collective == "reduce_scatter" else 1)
+        length = self.count * (1 if self.collective == "all_gather" else self.parts)
         top = max(self.largest_value, 1)
         rng = np.random.default_rng([rank, iteration])
         values = rng.integers(1, top, length, np.min_scalar_type(top), endpoint=True)
+        if self.op == "prod":  # the ranks take turns, so that an element has few factors
+            turns = (np.arange(length) + rank) % len(self.devices)
+            values[turns >= int(math.log(self._exact, top))] = 1
         return values.astype(self.dtype)
 
     def inputs(self, iteration: int) -> list[np.ndarray]:
@@ -122,79 +167,31 @@ class Trial:
     def expected(self, iteration: int) -> list[np.ndarray]:
         """Returns the right result for each rank."""
         count = len(self.devices)
+        inputs = (self.input(rank, iteration) for rank in range(count))
         if self.collective == "all_gather":
-            return [np.concatenate([self.input(r, iteration) for r in range(count)])] * count
-        whole = self.input(0, iteration)
-        if self.collective != "broadcast":
-            for rank in range(1, count):
-                whole += self.input(rank, iteration)
+            return [np.concatenate(list(inputs))] * count
+        if self.collective == "broadcast":
+            return [self.input(self.root, iteration)] * count
+        if self.collective == "all_to_all":
+            return list(np.hstack([x.reshape(count, -1) for x in inputs]))
+        if self.collective == "sendrecv":
+            sent = {target: self.input(source, iteration) for source, target in self.pairs}
+            nothing = np.zeros(self.count, self.dtype)
+            return [sent.get(rank, nothing) for rank in range(count)]
+        whole = functools.reduce(OPS[self.op], inputs)
+        if self.op == "avg":
+            whole = (whole.astype(float) / count if self._is_float else whole // count).astype(
+                self.dtype
+            )
         return np.split(whole, count) if self.collective == "reduce_scatter" else [whole] * count
+
+    def differs(self, got: np.ndarray, want: np.ndarray) -> np.ndarray:
+        if self.op == "avg" and self._is_float:  # XLA may multiply by a rounded 1/n
+            return ~np.isclose(got.astype(float), want.astype(float), 4 / self._exact, 0)
+        return got != want
 
 
 def _host_memory() -> int:
     limits = [path.read_text().strip() for path in map(Path, _CONTAINER_LIMITS) if path.exists()]
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
-
-
-def _route(trial: Trial) -> tuple[Callable[[list[np.ndarray]], Any], Callable[[Any], Any]]:
-    """Returns what puts the local ranks' inputs on their devices, and what runs on the result."""
-    devices, local = trial.devices, trial.local_devices
-    place = functools.partial(jax.device_put, device=local)
-    function = getattr(collectives, COLLECTIVES[trial.collective])
-
-    def on_one_rank(x: Array) -> Array:
-        return function([x], axis_name=AXIS)[0]
-
-    if trial.via == "shard_map":
-        return lambda xs: joined(place(xs), devices), mapped(on_one_rank, devices)
-    if trial.via == "pmap":
-        spread = jax.pmap(lambda x: x, devices=local)
-        return lambda xs: spread(np.stack(xs)), jax.pmap(on_one_rank, AXIS, devices=devices)
-    if trial.collective == "broadcast":
-        return place, lambda xs: function(xs[0], local)
-    return place, function
-
-
-def from_all_processes(value: float) -> np.ndarray:
-    """Returns each process's number. It is also a barrier."""
-    if jax.process_count() == 1:
-        return np.array([value])
-    return multihost_utils.process_allgather(np.array(value))
-
-
-def _seconds(trial: Trial, run: Callable[[], object], iterations: int, warmups: int) -> float:
-    is_cpu = trial.devices[0].platform == "cpu"
-
-    def repeat(times: int) -> None:
-        for remaining in reversed(range(times)):
-            result = run()
-            if is_cpu or not remaining:  # queued CPU collectives deadlock before JAX 0.12
-                jax.block_until_ready(result)
-
-    repeat(1 + warmups)  # the first call compiles
-    from_all_processes(0)
-    start = time.perf_counter()
-    repeat(iterations)
-    return float(from_all_processes(time.perf_counter() - start).mean()) / iterations
-
-
-def _wrong_elements(trial: Trial, result: Array | list[Array], iteration: int) -> int:
-    parts = result if isinstance(result, list) else shards(result, trial.local_devices)
-    expected = trial.expected(iteration)
-    pairs = zip(parts, local_ranks(trial.devices), strict=True)
-    wrong = sum(np.count_nonzero(np.asarray(x).ravel() != expected[rank]) for x, rank in pairs)
-    return int(from_all_processes(int(wrong)).sum())
-
-
-def measure(trial: Trial, iterations: int, warmups: int, checks: int) -> Row:
-    """Returns the same row in every process."""
-    load, run = _route(trial)
-    seconds = _seconds(trial, functools.partial(run, load(trial.inputs(0))), iterations, warmups)
-    wrong = [_wrong_elements(trial, run(load(trial.inputs(i))), i) for i in range(1, checks + 1)]
-    algbw = trial.size / seconds / 1e9
-    # Bus bandwidth counts the share of the bytes that has to cross each rank's link.
-    others = 1 - 1 / len(trial.devices)
-    share = {"all_reduce": 2 * others, "broadcast": 1.0}.get(trial.collective, others)
-    busbw, worst = algbw * share, max(wrong, default=None)
-    return Row(trial.size, trial.count, trial.dtype.name, seconds * 1e6, algbw, busbw, worst)

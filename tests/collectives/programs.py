@@ -1,5 +1,6 @@
 """Programs that could hang, so that the tests run them as processes with a timeout."""
 
+import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from maxjax import MaxjaxError
+from maxjax import MaxjaxError, collectives
 from maxjax import functional as F
 from tests.collectives.ranks import MODES, arrays_on, draws, in_a_graph, tensors_on
 
@@ -77,7 +78,19 @@ def two_processes(address, process):
             mistake()
 
 
+def faulty_command(*arguments):
+    """Runs the command, with a sum that spoils one element on rank 1."""
+
+    def faulty(inputs, axis_name):
+        (total,) = F.allreduce_sum(inputs, axis_name=axis_name)
+        return [jax.lax.select(jax.lax.axis_index(axis_name) == 1, total.at[5].set(-1), total)]
+
+    collectives.allreduce_sum = faulty
+    sys.argv[1:] = arguments
+    runpy.run_module("maxjax.collectives", run_name="__main__")
+
+
 if __name__ == "__main__":
     name, *arguments = sys.argv[1:]
-    {"back_to_back": back_to_back, "two_processes": two_processes}[name](*arguments)
+    globals()[name](*arguments)
     print("finished")

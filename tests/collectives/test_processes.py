@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -12,22 +13,32 @@ pytestmark = pytest.mark.bulk
 PROGRAMS = "tests.collectives.programs"
 
 
+@contextlib.contextmanager
+def started(command, **variables):
+    with subprocess.Popen(
+        [sys.executable, "-m", *command.split()],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "JAX_PLATFORMS": "cpu", **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def ending(process):
+    output = process.communicate(timeout=240)[0]
+    return process.returncode, output
+
+
 def run_together(*commands, **variables):
     """Returns the output of each `python -m` command, all of which must succeed in time."""
     with contextlib.ExitStack() as stack:
-        processes = []
-        for command in commands:
-            process = subprocess.Popen(
-                [sys.executable, "-m", *command.split()],
-                cwd=Path(__file__).parents[2],
-                env={**os.environ, "JAX_PLATFORMS": "cpu", **variables},
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
-            processes.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        outputs = [process.communicate(timeout=240)[0] for process in processes]
+        processes = [stack.enter_context(started(command, **variables)) for command in commands]
+        outputs = [ending(process)[1] for process in processes]
     assert not any(process.returncode for process in processes), "\n".join(outputs)
     return outputs
 
@@ -50,10 +61,64 @@ def test_two_processes_each_pass_their_own_tensors():
 
 def test_the_command_makes_its_devices_and_joins_a_job():
     command = (
-        "maxjax.collectives all -b 1K -e 1K -g 2 -n 1 -w 0 --timeout 120 "
+        "maxjax.collectives all -b 1K -e 1K -r 3 -g 2 -n 1 -w 0 --timeout 120 "
         f"--coordinator {free_address()} --num-processes 2 --process-id"
     )
     first, second = run_together(f"{command} 0", f"{command} 1", JAX_NUM_CPU_DEVICES="1")
     assert "ranks 4, processes 2" in first
-    assert first.count(": 0 OK") == 4
+    assert first.count(": 0 OK") == 6
     assert "busbw" not in second
+
+
+SMALL = "all_reduce -b 1K -e 1K -g 1 -n 1 -w 0"
+
+
+def test_a_slurm_job_names_a_wrong_element_in_another_process():
+    address = free_address()
+    job = {
+        "SLURM_JOB_ID": "1",
+        "SLURM_STEP_NODELIST": "127.0.0.1",
+        "SLURM_NTASKS": "2",
+        "SLURM_LOCALID": "0",
+        "JAX_COORDINATOR_ADDRESS": address,
+        "JAX_COORDINATOR_BIND_ADDRESS": address,
+    }
+    command = f"{PROGRAMS} faulty_command {SMALL} --timeout 120 --cluster slurm"
+    with (
+        started(command, **job, SLURM_PROCID="0") as first,
+        started(command, **job, SLURM_PROCID="1") as second,
+    ):
+        (status, output), (other_status, _) = ending(first), ending(second)
+    assert (status, other_status) == (1, 1), output
+    assert re.search(r"rank 1 \(process 1, .* 1 wrong, the first at index 5: got -1.0", output)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_killed_process_is_named(victim):
+    command = (
+        f"maxjax.collectives {SMALL} --duration 600 --timeout 16 "
+        f"--coordinator {free_address()} --num-processes 2 --process-id"
+    )
+    with started(f"{command} 0") as first, started(f"{command} 1") as second:
+        assert any("Avg bus bandwidth" in line for line in first.stdout)
+        (first, second)[victim].kill()
+        status, output = ending((second, first)[victim])
+    assert status == 2
+    assert f"error: process {victim} died" in output
+
+
+@pytest.mark.parametrize("process", [0, 1])
+def test_a_join_that_times_out(process):
+    flags = f"--timeout 1 --coordinator {free_address()} --num-processes 2 --process-id {process}"
+    with started(f"maxjax.collectives {SMALL} {flags}") as alone:
+        status, output = ending(alone)
+    assert (status, "error: timed out after 1 s" in output) == (2, True)
+
+
+def test_a_taken_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = f"127.0.0.1:{server.getsockname()[1]}"
+        flags = f"--coordinator {address} --num-processes 2 --process-id 0"
+        with started(f"maxjax.collectives {SMALL} {flags}") as first:
+            status, output = ending(first)
+    assert (status, f"cannot listen on {address}" in output) == (2, True)

@@ -1,0 +1,152 @@
+"""The command as one of several processes: joining, agreeing, and ending when another dies."""
+
+import argparse
+import os
+import re
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable
+from typing import NoReturn
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from maxjax.errors import ArgumentError, MaxjaxError
+
+# Added to a worker's exit status, to tell it from XLA's own 1.
+_DELIBERATE = 100
+_offset = 0
+
+
+def is_job(options: argparse.Namespace) -> bool:
+    return bool(options.cluster) or options.num_processes > 1
+
+
+def from_all_processes(value: float) -> np.ndarray:
+    """Returns each process's number. It is also a barrier."""
+    if jax.process_count() == 1:
+        return np.array([value])
+    return multihost_utils.process_allgather(np.array(value))
+
+
+def in_first_process(action: Callable[[], object]) -> None:
+    """Runs something that needs process 0's files. If it is refused, every process raises."""
+    refusal: Exception | None = None
+    try:
+        if jax.process_index() == 0:
+            action()
+    except (MaxjaxError, OSError) as error:
+        refusal = error
+    if from_all_processes(refusal is not None).any():
+        raise refusal or ArgumentError("process 0 cannot use its files: see its message.")
+
+
+def _give_up(message: str) -> NoReturn:
+    """Exits without JAX's shutdown, which would wait for the other processes."""
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    os._exit(_offset + 2)
+
+
+def _check_port(address: str) -> None:
+    """XLA crashes on a taken port, or shares it with the job that has it."""
+    host, port = address.rsplit(":", 1)
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host.strip("[]"), int(port)), family=family).close()
+    except OSError as error:
+        raise ArgumentError(
+            f"process 0 cannot listen on {address}: {error.strerror}.\n"
+            "Give --coordinator an address of this machine, and a port that is not taken."
+        ) from None
+
+
+def join(options: argparse.Namespace) -> None:
+    if options.process_id == 0:
+        _check_port(options.coordinator)
+    late = (
+        f"timed out after {options.timeout} s, waiting for all processes to join.\n"
+        "Check that each has started, with the same coordinator and an id of its own."
+    )
+    timer = threading.Timer(options.timeout, _give_up, [late])
+    timer.start()
+    try:
+        jax.distributed.initialize(
+            options.coordinator,
+            None if options.cluster else options.num_processes,
+            options.process_id,
+            options.local_device_ids,
+            # Left to choose, JAX would also ask the metadata servers of clouds.
+            cluster_detection_method=options.cluster or "deactivate",
+            coordinator_bind_address=options.coordinator,
+            initialization_timeout=options.timeout + 5,  # XLA aborts, so the timer goes first
+            heartbeat_timeout_seconds=max(options.timeout // 2, 1),
+            shutdown_timeout_seconds=options.timeout,
+        )
+    except ValueError as error:
+        under = f" under {options.cluster}" if options.cluster else ""
+        raise ArgumentError(f"JAX cannot join a job{under}: {error}") from None
+    finally:
+        timer.cancel()
+
+
+def wait_for_blame(options: argparse.Namespace) -> NoReturn:
+    """After a failed exchange: if a process is dead, XLA names it and ends this one."""
+    time.sleep(0.9 * options.timeout)
+    _give_up("this process cannot go on with the others.")
+
+
+def supervised(run: Callable[[], int]) -> int:
+    """Calls `run` in a child, since XLA aborts a process whose job has failed.
+
+    It returns in both processes, with the status to exit with. JAX must not have started.
+    """
+    global _offset
+    (log, log_end), (lifeline, lifeline_end) = os.pipe(), os.pipe()
+    if not (worker := os.fork()):
+        os.dup2(log_end, sys.stderr.fileno())
+        for descriptor in (log, log_end, lifeline_end):
+            os.close(descriptor)
+        threading.Thread(target=_exit_with_parent, args=[lifeline], daemon=True).start()
+        _offset = _DELIBERATE
+        return _DELIBERATE + run()
+    os.close(log_end)
+    with open(log, errors="replace") as lines:
+        text = _passed_on(lines)
+    status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    if status - _DELIBERATE in (0, 1, 2):
+        return status - _DELIBERATE
+    print(f"error: {_cause(text, status)}", file=sys.stderr)
+    return 2
+
+
+def _exit_with_parent(lifeline: int) -> None:
+    os.read(lifeline, 1)  # nothing is written: it returns when the parent's end closes
+    os._exit(2)
+
+
+def _passed_on(lines: Iterable[str]) -> str:
+    """Copies the worker's messages to stderr, and returns the last of them."""
+    text = ""
+    for line in lines:
+        print(line, end="", file=sys.stderr, flush=True)
+        text = (text + line)[-(2**16) :]
+    return text
+
+
+def _cause(log: str, status: int) -> str:
+    """Works out from XLA's last words why it ended the worker."""
+    if silent := re.search(r"stopped sending heartbeats\):((?:[\s,]*(?:/job:\S+:)?\d+)+)", log):
+        names = ", ".join(re.findall(r"(\d+)(?![\d/])", silent[1]))
+        return f"process {names} died, or stopped answering."
+    if re.search("Failed to add port|Address already in use", log):
+        return "process 0 cannot listen on the coordinator's port, which is taken."
+    if "UNAVAILABLE" in log:
+        return "process 0 died, or left because another did. It coordinates the job."
+    if "distributed service" in log:
+        return "another process died or left the job: see XLA's message above."
+    ending = signal.Signals(-status).name if status < 0 else f"status {status}"
+    return f"this process died, with {ending}."
