@@ -1,7 +1,10 @@
 """`RepackingOp`: a product that is faster once its weight has been laid out anew."""
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+
+from jax import Array
 
 from maxjax._kit.op import Op
 
@@ -19,3 +22,24 @@ class RepackingOp(Op):
     suits: Callable[..., bool]
     repack: Op
     repacked: Op
+
+
+_Forms = dict[object, list[weakref.ref[Array]]]
+_forms: dict[int, _Forms] = {}  # by the identity of a live array
+
+
+def repacked_forms(matrix: Array) -> _Forms:
+    """Returns what a matrix was repacked into, by options, so that models of it need one copy."""
+    if id(matrix) not in _forms:
+        _keep(matrix, {})
+    return _forms[id(matrix)]
+
+
+def share_repacked(array: Array, alias: Array) -> None:
+    """Says that a new array has the values and the device of another."""
+    _keep(alias, repacked_forms(array))
+
+
+def _keep(array: Array, forms: _Forms) -> None:
+    _forms[id(array)] = forms
+    weakref.finalize(array, _forms.pop, id(array), None)

@@ -12,6 +12,7 @@ from maxjax._dispatch.operands import as_weight
 from maxjax._ir.program import Kind, Program, Value
 from maxjax._kit.op import Spec
 from maxjax._kit.packed import unpack
+from maxjax._kit.repacking import share_repacked
 from maxjax._kit.weights import check_present, check_weight
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax.graph._recorder import Constant
@@ -57,4 +58,7 @@ def place(value: Constant, device: DeviceRef) -> jax.Array:
         return placed
     array = realize(value, reveal=False) if isinstance(value, LazySymbol) else value
     with jax.enable_x64(True):
-        return jax.device_put(unpack(array), jax_device(device))
+        placed = jax.device_put(unpack(array), jax_device(device))
+    if isinstance(array, jax.Array) and placed is not array and placed.sharding == array.sharding:
+        share_repacked(array, placed)
+    return placed

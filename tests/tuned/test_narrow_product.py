@@ -1,5 +1,8 @@
 """Products with quantized and bfloat16 weights, repacked at load or expanded by panels."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +10,7 @@ import pytest
 
 import maxjax
 from maxjax import Tensor, TensorType, nn
+from maxjax.nn.quantization import quantize
 from maxjax.ops.quantized import qmatmul
 from tests.quantized import ENCODINGS, assert_product, blocks, normal
 
@@ -29,6 +33,22 @@ def test_repacked_weights(encoding):
     assert sum(x.nbytes for x in held(compiled)) <= 1.5 * data.nbytes
     for got, x in zip(compiled(*inputs), inputs, strict=True):
         assert_product(got.to_numpy(), x, matrix)
+
+
+def test_models_share_repacked_weights_and_free_them():
+    data, matrix = blocks("Q4_0", OUTPUTS, INPUTS)
+    layer = quantize(nn.Linear(32, 1, bias=False), "q4_0")
+    layer.weight = Tensor(data)
+    one, many = (layer.compile(TensorType("float32", [n, INPUTS])) for n in (1, "n"))
+    assert list(map(id, held(one))) == list(map(id, held(many)))
+    layer.weight[...] = 0
+    zeroed = layer.compile(TensorType("float32", [1, INPUTS]))
+    assert not zeroed(normal(1, INPUTS)).to_numpy().any()
+    assert_product(one(normal(1, INPUTS)).to_numpy(), normal(1, INPUTS), matrix)
+    parts = list(map(weakref.ref, held(one) + held(zeroed)))
+    del one, many, zeroed
+    gc.collect()
+    assert [part() for part in parts] == [None] * 4
 
 
 def test_padded_rows_gradients_and_saving(tmp_path):
