@@ -78,6 +78,18 @@ def test_bfloat16_weights(dtype):
         np.testing.assert_allclose(got.astype(float), want, rtol=rounding, atol=2e-4)
 
 
+@pytest.mark.parametrize(("encoding", "rows"), [("Q4_0", 1), ("Q6_K", 2), ("Q8_0", 9)])
+def test_a_repacked_matrix_is_never_expanded(encoding, rows):
+    data, matrix = blocks(encoding, 2048, INPUTS)
+    weight, x = Tensor(data), normal(rows, INPUTS)
+    compiled = maxjax.compile(
+        lambda x: qmatmul(encoding, None, x, weight), TensorType("f4", x.shape)
+    )
+    [stage] = compiled.model._plan.stages
+    program = jax.jit(stage.function({})).lower(*stage.argument_types({})).compile()
+    assert program.memory_analysis().temp_size_in_bytes < matrix.nbytes / 4
+
+
 def test_a_matrix_that_is_no_weight_is_expanded_by_panels(both):
     data, matrix = blocks("Q4_K", OUTPUTS, INPUTS)
     x = normal(3, INPUTS)

@@ -16,7 +16,7 @@ from maxjax._types.quantization import QuantizationEncoding
 from maxjax.ops._shared import planes as layout
 from maxjax.ops._shared.blocks import FORMATS, GROUP, expand
 from maxjax.ops._shared.planes import Encoding
-from maxjax.ops._tuned._lowering import lowering
+from maxjax.ops._tuned._lowering import apart, lowering
 from maxjax.ops._tuned.vector_product import matmul
 
 _MOST_MASKED_ROWS = 4
@@ -76,7 +76,10 @@ def by_masks(rows: Array, planes: Sequence[Array], encoding: Encoding) -> Array:
         # Without the barrier XLA fuses the loop into the reduction, which it does not vectorize.
         return matmul(jnp.ones(len(sums), jnp.float32), lax.optimization_barrier(sums))
 
-    return product(rows[0])[None] if len(rows) == 1 else lax.map(product, rows)
+    if len(rows) == 1:
+        return product(rows[0])[None]
+    # XLA would hoist the unpacking out of this loop, and so expand the whole matrix.
+    return lax.map(functools.partial(apart, product), rows)
 
 
 def _of_codes(x: Array, planes: Sequence[Array], encoding: QuantizationEncoding) -> Array:
@@ -85,19 +88,21 @@ def _of_codes(x: Array, planes: Sequence[Array], encoding: QuantizationEncoding)
     bits, zero, _ = FORMATS[encoding]
     word_of, field_of = np.divmod(np.arange(GROUP), 32 // bits)
     centres = (layout.sign_bits(encoding)[field_of] - zero).astype(np.float32)
-    scaled, offsets, totals = lax.optimization_barrier(
-        (
-            x * np.exp2(-bits * field_of).astype(np.float32),
-            (x * centres).reshape(len(x), len(scales), -1).sum(-1),
-            x.sum(-1, keepdims=True),
-        )
-    )
+
+    def prepare(x: Array) -> Array:
+        """Returns for each group its scaled inputs, the offset of each part, and the total."""
+        offsets = (x * centres).reshape(len(x), len(scales), -1).sum(-1)
+        scaled = x * np.exp2(-bits * field_of).astype(np.float32)
+        return jnp.concatenate([scaled, offsets, x.sum(-1, keepdims=True)], -1)
+
+    # Fused with these sums, the loop below is cut into steps that each write a whole array.
+    inputs = apart(prepare, x)
     masks = ((2**bits - 1) << bits * field_of).astype(np.int32)
-    terms = [minimum[0] * totals for minimum in minimums]
+    terms = [minimum[0] * inputs[:, -1:] for minimum in minimums]
     for part, elements in enumerate(np.split(np.arange(GROUP), len(scales))):
-        total = offsets[:, part, None]
+        total = inputs[:, GROUP + part, None]
         for i in elements.tolist():
-            total += (words[int(word_of[i])] & masks[i]).astype(jnp.float32) * scaled[:, i, None]
+            total += (words[int(word_of[i])] & masks[i]).astype(jnp.float32) * inputs[:, i, None]
         terms.append(total * scales[part])
     return functools.reduce(jnp.add, terms)
 
