@@ -6,7 +6,7 @@ from maxjax.engine import InferenceSession
 from maxjax.errors import MaxjaxError
 from maxjax.graph import BufferType, DeviceRef, Dim, Graph, TensorType
 from maxjax.graph import ops as _graph_ops  # noqa: F401  (so that `graph.ops` is always there)
-from maxjax.nn._compiled import compile
+from maxjax.nn._compiled import compile, load
 from maxjax.tensor import Tensor
 
 __version__ = "0.1.0"
@@ -28,6 +28,7 @@ __all__ = [
     "errors",
     "functional",
     "graph",
+    "load",
     "nn",
     "random",
 ]

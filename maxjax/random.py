@@ -247,7 +247,7 @@ def _state_from(state: Exact, seed: Exact) -> list[Array]:
     return [jnp.stack([bits >> 32, bits]).astype(jnp.uint32)]
 
 
-_reseed = Op(_state_from, "set_seed", axes=PARALLEL, updates=1)
+_reseed = Op(_state_from, "set_seed", axes=PARALLEL, updates=1, id="set_seed")
 
 
 @op_with(axes=PARALLEL)

@@ -31,7 +31,8 @@ def op_with(*, name: str | None = None, **fields: Any) -> Decorator:
     """`@op`, with any of the attributes of `Op`."""
 
     def decorate(function: Callable[..., object]) -> Callable[..., object]:
-        definition = Op(function, name or function.__name__.lstrip("_"), **fields)
+        own = function.__name__.lstrip("_")
+        definition = Op(function, name or own, **{"id": own, **fields})
 
         @functools.wraps(function)
         def dispatched(*args: object, **kwargs: object) -> object:

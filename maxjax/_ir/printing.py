@@ -38,7 +38,7 @@ def listing(program: Program, name: str, *, is_finished: bool = True) -> str:
 
     parameters = [declare(x.value, "buffer " * (x.kind is Kind.BUFFER), placed=True) for x in given]
     lines = [
-        f"{declare(x.value)} = {x.kind.value}" + (f"({x.name!r})" if x.kind is Kind.WEIGHT else "")
+        f"{declare(x.value)} = {x.kind.value}" + (f"({x.name!r})" if x.name else "")
         for x in program.inputs
         if x.value not in labels
     ]

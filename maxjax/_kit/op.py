@@ -1,5 +1,7 @@
 """`Op`, the definition of an op, and `Spec`, the type of an operand."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -40,6 +42,8 @@ class Op:
     Attributes:
         function: The body. Its annotations give each parameter's role. It returns an array or
             a list of them.
+        id: What saved models call it, for good, as they do its parameters. An op without one is
+            saved as JAX's export of its body.
         name: The name in errors, printed graphs and profiles. No code depends on it.
         rule: Gives the results' `Spec`s from the same arguments, with `Spec`s for operands.
             It is used when named dims are involved, and needed only where JAX cannot infer them.
@@ -69,3 +73,20 @@ class Op:
     spans_devices: bool = False
     on_axis: "Callable[..., tuple[Op, Statics] | None] | None" = None
     by_stored_matrix: "Op | None" = None
+    id: str = ""
+
+    def __post_init__(self) -> None:
+        first = ops_by_id.setdefault(self.id, self).function if self.id else self.function
+        if first.__code__ != self.function.__code__:  # a module may be imported again
+            raise AssertionError(f"two ops have the id {self.id!r}")
+
+
+ops_by_id: dict[str, Op] = {}
+
+
+@functools.cache
+def variant(op: Op, updates: int, has_effect: bool, name: str) -> Op:
+    """Returns the form of an op that one call needs, as that of a branch which stores or prints."""
+    if (updates, has_effect, name) == (op.updates, op.has_effect, op.name):
+        return op
+    return dataclasses.replace(op, updates=updates, has_effect=has_effect, name=name)

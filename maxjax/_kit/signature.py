@@ -197,16 +197,19 @@ class Signature:
 
     def arguments(self, statics: Statics, operands: Sequence[object]) -> dict[str, object]:
         """Returns a call's arguments by name. Several operands come as a tuple."""
-        values = (tuple(x) if type(x) is list else x for x in self._joined(statics, operands))
+        joined = self._joined(statics, operands, np.dtype)
+        values = (tuple(x) if type(x) is list else x for x in joined)
         return {parameter.name: x for parameter, x in zip(self.parameters, values, strict=True)}
 
     def call(self, function: Callable[..., _T], statics: Statics, operands: Sequence[object]) -> _T:
         """Calls the op's body, or its shape rule."""
-        values = self._joined(statics, operands)
+        values = self._joined(statics, operands, allowed_dtype)
         named = zip(self.parameters[self._positional :], values[self._positional :], strict=True)
         return function(*values[: self._positional], **{p.name: value for p, value in named})
 
-    def _joined(self, statics: Statics, operands: Sequence[object]) -> list[object]:
+    def _joined(
+        self, statics: Statics, operands: Sequence[object], as_dtype: Callable[..., np.dtype]
+    ) -> list[object]:
         remaining = iter(operands)
         values: list[object] = []
         for (_, role, _, _), static in zip(self.parameters, statics, strict=True):
@@ -217,7 +220,7 @@ class Signature:
             elif role in _SEVERAL:
                 values.append([next(remaining) for _ in range(cast(int, static))])
             else:
-                values.append(allowed_dtype(static) if role is Role.DTYPE else static)
+                values.append(as_dtype(static) if role is Role.DTYPE else static)
         return values
 
     def operand_parameters(self, statics: Statics) -> list[Parameter]:

@@ -105,7 +105,7 @@ def _padded(op: Op) -> Op:
     def rule(operands: object, padded: _Original) -> list[Spec]:
         return [value.type for value in padded.node.outputs]
 
-    return dataclasses.replace(op, function=_run_padded, rule=rule)
+    return dataclasses.replace(op, function=_run_padded, rule=rule, id="")
 
 
 class Demands:

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax._kit.dtypes import is_complex, is_integer
+from maxjax._kit.records import record
 from maxjax._kit.shapes import check_axis
 from maxjax._kit.sizes import with_size
 from maxjax._types.dim import Dim
@@ -69,6 +70,7 @@ class Collective(abc.ABC):
         return shape
 
 
+@record
 @dataclass(frozen=True)
 class AllReduce(Collective):
     op: str = "sum"
@@ -132,6 +134,7 @@ class _InParts(Collective):
         return functools.reduce(jax.core.max_dim, self.lengths)
 
 
+@record
 class AllGather(_InParts):
     name = "allgather"
 
@@ -158,6 +161,7 @@ class AllGather(_InParts):
         return with_size(shape, self.axis, sum(self.lengths))
 
 
+@record
 class ReduceScatter(_InParts):
     name = "reduce_scatter"
 
@@ -184,6 +188,7 @@ class ReduceScatter(_InParts):
         return with_size(shape, self.axis, self.lengths[rank])
 
 
+@record
 @dataclass(frozen=True)
 class Broadcast(Collective):
     """`root` is a process at first, and `among` makes it the first rank of that process."""
@@ -208,6 +213,7 @@ class Broadcast(Collective):
         return rank == self.root
 
 
+@record
 @dataclass(frozen=True)
 class AllToAll(Collective):
     name = "all_to_all"
@@ -254,6 +260,7 @@ class AllToAll(Collective):
         return with_size(shape, self.concat_axis, shape[self.concat_axis] * self.count)
 
 
+@record
 @dataclass(frozen=True)
 class Permute(Collective):
     """Each pair is a source rank and a target rank."""

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from maxjax._dispatch import host, mode
 from maxjax._dispatch.define import call_op
-from maxjax._kit.op import Op, Spec, Statics
+from maxjax._kit.op import Op, Spec, Statics, variant
 from maxjax._kit.ranks import RANKS
 from maxjax._kit.roles import Exacts
 from maxjax._kit.traits import Parallel
@@ -28,7 +28,7 @@ def over_list(
 ) -> list[Array]:
     """Calls a collective with one tensor per device. Tracers may have no devices to give."""
     recorded = mode.current_recorder() is not None
-    op = _op(_over_list, collective.name, _over_list_rule, spans_devices=True, on_axis=_on_ranks)
+    op = variant(_OVER_LIST, 0, False, collective.name)
     return call_op(op, inputs, collective, devices, recorded)
 
 
@@ -83,6 +83,9 @@ def _mixed_sizes(inputs: tuple[Spec], collective: Collective, **_: object) -> ob
 
 
 _MIXES = Parallel(exact=_mixed_sizes)
+_OVER_LIST = Op(
+    _over_list, "", _over_list_rule, spans_devices=True, on_axis=_on_ranks, id="collective"
+)
 
 
 def on_axis(collective: Collective, inputs: list[object], axis_name: Hashable) -> list[Array]:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxjax._dispatch.define import composite, named_in_errors, op
+from maxjax._dispatch.define import composite, named_in_errors, op, op_with
 from maxjax._dispatch.handles import described, unwrapped
 from maxjax._kit.roles import Exact, Exacts, Operand, Operands
 from maxjax._kit.shapes import check_axis, is_static, is_tensor, show
@@ -140,7 +140,7 @@ def _some(argument: str, items: object) -> list:
     return tensors
 
 
-@op
+@op_with(id="stack_shards")
 def _stack(inputs: Exacts) -> Array:
     check_types(alike(inputs, 1))
     return jnp.stack(list(inputs))

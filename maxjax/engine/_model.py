@@ -17,12 +17,12 @@ from maxjax._types.dim import StaticDim, names_in
 from maxjax._types.tensor_type import Type
 from maxjax.driver import Buffer
 from maxjax.dtype import DType
-from maxjax.engine import _model_file, _sizing
+from maxjax.engine import _sizing
 from maxjax.engine._buckets import sizes_by_name
 from maxjax.engine._compiled import Compiled
-from maxjax.engine._export import export
-from maxjax.engine._plan import Plan
+from maxjax.engine._plan import Interface, Plan
 from maxjax.engine._running import Runner
+from maxjax.engine._saving import v1_export, v1_file, v2
 from maxjax.errors import ArgumentError, MaxjaxError, UsageError, at_the_call, blame
 
 
@@ -116,18 +116,30 @@ class Model:
         """
         return _sizing.explain(self._interface.name, self._programs, self._plan.why_apart)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], version: int | None = None) -> None:
         """Writes the program and its weights to one file, which `InferenceSession.load` reads.
 
         The file runs on a CPU or a GPU, at any size of the named dims, without the model's
         source. It appears whole or not at all.
 
+        Args:
+            version: That of the file format: by default 2, and 1 for a model that was read from a
+                file of version 1. Give 1 for a release of maxjax that reads no other.
+
         Raises:
-            RuntimeError: If the graph is not one program, or prints.
+            RuntimeError: If the graph holds something that the format cannot.
         """
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"save needs a path, got {type(path).__name__}.")
-        _model_file.write(export(self._plan), Path(path).expanduser())
+        versions = (2, 1) if self._plan.source else (1,)
+        if version not in (None, *versions):
+            problem = f"version must be {' or '.join(map(str, versions))}, got {version!r}."
+            advice = "\nA file of version 1 holds no graph: save the model from its source."
+            raise ArgumentError(problem + advice * (version == 2))
+        if (version or versions[0]) == 2:
+            v2.write(self._plan, Path(path).expanduser())
+        else:
+            v1_file.write(v1_export.export(self._plan), Path(path).expanduser())
 
     @property
     def input_metadata(self) -> list[TensorSpec]:
@@ -166,6 +178,15 @@ def _specs(prefix: str, types: Sequence[Type]) -> list[TensorSpec]:
         )
         for i, t in enumerate(types)
     ]
+
+
+def interface_of(model: Model) -> Interface:
+    return model._plan.interface
+
+
+def set_forms(model: Model, *forms: object) -> None:
+    """Has a model save how its inputs and results are nested."""
+    model._plan.interface = model._plan.interface._replace(forms=forms)
 
 
 def run_traced(model: Model, arguments: Sequence[object]) -> list[Buffer]:

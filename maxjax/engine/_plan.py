@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 from jax.sharding import Mesh
@@ -21,10 +21,11 @@ from maxjax._passes.merging import Merged, merge_ranks
 from maxjax._passes.outputs import copy_outputs
 from maxjax._passes.pruning import prune
 from maxjax._passes.repacking import repack_weights
-from maxjax._types.tensor_type import TensorType, Type
+from maxjax._types.tensor_type import BufferType, TensorType, Type
 from maxjax.engine._buckets import Buckets
 from maxjax.engine._compiled import Compiled
 from maxjax.engine._meshes import Partitioned, Ranked, mesh_of, spread_over
+from maxjax.engine._source import Source
 from maxjax.engine._stages import Counting, Exchange, Slots, Stage
 from maxjax.engine._weights import place
 from maxjax.graph._recorder import Constant
@@ -43,11 +44,18 @@ def passes(precompute: Precompute) -> list[Callable[[Program], Program]]:
 
 
 class Interface(NamedTuple):
-    """A model as its caller sees it."""
+    """A model as its caller sees it. `forms` has the nesting of a module's inputs and results."""
 
     name: str
     input_types: Sequence[Type]
     output_types: Sequence[TensorType]
+    forms: tuple[Any, ...] | None = None
+
+    @classmethod
+    def of(cls, name: str, program: Program) -> Interface:
+        kinds = {Kind.ARGUMENT: TensorType, Kind.BUFFER: BufferType}
+        inputs = [kinds[k](x.dtype, x.shape, x.device) for x, k, _ in program.inputs if k in kinds]
+        return cls(name, inputs, [TensorType(x.dtype, x.shape, x.device) for x in program.outputs])
 
 
 @dataclass
@@ -70,6 +78,7 @@ class Plan:
     outputs: Sequence[int]
     states: dict[int, int]
     released: Sequence[Sequence[int]]
+    source: Source[Options] | None = None
     takes_sharded: bool = False
     why_apart: str | None = None
     unmerged: Callable[[], Plan] | None = None
@@ -108,9 +117,11 @@ def make_plan(
         return results is not None
 
     with jax.core.eval_context(), jax.enable_x64(True), mode.off_mesh():
-        for run_pass in passes(precompute):
-            program = run_pass(program)
-        return _merged_plan(interface, program, arrays_of(program), options._replace(mesh=mesh))
+        final = functools.reduce(lambda x, run_pass: run_pass(x), passes(precompute), program)
+        known, options = arrays_of(final), options._replace(mesh=mesh)
+        plan = _merged_plan(interface, final, known, options)
+    plan.source = Source(program, sources, final, known, options)
+    return plan
 
 
 def _spans_devices(program: Program) -> bool:

@@ -7,19 +7,21 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from maxjax._ir.program import Program, Value
 from maxjax._kit.signature import dims_in
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import CPU, Device, DeviceLike, DeviceRef
 from maxjax._types.dim import names_in
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
-from maxjax.engine import _model_file
 from maxjax.engine._buckets import Buckets, BucketsLike
 from maxjax.engine._inputs import check_solvable
 from maxjax.engine._model import Model
 from maxjax.engine._plan import Interface, Options, make_plan
-from maxjax.engine._restore import restore
+from maxjax.engine._saving import container, v1_file, v2
+from maxjax.engine._saving.v1_restore import restore
 from maxjax.engine._weights import find_weights
 from maxjax.errors import ArgumentError, UsageError
+from maxjax.graph._recorder import Constant
 from maxjax.graph.graph import Graph, frozen
 
 
@@ -28,7 +30,7 @@ class InferenceSession:
 
     Args:
         devices: Kept in `devices`, with the CPU. A graph runs on the devices that it names,
-            and a saved model on the first of these.
+            and a saved model on the first of these, or on them all if it was built for as many.
         num_threads: Kept for compatibility: XLA sizes its own thread pool.
         custom_extensions: Python files that register custom ops, or folders of them.
         check_indices: If false, models make no checks on values while they run. A bad read
@@ -54,7 +56,8 @@ class InferenceSession:
         if not isinstance(devices, Iterable | None):
             raise UsageError("devices must be a list, even of one device.")
         named = [resolve_device()] if devices is None else map(DeviceRef.from_device, devices)
-        self._devices = list(dict.fromkeys([*(ref.to_device() for ref in named), CPU()]))
+        self._named = list(dict.fromkeys(named)) or [DeviceRef.CPU()]
+        self._devices = list(dict.fromkeys([*(ref.to_device() for ref in self._named), CPU()]))
         self._check_indices = check_indices
         load_extensions(custom_extensions)
 
@@ -78,7 +81,8 @@ class InferenceSession:
                 of any library, or tensors. The model keeps the values that they have now.
             buckets: By default a named dim that varies is padded to a ladder of sizes, and one
                 compile serves each step. `{"seq": [32, 128]}` sets a dim's sizes, above which the
-                default ladder goes on. False compiles for each size, as a saved model does.
+                default ladder goes on. False compiles for each size. A saved model has its own,
+                unless others are given.
         """
         load_extensions(custom_extensions)
         if weights_registry is not None and not hasattr(weights_registry, "keys"):
@@ -88,17 +92,29 @@ class InferenceSession:
         if isinstance(model, str | os.PathLike):
             if weights_registry:
                 raise ArgumentError("a saved model holds its weights.\nLeave out weights_registry.")
-            if not isinstance(buckets, bool):
-                raise ArgumentError("a saved model is compiled for each size.\nLeave out buckets.")
-            device = DeviceRef.from_device(self._devices[0])
-            return Model(restore(_model_file.read(Path(model).expanduser(), device), device))
+            return self._read(container.read(Path(model).expanduser()), buckets)
         if not isinstance(model, Graph):
             advice = "\nFor a Module, use module.compile(*input_types)." * hasattr(model, "forward")
             raise UsageError(f"load needs a Graph or a path, got {type(model).__name__}.{advice}")
         graph = frozen(model)
         check_solvable(graph.input_types)
-        ladders = Buckets(buckets, names_in(dims_in(graph.program)))
+        options = _options(graph.program, buckets, self._check_indices)
         sources = graph.constants | find_weights(graph.program, weights_registry or {})
         interface = Interface(graph.name, graph.input_types, graph.output_types)
-        options = Options(self._check_indices, ladders if buckets is not False else None)
         return Model(make_plan(interface, graph.program, sources, options))
+
+    def _read(self, contents: container.Contents, buckets: BucketsLike) -> Model:
+        if contents.version == 1:
+            if not isinstance(buckets, bool):
+                raise ArgumentError("a file of version 1 cannot be padded.\nLeave out buckets.")
+            return Model(restore(v1_file.read(contents, self._named[0]), self._named[0]))
+        saved = v2.describe(contents, self._named)
+        buckets = saved.buckets if buckets is True else buckets
+        options = _options(saved.program, buckets, saved.check_indices)
+        arrays: dict[Value, Constant] = {**v2.read_arrays(contents, saved)}
+        return Model(make_plan(saved.interface, saved.program, arrays, options))
+
+
+def _options(program: Program, buckets: BucketsLike, check_indices: bool) -> Options:
+    ladders = Buckets(buckets, names_in(dims_in(program)))
+    return Options(check_indices, None if buckets is False else ladders)

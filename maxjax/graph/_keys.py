@@ -138,4 +138,4 @@ def _split_state(state: Exact) -> list[Array]:
     return list(jax.random.key_data(keys))
 
 
-_advance = Op(_split_state, "next_key", axes=PARALLEL, updates=1)
+_advance = Op(_split_state, "next_key", axes=PARALLEL, updates=1, id="next_key")

@@ -38,6 +38,7 @@ class GraphRecorder(Recorder):
         self._states: dict[Symbol, Storage] = {}  # of the inputs that may be stored into
         self._weights: dict[str, Symbol] = {}
         self._constants: dict[tuple[int, DeviceRef], tuple[Symbol, Constant]] = {}
+        self.names: dict[int, str] = {}  # for constants, by the identity of their values
         self._random_state: Storage | None = None
 
     def add_input(self, spec: Spec, kind: Kind, name: str = "") -> Storage:
@@ -72,7 +73,8 @@ class GraphRecorder(Recorder):
         """Makes a constant of a value from outside."""
         key = (id(value), device)
         if key not in self._constants:
-            storage = self.add_input(Spec(value.shape, value.dtype, device), Kind.CONSTANT)
+            spec, name = Spec(value.shape, value.dtype, device), self.names.get(id(value), "")
+            storage = self.add_input(spec, Kind.CONSTANT, name)
             self._constants[key] = storage.value, value
         return self._constants[key][0]
 

@@ -9,13 +9,16 @@ import jax
 from maxjax._dispatch import mode
 from maxjax._dispatch.dispatcher import gives_arrays
 from maxjax._dispatch.handles import Handle, new_tensor, storage_of
+from maxjax._types.device import DeviceLike
 from maxjax._types.dim import parse_dim
 from maxjax._types.tensor_type import TensorType, Type
 from maxjax.engine import InferenceSession, Model
 from maxjax.engine._buckets import BucketsLike
-from maxjax.engine._model import run_traced
+from maxjax.engine._model import interface_of, run_traced, set_forms
 from maxjax.errors import UsageError
 from maxjax.graph import Graph
+from maxjax.graph._recorder import current_graph_recorder
+from maxjax.nn._tree import Branch, take_apart
 from maxjax.tensor import Tensor
 
 # A type, or any pytree of them.
@@ -41,16 +44,28 @@ class CompiledModule:
         buckets: BucketsLike = True,
     ) -> None:
         leaves, inputs = jax.tree.flatten(tuple(types), _is_tensor)
-        self._inputs = None if jax.tree_util.all_leaves(types, _is_tensor) else inputs
         with Graph(name, input_types=map(_as_type, leaves)) as graph:
+            module = getattr(forward, "__self__", forward)
+            if isinstance(module, Branch):  # so that a saved model has its weights by name
+                names = {id(storage_of(x).value): path for path, x in take_apart(module)[0].items()}
+                current_graph_recorder("compile").names.update(names)
             result = forward(
                 *jax.tree.unflatten(inputs, map(Tensor.from_graph_value, graph.inputs))
             )
             if type(result) is tuple or isinstance(result, Iterator):
                 result = list(result)
-            outputs, self._form = jax.tree.flatten(result, _is_tensor)
+            outputs, form = jax.tree.flatten(result, _is_tensor)
             graph.output(*outputs)
-        self.model: Model = InferenceSession().load(graph, buckets=buckets)
+        model = InferenceSession().load(graph, buckets=buckets)
+        set_forms(model, inputs, form)
+        self._hold(model)
+
+    def _hold(self, model: Model) -> None:
+        _, inputs, outputs, forms = interface_of(model)
+        flat = jax.tree.structure((0,) * len(inputs)), jax.tree.structure([0] * len(outputs))
+        nested, self._form = forms or flat
+        self._inputs = None if nested == flat[0] else nested
+        self.model: Model = model
 
     def __call__(self, *inputs: Any) -> Any:
         leaves = inputs if self._inputs is None else _leaves(self._inputs, inputs)
@@ -69,9 +84,9 @@ class CompiledModule:
         """Says which dims are padded, what keeps each other one exact, and what is compiled."""
         return self.model.explain()
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the program and its weights to one file, for `InferenceSession().load(path)`."""
-        self.model.save(path)
+    def save(self, path: str | os.PathLike[str], version: int | None = None) -> None:
+        """Writes the program and its weights to one file, for `maxjax.load`. See `Model.save`."""
+        self.model.save(path, version)
 
     def __repr__(self) -> str:
         return f"CompiledModule({self.model!r})"
@@ -98,6 +113,23 @@ def compile(
     if not callable(fn):
         raise UsageError(f"compile needs a function and then its types, got {type(fn).__name__}.")
     return CompiledModule(getattr(fn, "__name__", type(fn).__name__), fn, input_types, buckets)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    devices: Iterable[DeviceLike] | None = None,
+    buckets: BucketsLike = True,
+) -> CompiledModule:
+    """Reads a saved model, as a callable that takes and gives what the one that was saved did.
+
+    Args:
+        devices: Where it runs, as for an `InferenceSession`.
+        buckets: In place of those that it was saved with.
+    """
+    compiled = CompiledModule.__new__(CompiledModule)
+    compiled._hold(InferenceSession(devices).load(path, buckets=buckets))
+    return compiled
 
 
 def _is_tensor(node: object) -> bool:

@@ -128,7 +128,7 @@ def nonzero(x: Operand, out_dim: Size) -> Array:
     return _nonzero(x, settle_size("out_dim", out_dim, lambda: _count_nonzero(x)))
 
 
-@op_with(name="nonzero", axes=Mixes(None, 0))
+@op_with(name="nonzero", id="nonzero_length", axes=Mixes(None, 0))
 def _count_nonzero(x: Operand) -> Array:
     check_min_rank(1, x=x)
     return x.astype(bool).sum(dtype=index_dtype())

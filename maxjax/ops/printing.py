@@ -38,7 +38,7 @@ def _print(value: Exact | None, label: str) -> Array:
     return jax.numpy.zeros(0, bool)
 
 
-_PRINT = Op(_print, "print", axes=SIZED, has_effect=True)
+_PRINT = Op(_print, "print", axes=SIZED, has_effect=True, id="print")
 
 
 def print_tensor(value: object, label: str = "debug_tensor") -> None:

@@ -25,7 +25,9 @@ def _stored_product(x: Operand, matrix: Operand, axis: int) -> Array:
     return _contract_axes(x, matrix, (x.ndim - 1,), (1,)) if axis else _times_stored(x, matrix)
 
 
-@op_with(axes=SIZED, by_stored_matrix=Op(_stored_product, "matmul", axes=SIZED))
+@op_with(
+    axes=SIZED, by_stored_matrix=Op(_stored_product, "matmul", axes=SIZED, id="stored_product")
+)
 def matmul(lhs: Operand, rhs: Operand) -> Array:
     """Multiplies matrices on the last two axes, and broadcasts the others.
 

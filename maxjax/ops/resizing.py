@@ -13,6 +13,7 @@ from maxjax._dispatch.define import composite, op_with
 from maxjax._kit.choices import check_member
 from maxjax._kit.dtypes import allowed_dtype, at_least_float32, index_dtype, is_integer
 from maxjax._kit.padding import is_padded, true_shape, true_size
+from maxjax._kit.records import record
 from maxjax._kit.roles import Operand, Sizes
 from maxjax._kit.shapes import check_rank, is_static, rebind_advice, show
 from maxjax._kit.sizes import check_not_negative, with_size
@@ -27,6 +28,7 @@ _ROUNDINGS = ("half down", "half up", "floor", "ceiling")
 _Values: TypeAlias = np.ndarray | Array
 
 
+@record
 class InterpolationMode(enum.Enum):
     """How `resize` finds a value between pixels."""
 

@@ -71,7 +71,7 @@ def _read_rule(x: Spec, window: Window, offsets: Spec | None, tensors: list[Spec
     return Spec(window.shape, x.dtype)
 
 
-@op_with(name="slice_tensor", rule=_read_rule, axes=SIZED)
+@op_with(name="slice_tensor", id="slice", rule=_read_rule, axes=SIZED)
 def _read(x: Operand, window: Window, offsets: Exact | None, tensors: Exacts) -> Array:
     located, ok = _locate(true_shape(x), window, offsets, tensors, strict=False)
     if any(span.length == 0 for span in window.spans):
@@ -229,4 +229,6 @@ def _moved_back(
     return jnp.take(new, at, axis, mode="clip"), start, inside
 
 
-write_window = Op(_write, "buffer_store_slice", _write_rule, SIZED, updates=1, takes_packed=True)
+write_window = Op(
+    _write, "buffer_store_slice", _write_rule, SIZED, updates=1, takes_packed=True, id="store"
+)

@@ -19,6 +19,7 @@ from maxjax._kit.dtypes import (
 )
 from maxjax._kit.op import Spec
 from maxjax._kit.padding import true_size
+from maxjax._kit.records import record
 from maxjax._kit.roles import DeviceLike, DTypeLike, Operand, Size
 from maxjax._kit.shapes import at_most, check_axis, check_min_rank, show
 from maxjax._kit.sizes import check_at_least, check_not_negative, with_size
@@ -30,6 +31,7 @@ from maxjax.errors import ArgumentError, DTypeError, ShapeError
 from maxjax.ops._shared.fourier import spectrum_dtype, transform
 
 
+@record
 class Normalization(enum.Enum):
     """Which direction of a Fourier transform of `n` points carries the factor 1/n.
 

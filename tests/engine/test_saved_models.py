@@ -1,8 +1,10 @@
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -33,10 +35,15 @@ def path(tmp_path):
     return tmp_path / "model.maxjax"
 
 
+@pytest.fixture(params=[1, 2], ids="version {}".format)
+def version(request):
+    return request.param
+
+
 @pytest.fixture
-def reloaded(path):
+def reloaded(path, version):
     def build(call, *types, **options):
-        compile_graph(call, *types, **options).save(path)
+        compile_graph(call, *types, **options).save(path, version)
         return InferenceSession().load(path)
 
     return build
@@ -101,11 +108,19 @@ def test_named_and_algebraic_dims(reloaded):
         ),
     ],
 )
-def test_sizes_that_ops_need_are_checked(reloaded, call, reference, good, bad, message):
+def test_sizes_that_ops_need_are_checked(reloaded, version, call, reference, good, bad, message):
     model = reloaded(call, floats("n"), floats("m"))
     assert_same(model(*map(counting, good))[0], reference(*map(counting, good)))
-    with pytest.raises(errors.ShapeError, match=message):
-        model(*map(counting, bad))
+    if version == 1:
+        with pytest.raises(errors.ShapeError, match=message):
+            model(*map(counting, bad))
+    elif 0 in bad:
+        assert model(*map(counting, bad))[0].shape == (0,)
+    else:
+        with pytest.raises(errors.MaxjaxError) as original:
+            compile_graph(call, floats("n"), floats("m"))(*map(counting, bad))
+        with pytest.raises(original.type, match=re.escape(str(original.value).partition("\n")[0])):
+            model(*map(counting, bad))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, jnp.float8_e4m3fn])
@@ -147,7 +162,7 @@ def test_index_checks_keep_their_errors(reloaded):
     assert np.isnan(unchecked(counting(3), np.array([7]))[0].item())
 
 
-def test_64_bit_values_and_weights_of_every_dtype(path):
+def test_64_bit_values_and_weights_of_every_dtype(path, version):
     weights = {d.name: np.array([[1, 2, 4]]).astype(d.dtype) for d in DType}
     weights |= {"scalar": np.array(1 + 2j), "empty": np.zeros((0, 2)), "turned": counting(2, 3).T}
 
@@ -158,7 +173,7 @@ def test_64_bit_values_and_weights_of_every_dtype(path):
         return x + 1, *declared
 
     graph = Graph("weights", forward, [tensor_type(np.int64, [])])
-    InferenceSession().load(graph, weights_registry=weights).save(path)
+    InferenceSession().load(graph, weights_registry=weights).save(path, version)
     total, *loaded = InferenceSession().load(path)(2**60)
     assert total.item() == 2**60 + 1
     for got, want in zip(loaded, weights.values(), strict=True):
@@ -202,8 +217,8 @@ def test_runs_on_the_first_device_of_the_session_and_saves_again(path, reloaded)
     assert_same(result, counting(100) ** 2)
 
 
-def test_runs_in_a_process_without_the_source(path):
-    compile_graph(lambda x: x @ counting(40, 2), floats("n", 40)).save(path)
+def test_runs_in_a_process_without_the_source(path, version):
+    compile_graph(lambda x: x @ counting(40, 2), floats("n", 40)).save(path, version)
     assert b".py" not in path.read_bytes()
     script = f"""if True:
         import maxjax, numpy
@@ -239,9 +254,9 @@ def test_a_version_1_file_still_loads():
         (lambda x: None, "nothing to save"),
     ],
 )
-def test_refuses_what_it_cannot_save(path, call, message):
+def test_refuses_what_version_1_cannot_hold(path, call, message):
     with pytest.raises(errors.CompileError, match=message):
-        compile_graph(call, floats("n")).save(path)
+        compile_graph(call, floats("n")).save(path, version=1)
     assert list(path.parent.iterdir()) == []
 
 
@@ -253,9 +268,9 @@ def test_refuses_what_it_cannot_save(path, call, message):
         (lambda p: p.write_bytes(b""), "is not a saved model"),
         (lambda p: p.write_text("some other kind of file"), "is not a saved model"),
         (lambda p: safetensors.numpy.save_file({"w": counting(2)}, p), "it has no program"),
-        (lambda p: rewrite(VERSION_1, p, {"version": "2"}), "version 2.*\nUpgrade maxjax"),
+        (lambda p: rewrite(VERSION_1, p, {"version": "3"}), "version 3.*\nUpgrade maxjax"),
         (lambda p: rewrite(VERSION_1, p, {"model": "{}"}), "is damaged"),
-        (lambda p: rewrite(VERSION_1, p, (), {"program": np.ones(9, "u1")}), "JAX 0.10.2 wrote"),
+        (lambda p: rewrite(VERSION_1, p, (), {"program": np.ones(9, "u1")}), "from JAX 0.10.2"),
     ],
 )
 def test_refuses_a_bad_file(path, write, message):
@@ -264,12 +279,34 @@ def test_refuses_a_bad_file(path, write, message):
         InferenceSession().load(path)
 
 
+def test_a_program_that_jax_cannot_read_any_more_is_called_old(path):
+    with safetensors.safe_open(VERSION_1, "numpy") as file:
+        model = file.metadata()["model"].replace("0.10.2", "0.4.1")
+    rewrite(VERSION_1, path, {"model": model}, {"program": np.ones(9, "u1")})
+    with pytest.raises(errors.ArgumentError, match=r"it is too old\.\nSave the model again"):
+        InferenceSession().load(path)
+
+
+def test_version_1_is_read_even_if_jax_calls_it_expired(monkeypatch):
+    setting, deserialize = "jax_export_deserialize_expired_versions", jax.export.deserialize
+
+    def expired(data):
+        assert jax.config.values.get(setting, True), "expired"
+        return deserialize(data)
+
+    monkeypatch.setattr(jax.export, "deserialize", expired)
+    model = InferenceSession().load(VERSION_1)
+    assert not jax.config.values.get(setting)
+    model.warm_up(n=2, capacity=4)
+    assert "n is exact: a file of version 1 is not padded" in model.explain()
+
+
 def test_refuses_other_weights():
     with pytest.raises(errors.ArgumentError, match="holds its weights"):
         InferenceSession().load(VERSION_1, weights_registry={"w": counting(2)})
 
 
-def test_a_custom_op_is_saved_in_the_program(path):
+def test_a_custom_op_is_saved_in_the_program(path, version):
     extension = path.with_name("kernels.py")
     extension.write_text(
         "from maxjax import custom\n"
@@ -281,5 +318,5 @@ def test_a_custom_op_is_saved_in_the_program(path):
     graph = Graph(
         "triple", lambda x: F.custom("saved_triple", x.device, [x], [x.type]), [floats(4)]
     )
-    session.load(graph).save(path)
+    session.load(graph).save(path, version)
     assert_same(InferenceSession().load(path)(counting(4))[0], 3 * counting(4))

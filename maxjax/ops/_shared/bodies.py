@@ -21,7 +21,7 @@ from maxjax._dispatch.storage import Storage
 from maxjax._dispatch.traced import trace_all
 from maxjax._kit.dtypes import allowed_dtype
 from maxjax._kit.moving import copy
-from maxjax._kit.op import Op
+from maxjax._kit.op import Op, variant
 from maxjax._kit.shapes import show
 from maxjax._types.arrays import Shaped
 from maxjax.errors import (
@@ -32,7 +32,6 @@ from maxjax.errors import (
     blame,
 )
 from maxjax.ops import placement
-from maxjax.ops._shared import branching
 
 # One of the user's functions, and what checks its results, given whether 64-bit types are real.
 Checked: TypeAlias = tuple[Callable[..., object], Callable[[Sequence[Shaped], bool], None]]
@@ -68,7 +67,7 @@ def call_traced(
         [functools.partial(checked, f) for f in functions], carried
     )
     states = list(map(new_tensor, stored))
-    op = branching.variant(op, len(stored), False)
+    op = variant(op, len(stored), False, op.name)
     return call_op(op, states, captured, *others, *bodies, None)[:-1]
 
 
@@ -90,7 +89,7 @@ def call_recorded(
         for scope, (own, results) in zip(scopes, ends, strict=True)
     ]
     has_effect = any(node.op.has_effect for body in bodies for node in body.nodes)
-    op, tensors = branching.variant(op, len(stored), has_effect), list(map(new_tensor, outer))
+    op, tensors = variant(op, len(stored), has_effect, op.name), list(map(new_tensor, outer))
     device = None if outer or carried else next(iter(devices), None)
     states, captured = tensors[: len(stored)], tensors[len(stored) :]
     return mode.giving_tensors(call_op, op, states, captured, *others, *bodies, device)[:-1]

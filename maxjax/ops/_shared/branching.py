@@ -1,6 +1,5 @@
 """The ops behind `cond`, `while_loop` and `scan`: they run programs under `lax`'s control flow."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -157,12 +156,7 @@ def _rule(
     return [*states, *results, Spec((0,), np.dtype(bool))]
 
 
-COND = Op(_cond, "cond", _rule, PARALLEL, takes_packed=True)
-WHILE_LOOP = Op(_while_loop, "while_loop", _rule, PARALLEL, takes_packed=True)
+COND = Op(_cond, "cond", _rule, PARALLEL, takes_packed=True, id="cond")
+WHILE_LOOP = Op(_while_loop, "while_loop", _rule, PARALLEL, takes_packed=True, id="while_loop")
 
-SCAN = Op(_scan, "scan", _scan_rule, SIZED, takes_packed=True)
-
-
-@functools.cache
-def variant(op: Op, updates: int, has_effect: bool) -> Op:
-    return dataclasses.replace(op, updates=updates, has_effect=has_effect)
+SCAN = Op(_scan, "scan", _scan_rule, SIZED, takes_packed=True, id="scan")

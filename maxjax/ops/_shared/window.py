@@ -16,6 +16,7 @@ from maxjax._dispatch.define import op_with, settle_size
 from maxjax._dispatch.handles import shape_of
 from maxjax._kit.dtypes import check_integer, index_dtype
 from maxjax._kit.padding import true_size
+from maxjax._kit.records import record
 from maxjax._kit.roles import Exacts, Size
 from maxjax._kit.shapes import as_size, is_static, is_tensor, show
 from maxjax._kit.signature import MapsSizes
@@ -24,6 +25,7 @@ from maxjax._types.dim import Dim, Length, evaluate, names_in
 from maxjax.errors import ArgumentError, OutOfRangeError, UsageError
 
 
+@record
 class From(enum.IntEnum):
     """Where the first position of a `Span` comes from."""
 
@@ -36,6 +38,7 @@ class From(enum.IntEnum):
 TENSOR = "tensor"
 
 
+@record
 class Span(NamedTuple):
     """`length` positions along one axis, `step` apart."""
 
@@ -45,10 +48,26 @@ class Span(NamedTuple):
     step: Any
     declared: Length  # the size that the caller gave to the axis
 
+    @property
+    def is_well_formed(self) -> bool:
+        sizes = [self.length, self.declared]
+        if self.source is From.BOUNDS:
+            start, stop, step = self.start
+            sizes += [x for x in (start, stop, step, self.step) if x not in (None, TENSOR)]
+        else:
+            sizes += [self.step, *[self.start] * (self.source is From.START)]
+        are_sizes = all(type(size) is int or isinstance(size, Dim) for size in sizes)
+        return isinstance(self.source, From) and are_sizes and self.step not in (0, None)
 
+
+@record
 class Window(NamedTuple):
     spans: tuple[Span, ...]
     shape: tuple[Length, ...]  # of the result, with axes added and dropped
+
+    @property
+    def is_well_formed(self) -> bool:
+        return all(isinstance(span, Span) for span in self.spans) and type(self.shape) is tuple
 
     def map_sizes(self, convert: MapsSizes) -> "Window":
         spans = tuple(Span(span.source, *map(convert, span[1:])) for span in self.spans)

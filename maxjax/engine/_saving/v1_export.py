@@ -1,30 +1,22 @@
 """Turns a model's one program into a form that needs no source: StableHLO over named dims."""
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import jax
 
 from maxjax._kit.checks import Check
 from maxjax._kit.packed import Packed, pack
-from maxjax._kit.portable import exporting
-from maxjax._kit.shapes import UndecidedSize
-from maxjax._types.defaults import setting
-from maxjax._types.dim import Dim, Length, evaluate, names_in
+from maxjax._types.dim import Length, evaluate, names_in
 from maxjax.engine._compiled import Compiled
-from maxjax.engine._constraints import Assumptions
-from maxjax.engine._model_file import SavedModel
 from maxjax.engine._plan import Plan
-from maxjax.engine._restore import SavedProgram, as_dtype
+from maxjax.engine._saving.constraints import Assumptions
+from maxjax.engine._saving.exporting import export_under, with_assumptions
+from maxjax.engine._saving.v1_file import SavedModel
+from maxjax.engine._saving.v1_restore import SavedProgram, as_dtype
 from maxjax.engine._stages import Counting
-from maxjax.errors import CompileError, MaxjaxError
+from maxjax.errors import CompileError
 
-_PLATFORMS = ("cpu", "cuda")
 _RANDOM_STATE = jax.ShapeDtypeStruct([2], "uint32")  # the only hidden input that there is
-_LOCATIONS = "jax_traceback_in_locations_limit"
-_LOCATIONS_LOCK = threading.Lock()
 
 
 def export(plan: Plan) -> SavedModel:
@@ -32,26 +24,17 @@ def export(plan: Plan) -> SavedModel:
     if isinstance(stage, SavedProgram):
         return stage.saved
     sizes: list[Length] = [dim for type in model.input_types for dim in type.shape]
-    assumptions = Assumptions(names_in(sizes))
+    names = names_in(sizes)
     for node in stage.program.walk():
         if node.op.has_effect:
             raise CompileError(
-                "the graph prints, which calls back into Python, so it cannot be saved.\n"
+                "the graph prints, which calls back into Python, so version 1 cannot hold it.\n"
                 f"Remove the call at {node.origin}."
             )
         sizes += [size for value in node.outputs for size in value.shape]
-    try:
-        for size in dict.fromkeys(sizes):
-            assumptions.assume(Dim(0), Dim(size))
-        while True:
-            try:
-                return _export_under(assumptions, plan, stage)
-            except UndecidedSize as undecided:
-                sides = map(assumptions.to_dim, (undecided.small, undecided.large))
-                if not assumptions.assume(*sides):
-                    raise
-    except Exception as error:  # JAX refuses with many classes of error
-        raise _refusal(error, assumptions) from error
+    return with_assumptions(
+        names, sizes, lambda assumptions: _export_under(assumptions, plan, stage)
+    )
 
 
 def _only_stage(plan: Plan) -> Compiled:
@@ -59,35 +42,17 @@ def _only_stage(plan: Plan) -> Compiled:
         if isinstance(stage, Counting):
             raise CompileError(
                 f"the size {stage.name} depends on data, so the graph is not one program and "
-                "cannot be saved.\nGive that op a fixed out_dim, or save the parts around it."
+                "version 1 cannot hold it.\nSave it in version 2."
             )
     programs = [stage for stage in plan.stages if isinstance(stage, Compiled)]
     if len(plan.stages) > 1 or len(plan.stages) > len(programs) or plan.unmerged:
         raise CompileError(
-            "the graph spans devices, so it is not one program and cannot be saved.\n"
-            "Build it for one device."
+            "the graph spans devices, so it is not one program and cannot be saved in version 1.\n"
+            "Save it in version 2."
         )
     if not programs:
         raise CompileError("the graph has no output and makes no store: there is nothing to save.")
     return programs[0]
-
-
-@contextmanager
-def _without_source_locations() -> Iterator[None]:
-    """Keeps the author's file paths out of the program. JAX has no scoped form of the setting."""
-    with _LOCATIONS_LOCK:
-        limit = jax.config.values[_LOCATIONS]
-        jax.config.update(_LOCATIONS, 0)
-        try:
-            yield
-        finally:
-            jax.config.update(_LOCATIONS, limit)
-
-
-def _refusal(error: Exception, assumptions: Assumptions) -> CompileError:
-    cause = str(error) if isinstance(error, MaxjaxError) else str(error).partition("\n")[0]
-    advice = "\nStatic sizes in place of the named dims may help." if assumptions.dims else ""
-    return CompileError(f"the graph cannot be saved: {assumptions.reworded(cause)}{advice}")
 
 
 def _export_under(assumptions: Assumptions, plan: Plan, program: Compiled) -> SavedModel:
@@ -118,7 +83,7 @@ def _export_under(assumptions: Assumptions, plan: Plan, program: Compiled) -> Sa
         ]
 
     flat.__name__ = program.name
-    with jax.enable_x64(True), _without_source_locations():
+    with jax.enable_x64(True):
         specs = [
             jax.ShapeDtypeStruct([evaluate(d, assumptions.dims) for d in t.shape], t.dtype.dtype)
             for t in model.input_types
@@ -127,8 +92,7 @@ def _export_under(assumptions: Assumptions, plan: Plan, program: Compiled) -> Sa
             (specs[position],) = jax.tree.leaves(jax.eval_shape(pack, specs[position]))
         specs += [jax.ShapeDtypeStruct(weight.shape, weight.dtype) for weight in weights]
         specs += [_RANDOM_STATE] * len(hidden)
-        with setting(exporting, True):
-            exported = jax.export.export(jax.jit(flat), platforms=_PLATFORMS)(*specs)
+    exported = export_under(flat, specs)
     return SavedModel(
         name=model.name,
         input_types=model.input_types,

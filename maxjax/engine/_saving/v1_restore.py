@@ -15,8 +15,8 @@ from maxjax._kit.signature import map_sizes
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import evaluate, names_in
 from maxjax.engine._compiled import Compiled, Function
-from maxjax.engine._model_file import SavedModel
 from maxjax.engine._plan import Interface, Plan
+from maxjax.engine._saving.v1_file import SavedModel
 
 
 def as_dtype(value: Stored, dtype: np.dtype) -> Array:
@@ -35,7 +35,7 @@ class SavedProgram(Compiled):
         super().__init__(name, Program((), (), ()), device, range(count), results, True)
         self.saved, self.donated = saved, list(saved.written)
         self.names = names_in(dim for type in saved.input_types for dim in type.shape)
-        self.exact_dims = dict.fromkeys(self.names, "a saved model is not padded")
+        self.exact_dims = dict.fromkeys(self.names, "a file of version 1 is not padded")
 
     def argument_types(self, sizes: Mapping[str, int]) -> list[object]:
         inputs = (
