@@ -32,6 +32,7 @@ _TORCH_FILES = [
     "tests/examples/test_embeddings.py",
     "tests/examples/test_gpt2_tensor_parallel.py",
     "tests/examples/test_llama.py",
+    "tests/examples/test_transcribe.py",
     "tests/models/*.py",
     "tests/porting/test_max_style_gpt2.py",
     "tests/test_benchmarks.py",

@@ -47,6 +47,8 @@ nav:
       - graphs.md
       - sizes.md
       - modules.md
+      - ecosystem.md
+      - checkpoints.md
       - saved-models.md
       - kernels.md
       - collectives.md

@@ -54,6 +54,7 @@ from maxjax.ops.arithmetic import (
     trunc_div,
 )
 from maxjax.ops.attention import scaled_dot_product_attention
+from maxjax.ops.batch_norm import batch_norm
 from maxjax.ops.comparisons import (
     approx_equal,
     equal,
@@ -68,7 +69,7 @@ from maxjax.ops.comparisons import (
 )
 from maxjax.ops.complex_numbers import as_interleaved_complex, complex, complex_mul, conj
 from maxjax.ops.control_flow import cond, while_loop
-from maxjax.ops.convolution import conv2d, conv2d_transpose, conv3d
+from maxjax.ops.convolution import conv1d, conv1d_transpose, conv2d, conv2d_transpose, conv3d
 from maxjax.ops.creation import (
     arange,
     full,
@@ -87,6 +88,7 @@ from maxjax.ops.foreign import from_jax
 from maxjax.ops.gathering import gather, gather_nd, nonzero, take_along_axis
 from maxjax.ops.joining import chunk, concat, split, stack
 from maxjax.ops.logic import logical_and, logical_not, logical_or, logical_xor, where
+from maxjax.ops.losses import cross_entropy
 from maxjax.ops.matrices import (
     band_part,
     diag_embed,
@@ -102,8 +104,9 @@ from maxjax.ops.matrices import (
 from maxjax.ops.normalization import group_norm, layer_norm, logsoftmax, rms_norm, softmax
 from maxjax.ops.ordering import argsort, bottom_k, searchsorted, sort, top_k
 from maxjax.ops.placement import constant, transfer_to
-from maxjax.ops.pooling import avg_pool2d, max_pool2d
+from maxjax.ops.pooling import adaptive_avg_pool2d, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from maxjax.ops.products import cross, matmul, outer, tensordot
+from maxjax.ops.quantized import dequantize, qmatmul, quantize
 from maxjax.ops.reductions import (
     all,
     any,
@@ -164,7 +167,8 @@ from maxjax.ops.shaping import (
 )
 from maxjax.ops.slicing import slice_tensor
 from maxjax.ops.special import betainc, digamma, erf, erfc, igamma, igammac, lgamma, polygamma, zeta
-from maxjax.ops.spectral import Normalization, hann_window, irfft
+from maxjax.ops.spectral import Normalization, fft, hann_window, ifft, irfft, mel_filters, rfft
+from maxjax.ops.spectrograms import istft, stft
 from maxjax.ops.statistics import logsumexp, normalize, std, var, vector_norm, zero_fraction
 from maxjax.ops.stores import buffer_store, buffer_store_slice
 from maxjax.ops.trigonometry import (
@@ -183,7 +187,15 @@ from maxjax.ops.trigonometry import (
     tanh,
 )
 from maxjax.ops.windows import fold, overlap_add, sliding_window
-from maxjax.random import gaussian, gaussian_like, normal, normal_like, uniform, uniform_like
+from maxjax.random import (
+    dropout,
+    gaussian,
+    gaussian_like,
+    normal,
+    normal_like,
+    uniform,
+    uniform_like,
+)
 
 range = arange
 
@@ -194,6 +206,7 @@ __all__ = [
     "abs",
     "acos",
     "acosh",
+    "adaptive_avg_pool2d",
     "add",
     "add_n",
     "all",
@@ -213,8 +226,10 @@ __all__ = [
     "atan",
     "atan2",
     "atanh",
+    "avg_pool1d",
     "avg_pool2d",
     "band_part",
+    "batch_norm",
     "betainc",
     "bincount",
     "bottom_k",
@@ -234,6 +249,8 @@ __all__ = [
     "conj",
     "constant",
     "constant_external",
+    "conv1d",
+    "conv1d_transpose",
     "conv2d",
     "conv2d_transpose",
     "conv3d",
@@ -241,16 +258,19 @@ __all__ = [
     "cosh",
     "count_nonzero",
     "cross",
+    "cross_entropy",
     "cummax",
     "cumprod",
     "cumsum",
     "custom",
+    "dequantize",
     "diag_embed",
     "diagonal",
     "digamma",
     "distributed_broadcast",
     "distributed_scatter",
     "div",
+    "dropout",
     "einsum",
     "elementwise_max",
     "elementwise_min",
@@ -263,6 +283,7 @@ __all__ = [
     "exp10",
     "expm1",
     "eye",
+    "fft",
     "flatten",
     "flip",
     "floor",
@@ -283,6 +304,7 @@ __all__ = [
     "group_norm",
     "hann_window",
     "heaviside",
+    "ifft",
     "igamma",
     "igammac",
     "in_graph_context",
@@ -292,6 +314,7 @@ __all__ = [
     "is_finite",
     "is_inf",
     "is_nan",
+    "istft",
     "layer_norm",
     "lazy",
     "leaky_relu",
@@ -314,8 +337,10 @@ __all__ = [
     "masked_scatter",
     "matmul",
     "max",
+    "max_pool1d",
     "max_pool2d",
     "mean",
+    "mel_filters",
     "min",
     "mish",
     "mod",
@@ -339,6 +364,8 @@ __all__ = [
     "polygamma",
     "pow",
     "prod",
+    "qmatmul",
+    "quantize",
     "range",
     "rebind",
     "reciprocal",
@@ -350,6 +377,7 @@ __all__ = [
     "resize_bicubic",
     "resize_linear",
     "resize_nearest",
+    "rfft",
     "rms_norm",
     "roi_align",
     "roll",
@@ -393,6 +421,7 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
+    "stft",
     "sub",
     "sum",
     "sum_to_shape",

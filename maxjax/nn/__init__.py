@@ -21,6 +21,7 @@ from maxjax.nn.embedding import Embedding
 from maxjax.nn.linear import Linear
 from maxjax.nn.module import CompiledModule, Module, module_dataclass
 from maxjax.nn.norm import BatchNorm, GemmaRMSNorm, GroupNorm, LayerNorm, RMSNorm
+from maxjax.nn.quantization import quantize
 from maxjax.nn.rope import RotaryEmbedding, TransposedRotaryEmbedding
 from maxjax.nn.sequential import ModuleDict, ModuleList, Sequential
 
@@ -53,6 +54,7 @@ __all__ = [
     "module",
     "module_dataclass",
     "norm",
+    "quantize",
     "rope",
     "sequential",
     "trainable",

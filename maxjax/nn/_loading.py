@@ -65,13 +65,6 @@ def load_into(module: _tree.Branch, state: Mapping[str, object], strict: bool) -
             _tree.assign(owner, name, loaded[path].tensor)
 
 
-def read_state(
-    parameters: Mapping[str, Tensor], state: Mapping[str, object], strict: bool
-) -> dict[str, Tensor]:
-    """Returns the new value of each parameter, in the type that it has."""
-    return {name: x.tensor for name, x in _read(parameters, state, strict, {}).items()}
-
-
 class _Loaded(NamedTuple):
     tensor: Tensor
     quantization_encoding: QuantizationEncoding | None = None

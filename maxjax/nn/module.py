@@ -28,7 +28,7 @@ from maxjax.engine._buckets import BucketsLike
 from maxjax.errors import UnsupportedError, UsageError
 from maxjax.nn import _marks, _subclasses, _tree
 from maxjax.nn._compiled import CompiledModule, Types
-from maxjax.nn._loading import as_parameter, placed, read_state
+from maxjax.nn._loading import as_parameter, load_into, placed
 from maxjax.nn._printing import describe, module_panel
 from maxjax.ops.placement import is_on
 from maxjax.tensor import Tensor
@@ -208,13 +208,15 @@ class Module(_tree.Branch, Generic[_P, _R]):
 
         Args:
             state: NumPy, JAX or torch arrays, or tensors. Each goes to its parameter's device.
+                What `load_weights` returns is read a tensor at a time: its floats are cast, and a
+                `Linear` or an `Embedding` keeps a quantized tensor as it is.
             strict: Refuse names that match no parameter.
 
         Raises:
             KeyError: If a parameter is missing, strict or not.
             ValueError: If a shape or a dtype differs.
         """
-        _replace(self, read_state(_state(self), state, strict))
+        load_into(self, state, strict)
 
     def to(self, device: DeviceLike) -> Self:
         """Moves parameters and buffers, and returns this module. Lazy ones stay unrealized."""
@@ -259,7 +261,7 @@ class Module(_tree.Branch, Generic[_P, _R]):
         module = self
         if weights is not None:
             module = _copy(self)
-            _replace(module, read_state(_state(self), weights, strict=False))
+            load_into(module, weights, strict=False)
         if method == "forward":
             return CompiledModule(type(self).__name__, module, input_types, buckets)
         if not (isinstance(method, str) and callable(function := getattr(module, method, None))):

@@ -8,7 +8,6 @@ import pytest
 from maxjax import DType, TensorType, nn
 from maxjax import functional as F
 from maxjax.graph.weights import load_weights
-from maxjax.nn._loading import load_into
 from maxjax.nn.quantization import quantize
 from maxjax.tensor import default_dtype
 from tests.quantized import assert_product, blocks, normal, rounded, write_gguf
@@ -33,7 +32,7 @@ def test_a_file_gives_layers_its_encodings(tmp_path):
     for encoding in ("Q4_K", "Q4_0"):  # which have as many bytes
         data, table = blocks(encoding, 5, 256)
         path = write_gguf(tmp_path / f"{encoding}.gguf", {"embed.weight": (encoding, data)})
-        load_into(model, load_weights(path), strict=True)
+        model.load_state_dict(load_weights(path))
         assert model.head.weight is model.embed.weight
         assert (model.head.weight.dtype, model.head.in_dim, model.embed.dim) == (
             DType.uint8,
@@ -59,7 +58,7 @@ def test_a_failed_load_changes_nothing(tmp_path):
     before = layer.weight
     tensors = {"weight": ("Q4_0", blocks("Q4_0", 3, 64)[0]), "bias": normal(4)}
     with pytest.raises(ValueError, match="'bias'"):
-        load_into(layer, load_weights(write_gguf(tmp_path / "x.gguf", tensors)), strict=True)
+        layer.load_state_dict(load_weights(write_gguf(tmp_path / "x.gguf", tensors)))
     assert layer.weight is before and layer.quantization_encoding is None
 
 
@@ -78,7 +77,7 @@ def test_floats_are_quantized_as_they_are_loaded():
     with F.lazy():
         model = Tied()
     assert not quantize(model, "q4_0").embed.weight.real
-    load_into(model, {"head.weight": normal(5, 256)}, strict=True)
+    model.load_state_dict({"head.weight": normal(5, 256)})
     table = rounded(normal(5, 256), "Q4_0")
     assert_product(model(IDS).to_numpy(), table[IDS], table)
     twin = quantize(Tied(), "q4_0")

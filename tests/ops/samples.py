@@ -31,6 +31,7 @@ DISTINCT, REPEATED = np.array([[2, 0], [1, -1]]), np.array([[2, 2], [1, -1]])
 POINTS, REPEATED_POINTS = np.array([[1, 2], [0, -1]]), np.array([[1, 2], [0, 0], [1, 2]])
 ROIS = np.array([[0, 0.3, 0.2, 3.9, 2.6], [0, -2.5, 1.1, 2.2, 6.3]])
 KEY = np.array([7, 11], np.uint32)
+WIDE, BLOCKS = np.sin(np.arange(64.0)).reshape(2, 32), np.arange(54, 0, -1, np.uint8).reshape(3, 18)
 
 
 def each(names, *operands, args=(), **kwargs):
@@ -122,6 +123,9 @@ ALONG_AXES = {
     **each("layer_norm", X, ROW, real(3), epsilon=1e-3),
     **each("rms_norm", X, ROW, epsilon=1e-3, weight_offset=1.0),
     **each("group_norm", real(2, 4, 2), real(4), real(4), num_groups=2, epsilon=1e-3),
+    **each("batch_norm", real(4, 3), args=[None, None], epsilon=1e-3),
+    "batch_norm/scaled": (lambda x, w, b: F.batch_norm(x, weight=w, bias=b), IMAGE, *real(2, 2)),
+    **each("cross_entropy", X, np.array([2, 0]), label_smoothing=0.1),
     **each("segment_sum segment_mean segment_sqrt_n", real(5, 2), IDS, num_segments=3),
     **each("segment_prod", real(5, 2) * (np.arange(10) != 4).reshape(5, 2), IDS, num_segments=3),
     **each("segment_min", real(5, 2), IDS, num_segments=3),
@@ -169,6 +173,7 @@ MOVING = {
 LINEAR = {
     **each("matmul", real(2, 2, 3), real(3, 2)),
     **each("outer", ROW, real(2)),
+    "qmatmul": (lambda x: F.qmatmul("q4_0", None, x, BLOCKS), WIDE),
     **each("cross", X, ROW),
     **each("tensordot", real(2, 2, 3), X),
     **each("band_part", X, num_lower=0, num_upper=1),
@@ -179,9 +184,22 @@ LINEAR = {
     **each("conv2d_transpose", IMAGE, real(2, 2, 1, 2), stride=2, padding=1, output_paddings=1),
     **each("max_pool2d", IMAGE, kernel_size=(2, 2), stride=2, dilation=2, padding=1),
     **each("avg_pool2d", IMAGE, kernel_size=(2, 3), stride=2, padding=1, count_boundary=False),
+    **each("conv1d", real(2, 5, 4), real(3, 2, 6), stride=2, padding=(2, 1), groups=2),
+    **each("conv1d_transpose", real(2, 5, 4), real(3, 1, 4), stride=2, output_paddings=1),
+    **each("max_pool1d", real(2, 5, 3), kernel_size=2, stride=2, dilation=2, padding=1),
+    **each("avg_pool1d", real(2, 5, 3), kernel_size=3, stride=2, padding=1, count_boundary=False),
+    **each("adaptive_avg_pool2d", IMAGE, output_size=(2, 3)),
     **each("fold", real(1, 4, 6), output_size=(3, 4), kernel_size=(2, 2)),
     **each("sliding_window", real(2, 5), size=3, step=2),
     **each("overlap_add", X, step=2),
+    **each("fft", X, n=4),
+    **each("rfft", X),
+    "ifft": (lambda real, imag: F.ifft(F.complex(real, imag)), X, Y),
+    "stft": (lambda x, window: F.stft(x, 4, 2, window=window), real(2, 7), real(4)),
+    "istft": (
+        lambda real, imag, window: F.istft(F.complex(real, imag), 4, 2, window=window),
+        *(*real(2, 2, 5, 3), between(0.5, 1, 4)),
+    ),
     **each("irfft", real(2, 3, 2), input_is_complex=True),
     **each("scaled_dot_product_attention", real(1, 3, 2, 2), *real(2, 1, 3, 1, 2), is_causal=True),
     **each("resize_nearest resize_linear", X, size=[3, 2]),
@@ -214,6 +232,7 @@ CREATION = {
         *(ROW, POSITIVE, KEY),
     ),
     "normal": (lambda mean, key: F.normal([3], mean, dtype=DType.float64, key=key), ROW, KEY),
+    "dropout": (lambda x, key: F.dropout(x, 0.3, key=key), X, KEY),
     "gaussian_like": (lambda x, key: F.gaussian_like(x, x, key=key), X, KEY),
     "normal_like": (lambda x, key: F.normal_like(x, std=x, key=key), POSITIVE, KEY),
 }
@@ -263,6 +282,8 @@ NOT_DIFFERENTIABLE = {
     **each("is_nan is_inf is_finite", np.array([np.nan, 1, np.inf, 2])),
     **each("logical_and logical_or logical_xor", MASK, MASK[0]),
     **each("logical_not", MASK),
+    "quantize": (lambda x: F.quantize("q8_0", x), WIDE),
+    "dequantize": (lambda blocks: F.dequantize("q4_0", blocks), BLOCKS),
     **each("all any count_nonzero argmax argmin argsort", WITH_ZEROS),
     **each("nonzero", WITH_ZEROS, out_dim=3),
     **each("zeros ones", shape=[2]),
@@ -272,6 +293,7 @@ NOT_DIFFERENTIABLE = {
         lambda boxes, scores: F.non_maximum_suppression(boxes[..., :4], scores, 1, 0.5, -9.0, 2),
         *(real(2, 3, 5), real(2, 1, 3)),
     ),
+    **each("mel_filters", sample_rate=8000, n_fft=16, n_mels=3),
     **each("hann_window", window_length=4),
     "searchsorted": (lambda steps, x: F.searchsorted(F.cumsum(steps), x), FRACTION[0], POSITIVE),
 }

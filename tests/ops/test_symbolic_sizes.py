@@ -25,6 +25,7 @@ FIXED = {
     **dict.fromkeys(["squeeze", "scaled_dot_product_attention"], (1,)),
     "fold": (4, 6),
     "group_norm": (4,),
+    **dict.fromkeys(["quantize", "dequantize", "qmatmul"], (18, 32)),
     # JAX must know the length of a Fourier transform, the size of a filter, and the size of the
     # image when it differentiates a convolution with a stride.
     "irfft": (2, 3),
