@@ -192,13 +192,19 @@ class Partitioned(Compiled):
 
     def _on_users_mesh(self, x: Array) -> Array:
         spec = x.sharding.spec if isinstance(x.sharding, NamedSharding) else None
-        return x if spec is None else jax.device_put(x, NamedSharding(self._mesh, spec))
+        return x if spec is None else _viewed(x, NamedSharding(self._mesh, spec))
 
 
 @functools.lru_cache(maxsize=16)
 def automatic(mesh: Mesh) -> Mesh:
     """Returns a mesh of the same devices, on which XLA chooses each result's sharding."""
     return Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.axis_names))
+
+
+def _viewed(x: Array, sharding: NamedSharding) -> Array:
+    """Names the same parts anew. Across processes `jax.device_put` would copy them."""
+    parts = [shard.data for shard in x.addressable_shards]
+    return jax.make_array_from_single_device_arrays(x.shape, sharding, parts)
 
 
 def mesh_of(x: object) -> Mesh | None:
@@ -214,7 +220,7 @@ def spread_over(mesh: Mesh, x: Data) -> Stored:
     def spread(array: Array) -> Array:
         if (own := mesh_of(array)) and array.sharding.device_set == set(mesh.devices.flat):
             spec = cast(NamedSharding, array.sharding).spec
-            return jax.device_put(array, NamedSharding(automatic(own), spec))
+            return _viewed(array, NamedSharding(automatic(own), spec))
         whole = NamedSharding(automatic(mesh), jax.P())
         return jax.make_array_from_process_local_data(whole, np.asarray(array), array.shape)
 

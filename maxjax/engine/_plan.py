@@ -95,11 +95,8 @@ def make_plan(
 ) -> Plan:
     """Compiles a program, whose weights and constants are in `sources`."""
     arrays: dict[Value, Data] = {}
-    mesh = (
-        None
-        if _spans_devices(program)
-        else next(filter(None, map(mesh_of, sources.values())), None)
-    )
+    meshes = () if _spans_devices(program) else map(mesh_of, sources.values())
+    mesh = next(filter(None, meshes), None)
 
     def arrays_of(program: Program) -> dict[Value, Data]:
         known = program.values_of(Kind.WEIGHT, Kind.CONSTANT)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import jax
 import numpy as np
 
 from maxjax._dispatch import mode
 from maxjax._dispatch.calls import LITERAL_SIZE, Call, Recorded, Symbol, freeze
+from maxjax._dispatch.handles import Handle, described, storage_of
 from maxjax._dispatch.lazy import LazySymbol
 from maxjax._dispatch.operands import Converted
 from maxjax._dispatch.recorder import Recorder
-from maxjax._dispatch.storage import Storage, location
+from maxjax._dispatch.storage import Storage, is_sharded, location
 from maxjax._ir.program import Kind, Program, Value
 from maxjax._kit.body import Data
 from maxjax._kit.op import Spec
@@ -63,6 +64,9 @@ class GraphRecorder(Recorder):
         return self.capture(value, location(value) or resolve_device())
 
     def input_for(self, operand: Converted, device: DeviceRef) -> Recorded:
+        if is_sharded(described(operand)):  # it is on no one device, so it counts as on the call's
+            value = storage_of(operand).snapshot() if isinstance(operand, Handle) else operand
+            return self.capture(cast(Constant, value), device)
         if isinstance(operand, jax.Array):
             return self.capture(operand, (operand.committed and location(operand)) or device)
         if isinstance(operand, np.ndarray) and operand.size > LITERAL_SIZE:

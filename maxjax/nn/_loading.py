@@ -24,6 +24,7 @@ from maxjax.graph.weights._cursor import as_stored
 from maxjax.graph.weights._stored import StoredTensor, release
 from maxjax.nn import _tree
 from maxjax.nn._quantizable import Quantizable, float_type, quantizable_layers, set_weight
+from maxjax.nn._sharding import Shardings, sharded, shardings_of
 from maxjax.ops.placement import is_on
 from maxjax.ops.quantized import dequantize, quantize, writable
 from maxjax.tensor import Tensor
@@ -52,12 +53,17 @@ def placed(value: ArrayLike, device: DeviceRef) -> Tensor:
     return Tensor(value, device=device)
 
 
-def load_into(module: _tree.Branch, state: Mapping[str, object], strict: bool) -> None:
+def load_into(
+    module: _tree.Branch,
+    state: Mapping[str, object],
+    strict: bool,
+    shardings: Shardings | None = None,
+) -> None:
     """Replaces a module's parameters. A layer that can takes a quantized tensor as it is."""
     places = [place for place in _tree.places(module) if isinstance(place.value, Tensor)]
     parameters = {place.path: cast(Tensor, place.value) for place in places}
     layers = dict(quantizable_layers(module))
-    loaded = _read(parameters, state, strict, layers)
+    loaded = _read(parameters, state, strict, layers, shardings_of(parameters, shardings or {}))
     for path, owner, name, _ in places:
         if path in layers:
             set_weight(layers[path], *loaded[path])
@@ -75,6 +81,7 @@ def _read(
     state: Mapping[str, object],
     strict: bool,
     layers: Mapping[str, Quantizable],
+    shardings: Mapping[Tensor, jax.sharding.Sharding],
 ) -> dict[str, _Loaded]:
     """Everything is checked before anything is copied, and then tensors are read one by one."""
     if not hasattr(state, "keys"):
@@ -89,7 +96,8 @@ def _read(
     unused = [str(name) for name in state if name not in parameters]
     check_present([name for name, tensor in parameters.items() if tensor not in sources], unused)
     readers = {
-        name: _reader(name, x, parameters[name], layers.get(name)) for name, x in given.items()
+        name: _reader(name, x, parameters[name], layers.get(name), shardings.get(parameters[name]))
+        for name, x in given.items()
     }
     if strict and unused:
         is_listed = any(part.isdigit() for name in unused for part in name.split("."))
@@ -111,7 +119,11 @@ def _read(
 
 
 def _reader(
-    name: str, value: object, like: Tensor, layer: Quantizable | None
+    name: str,
+    value: object,
+    like: Tensor,
+    layer: Quantizable | None,
+    sharding: jax.sharding.Sharding | None,
 ) -> Callable[[], _Loaded]:
     """Checks a weight, and returns what converts it and puts it where `like` is."""
     stored = value if isinstance(value, StoredTensor) else None
@@ -119,7 +131,9 @@ def _reader(
     held = layer.quantization_encoding if layer else None
 
     def place(array: object) -> Tensor:
-        return as_parameter(name, array, like)
+        if sharding is None or is_sharded(described(array)):
+            return as_parameter(name, array, like)
+        return Tensor(sharded(name, array, sharding))
 
     def read() -> object:
         return stored.read() if stored else value

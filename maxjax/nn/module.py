@@ -30,6 +30,7 @@ from maxjax.nn import _marks, _subclasses, _tree
 from maxjax.nn._compiled import CompiledModule, Types
 from maxjax.nn._loading import as_parameter, load_into, placed
 from maxjax.nn._printing import describe, module_panel
+from maxjax.nn._sharding import Shardings
 from maxjax.ops.placement import is_on
 from maxjax.tensor import Tensor
 
@@ -200,7 +201,13 @@ class Module(_tree.Branch, Generic[_P, _R]):
         _replace(self, loaded)
 
     @named_in_errors
-    def load_state_dict(self, state: Mapping[str, object], strict: bool = True) -> None:
+    def load_state_dict(
+        self,
+        state: Mapping[str, object],
+        strict: bool = True,
+        *,
+        shardings: Shardings | None = None,
+    ) -> None:
         """Replaces parameters and buffers by copies of named arrays, or fails and changes nothing.
 
         The old values are not read, so a module built under `F.lazy()` never computes them.
@@ -211,12 +218,15 @@ class Module(_tree.Branch, Generic[_P, _R]):
                 What `load_weights` returns is read a tensor at a time: its floats are cast, and a
                 `Linear` or an `Embedding` keeps a quantized tensor as it is.
             strict: Refuse names that match no parameter.
+            shardings: A `jax.sharding.Sharding` for each of some names, or patterns such as
+                `"*.up.weight"`, of which the first that matches counts. Each device then gets only
+                its part. A parameter that is sharded already stays so.
 
         Raises:
             KeyError: If a parameter is missing, strict or not.
             ValueError: If a shape or a dtype differs.
         """
-        load_into(self, state, strict)
+        load_into(self, state, strict, shardings)
 
     def to(self, device: DeviceLike) -> Self:
         """Moves parameters and buffers, and returns this module. Lazy ones stay unrealized."""
