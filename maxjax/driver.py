@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -26,6 +27,14 @@ from maxjax._types.device import (
     accelerator_architecture_name,
     accelerator_count,
 )
+from maxjax._types.device_spec import (
+    DeviceSpec,
+    devices_exist,
+    enable_all_peer_access,
+    is_virtual_device_mode,
+    load_devices,
+    scan_available_devices,
+)
 from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
 from maxjax.ops import creation, shaping, slicing, stores
@@ -36,9 +45,16 @@ __all__ = [
     "Buffer",
     "DLPackArray",
     "Device",
+    "DevicePinnedBuffer",
+    "DeviceSpec",
     "accelerator_api",
     "accelerator_architecture_name",
     "accelerator_count",
+    "devices_exist",
+    "enable_all_peer_access",
+    "is_virtual_device_mode",
+    "load_devices",
+    "scan_available_devices",
 ]
 
 
@@ -92,6 +108,22 @@ class Buffer(Readable):
         """Returns a buffer that may share an array's memory, until it is first written to."""
         buffer = view(Buffer, import_array(array))
         return buffer.copy() if copy else buffer
+
+    @staticmethod
+    def mmap(
+        filename: str | os.PathLike[str],
+        dtype: DTypeLike,
+        shape: Sequence[int] | int,
+        mode: str = "copyonwrite",
+        offset: int = 0,
+    ) -> Buffer:
+        """Returns a copy of a file's bytes from `offset` on. Writes never reach the file."""
+        if mode not in ("copyonwrite", "c", "readonly", "r"):
+            raise ArgumentError(f"a buffer cannot write to its file, so mode cannot be {mode!r}.")
+        sizes = tuple(np.atleast_1d(shape).tolist())
+        return _uploaded(
+            np.asarray(np.memmap(filename, DType(dtype).dtype, "r", offset, sizes)), None
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -167,6 +199,12 @@ class Buffer(Readable):
 
     def __repr__(self) -> str:
         return f"maxjax.driver.Buffer({self.dtype}, {self.shape}, {self.device})"
+
+
+class DevicePinnedBuffer(Buffer):
+    """A `Buffer`. JAX decides for itself which host memory to pin."""
+
+    __slots__ = ()
 
 
 def _now(op: Callable[..., Handle], *args: object, **kwargs: object) -> Buffer:

@@ -11,6 +11,7 @@ from maxjax._dispatch.calls import Bindings, Call, Recorded, Symbol
 from maxjax._dispatch.handles import Handle
 from maxjax._dispatch.operands import Converted
 from maxjax._dispatch.storage import Storage, location
+from maxjax._ir.origins import with_module
 from maxjax._ir.program import SizeOperand
 from maxjax._kit.body import as_list
 from maxjax._kit.inference import infer
@@ -133,4 +134,4 @@ def _callers_line() -> str:
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "maxjax":
         frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+    return with_module(f"{frame.f_code.co_filename}:{frame.f_lineno}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from maxjax._ir.origins import named_scope
 from maxjax._ir.program import Node, Program, Value
 from maxjax._kit.body import Data, as_list, explaining, run_body
 from maxjax._kit.packed import Stored
@@ -23,7 +24,8 @@ def trace(program: Program, arguments: Sequence[Stored]) -> list[Stored]:
 
 
 def _run(node: Node, operands: list[Data]) -> list[Stored]:
-    results = as_list(run_body(node.op, node.statics, operands))
+    with named_scope(node.origin):
+        results = as_list(run_body(node.op, node.statics, operands))
     for array, value in zip(results, node.outputs, strict=True):
         if array.shape != value.shape and all(map(is_static, (*array.shape, *value.shape))):
             with explaining(node.op, node.statics, operands):

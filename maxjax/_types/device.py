@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import functools
 import operator
+import os
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -152,6 +153,16 @@ class Device:
     def api(self) -> str:
         """`"cpu"` or `"cuda"`."""
         return "cpu" if self.is_host else "cuda"
+
+    @property
+    def stats(self) -> dict[str, int]:
+        """`free_memory` and `total_memory`, in bytes. For a GPU they are of JAX's share."""
+        if used := jax_device(self).memory_stats():
+            total = used["bytes_limit"]
+            return {"free_memory": total - used["bytes_in_use"], "total_memory": total}
+        page, pages = os.sysconf("SC_PAGE_SIZE"), os.sysconf("SC_PHYS_PAGES")
+        free = os.sysconf("SC_AVPHYS_PAGES") if "SC_AVPHYS_PAGES" in os.sysconf_names else pages
+        return {"free_memory": page * free, "total_memory": page * pages}
 
     def synchronize(self) -> None:
         """Waits for the work that has been sent to this device."""

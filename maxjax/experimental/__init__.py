@@ -1,4 +1,4 @@
-"""MAX's import paths. These modules only re-export those at the top of maxjax."""
+"""MAX's import paths. Most of these modules only re-export those at the top of maxjax."""
 
 from maxjax.experimental import functional, nn, random, tensor
 from maxjax.tensor import Tensor

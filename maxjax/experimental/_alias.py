@@ -4,26 +4,52 @@ import importlib
 import importlib.abc
 import importlib.util
 import sys
-from importlib.machinery import ModuleSpec
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 import maxjax
 
-# `max.nn` is MAX's older layer library, whose layers differ from those of `maxjax.nn`.
-_SIGNALS_MODULES = ("max.nn", "max.nn.comm", "max.nn.comm.allreduce")
-_NN_ADVICE = "Of max.nn there is only Signals. The layers of max.experimental.nn are all there."
+# `max.nn` is MAX's library of graph layers, whereas `maxjax.nn` is `max.experimental.nn`.
+_OWN_NAMES = {"max.nn": "maxjax.graph.nn", "max": "maxjax"}
+_MAX_NAMES = {"maxjax.graph.nn": "max.nn", "maxjax.experimental": "max.experimental"}
 
-# `from max.experimental.nn import common_layers` asks for it under the package's own name.
-_LEFT_OUT_SUBMODULES = ("maxjax.experimental.nn.common_layers",)
+_CACHE = "F.scaled_dot_product_attention, with a cache in a buffer, as in examples/llama.py"
+_KERNELS = "the ops of max.graph.ops, or a Pallas kernel called by ops.custom"
+_QUANTIZED = "the quantization_encoding of Linear and Embedding"
+# By the start of a name. The first that matches is used.
+_NEAREST = {
+    "max.nn.kv_cache": _CACHE,
+    "max.kv_cache": _CACHE,
+    "max.nn.attention": _CACHE,
+    "max.nn.transformer": _CACHE,
+    "max.experimental.nn.common_layers.attention": _CACHE,
+    "max.nn.kernels": _KERNELS,
+    "max.experimental.nn.common_layers.functional_kernels": _KERNELS,
+    "max.nn.quant_config": _QUANTIZED,
+    "max.nn.moe": "ops.top_k and ops.gather, over stacked weights",
+    "max.nn.sampling": "ops.top_k and ops.random, as in examples/_generation.py",
+    "max.nn.hooks": "max.nn.layer.add_layer_hook",
+    "max.nn.comm.ep": "ops.all_to_all",
+    "max.pipelines": "the generation loop of examples/llama.py",
+    "max.serve": "a saved model, which InferenceSession.load reads into a server of your own",
+}
 
 
-def _left_out(name: str) -> str:
-    advice = _NN_ADVICE if name.startswith("max.nn.") else "docs/porting.md lists what is there."
-    return f"{name} is left out of maxjax, which stands for max here.\n{advice}"
+def _left_out(name: str) -> ModuleNotFoundError:
+    """Without `name=`, or `from package import module` would swallow the error."""
+    nearest = [f"The nearest thing is {x}." for key, x in _NEAREST.items() if name.startswith(key)]
+    lines = [*nearest[:1], "docs/porting.md lists what is there."]
+    return ModuleNotFoundError(
+        "\n".join([f"{name} is left out of maxjax, which stands for max here.", *lines])
+    )
 
 
-def _own_name(name: str) -> str:
-    return "maxjax" + name.removeprefix("max")
+def _renamed(name: str, packages: dict[str, str]) -> str | None:
+    for old, new in packages.items():
+        if f"{name}.".startswith(f"{old}."):
+            return new + name.removeprefix(old)
+    return None
 
 
 def _exists(name: str) -> bool:
@@ -32,26 +58,32 @@ def _exists(name: str) -> bool:
 
 
 class _MaxImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name in _LEFT_OUT_SUBMODULES:
-            # Without `name=`, or `from package import module` would swallow the error.
-            raise ModuleNotFoundError(_left_out("max" + name.removeprefix("maxjax")))
-        if name.partition(".")[0] != "max":
-            return None
-        if name == "max" or name in _SIGNALS_MODULES:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        if name == "max":
             return ModuleSpec(name, self, is_package=True)
-        if name.startswith("max.nn.") or not _exists(_own_name(name)):
-            raise ModuleNotFoundError(_left_out(name))
-        return ModuleSpec(name, self)
+        if own_name := _renamed(name, _OWN_NAMES):
+            if not _exists(own_name):
+                raise _left_out(name)
+            return ModuleSpec(name, self)
+        # `from max.nn import kernels` asks for it under the package's own name.
+        if (max_name := _renamed(name, _MAX_NAMES)) and not PathFinder.find_spec(name, path):
+            raise _left_out(max_name)
+        return None
 
     def exec_module(self, module: ModuleType) -> None:
         name = module.__name__
         if name == "max":
             vars(module).update(__getattr__=_root_attribute, __version__=maxjax.__version__)
-        elif name in _SIGNALS_MODULES:
-            _offer_signals(module)
-        else:  # the import gives whatever it finds here afterwards
-            sys.modules[name] = importlib.import_module(_own_name(name))
+            return
+        own_name = str(_renamed(name, _OWN_NAMES))
+        # The import gives whatever it finds here afterwards.
+        sys.modules[name] = importlib.import_module(own_name)
+        # Importing a submodule anew would put it in place of a function of the same name.
+        for below, submodule in list(sys.modules.items()):
+            if alias := _renamed(below, {own_name: name}):
+                sys.modules.setdefault(alias, submodule)
 
 
 def _root_attribute(name: str) -> object:
@@ -59,18 +91,6 @@ def _root_attribute(name: str) -> object:
         raise AttributeError(f"module 'max' has no attribute {name!r}")
     value = getattr(maxjax, name)
     return importlib.import_module(f"max.{name}") if isinstance(value, ModuleType) else value
-
-
-def _offer_signals(module: ModuleType) -> None:
-    def attribute(name: str) -> object:
-        full_name = f"{module.__name__}.{name}"
-        if name == "Signals":
-            return importlib.import_module("maxjax.collectives").Signals
-        if full_name in _SIGNALS_MODULES:
-            return importlib.import_module(full_name)
-        raise AttributeError(_left_out(full_name))
-
-    vars(module).update(__getattr__=attribute, __all__=["Signals"])
 
 
 def install() -> None:

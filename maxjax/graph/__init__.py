@@ -13,7 +13,7 @@ from maxjax.graph.type import (
     Type,
 )
 from maxjax.graph.value import BufferValue, BufferValueLike, TensorValue, TensorValueLike, Value
-from maxjax.graph.weight import Weight
+from maxjax.graph.weight import ShardingStrategy, Weight
 
 __all__ = [
     "AlgebraicDim",
@@ -29,6 +29,7 @@ __all__ = [
     "Graph",
     "Shape",
     "ShapeLike",
+    "ShardingStrategy",
     "StaticDim",
     "SymbolicDim",
     "TensorType",

@@ -7,6 +7,7 @@ from maxjax._dispatch.handles import Handle, device_of, new_tensor, shape_of, st
 from maxjax._dispatch.operands import Converted
 from maxjax._dispatch.recorder import Recorder, unnamed_size
 from maxjax._dispatch.storage import Storage
+from maxjax._ir.origins import moved
 from maxjax._ir.program import Kind, Literal, Use, Value
 from maxjax._kit.body import as_list
 from maxjax._kit.op import spec_of
@@ -33,7 +34,9 @@ def inline(
     storages: dict[int, Storage] = {}
     for value, kind, name in program.inputs:
         if kind is Kind.WEIGHT:
-            storages[value.id] = Storage(root.weight(prefix + name, value.type))
+            if name.startswith(graph.weight_prefix):
+                name = prefix + name.removeprefix(graph.weight_prefix)
+            storages[value.id] = Storage(root.weight(name, value.type))
         elif kind is Kind.CONSTANT:
             storages[value.id] = Storage(root.capture(graph.constants[value], value.device))
         else:
@@ -48,7 +51,8 @@ def inline(
 
     for node in map_sizes(program.nodes, lambda dim: as_size(evaluate(dim, sizes))):
         operands = list(map(operand, node.inputs))
-        results = recorder.record(node.op, node.statics, operands, node.device, node.origin)
+        origin = moved(node.origin, graph.weight_prefix, prefix)
+        results = recorder.record(node.op, node.statics, operands, node.device, origin)
         for value, symbol in zip(node.outputs, as_list(results), strict=True):
             symbols[value.id] = symbol
             if value.id in counts:

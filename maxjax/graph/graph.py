@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextvars import Token
 from typing import Any, NamedTuple
@@ -10,12 +11,15 @@ from maxjax._dispatch import mode
 from maxjax._dispatch.calls import Symbol
 from maxjax._dispatch.define import call_op
 from maxjax._dispatch.handles import Handle, storage_of, view
-from maxjax._dispatch.storage import Storage
+from maxjax._dispatch.recorder import Recorder
+from maxjax._dispatch.scope import Scope
 from maxjax._ir.printing import listing
 from maxjax._ir.program import Kind, Program, Value
 from maxjax._kit.moving import copy
 from maxjax._kit.op import spec_of
 from maxjax._tensor.display import panel
+from maxjax._types.defaults import setting
+from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.dim import names_in
 from maxjax._types.tensor_type import BufferType, TensorType, Type, check_type
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
@@ -46,6 +50,7 @@ class Graph:
 
     Attributes:
         current: On the class, the graph that is being built; `LookupError` if there is none.
+        device_chains: Kept for compatibility. Side effects keep the order that they were added in.
 
     Example:
         >>> from maxjax import Graph, TensorType
@@ -84,7 +89,10 @@ class Graph:
         self.name = name
         self._recorder = GraphRecorder(self)
         self._tokens: list[Token[mode.Mode | None]] = []
-        self._weights: dict[str, Weight] = {}
+        self.device_chains: dict[DeviceRef, object] = defaultdict(object)
+        self._weights: dict[tuple[Recorder, str], Weight] = {}  # by where each was used
+        self._made: dict[int, tuple[object, TensorValue]] = {}
+        self._weight_prefix = ""  # the start of a weight's name, that `ops.call` replaces
         self._outputs: list[Symbol] | None = None
         self._input_types = [check_type(t, f"input_types[{i}]") for i, t in enumerate(input_types)]
         self.inputs: tuple[Any, ...] = tuple(
@@ -139,15 +147,40 @@ class Graph:
 
     def add_weight(self, weight: Weight) -> TensorValue:
         """Adds a weight, as its first use would, and returns its value."""
-        if self._weights.setdefault(weight.name, weight) is not weight:
-            raise ArgumentError(f"the graph {self.name!r} has another weight {weight.name!r}.")
-        return view(TensorValue, Storage(self._recorder.weight(weight.name, spec_of(weight.type))))
+        return weight._value_in(self)
+
+    def _claim_name(self, weight: Weight) -> None:
+        """Refuses a second weight of one name, unless the first was in another branch."""
+        places: list[Recorder] = [self._recorder]
+        recorder = mode.current_recorder()
+        while isinstance(recorder, Scope):
+            places.insert(1, recorder)
+            recorder = recorder.parent
+        if any(self._weights.get((place, weight.name), weight) is not weight for place in places):
+            raise ArgumentError(
+                f"the graph {self.name!r} has another weight {weight.name!r}.\n"
+                "A Module's weights get their full names from load_state_dict or state_dict."
+            )
+        self._weights[places[-1], weight.name] = weight
+
+    def _once(self, owner: object, make: Callable[[], TensorValue]) -> TensorValue:
+        """Returns an object's value in this graph. It is made once, outside any branch or loop."""
+        if id(owner) not in self._made:
+            with setting(mode.current, mode.Mode(recorder=self._recorder, in_graph=True)):
+                self._made[id(owner)] = owner, make()
+        return self._made[id(owner)][1]
 
     def add_subgraph(
-        self, name: str, forward: Callable[..., Any] | None = None, input_types: Iterable[Type] = ()
+        self,
+        name: str,
+        forward: Callable[..., Any] | None = None,
+        input_types: Iterable[Type] = (),
+        path: None = None,
+        custom_extensions: CustomExtensionsType | None = (),
+        devices: Iterable[DeviceLike] = (),
     ) -> Graph:
-        """Returns a graph for `ops.call` to run within this one."""
-        return Graph(name, forward, input_types)
+        """Returns a graph for `ops.call` to run within this one. `devices` changes nothing."""
+        return Graph(name, forward, input_types, path, custom_extensions=custom_extensions)
 
     def __repr__(self) -> str:
         program, _ = self._recorder.freeze(self._outputs or [])
@@ -163,9 +196,11 @@ class FrozenGraph(NamedTuple):
     output_types: list[TensorType]
     program: Program
     constants: dict[Value, Constant]
+    weight_prefix: str = ""
 
 
 def frozen(graph: Graph) -> FrozenGraph:
     """Returns a finished graph as it is now: stores and prints may still follow its output."""
     recorded = graph._recorder.freeze(graph._finished_outputs())
-    return FrozenGraph(str(graph.name), graph._input_types, graph.output_types, *recorded)
+    types = graph._input_types, graph.output_types
+    return FrozenGraph(str(graph.name), *types, *recorded, graph._weight_prefix)

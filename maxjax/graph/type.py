@@ -2,6 +2,7 @@
 
 from maxjax._types.device import DeviceKind, DeviceRef
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
+from maxjax._types.shape import Shape, ShapeLike
 from maxjax._types.tensor_type import BufferType, TensorType, Type
 
 __all__ = [
@@ -10,6 +11,8 @@ __all__ = [
     "DeviceKind",
     "DeviceRef",
     "FilterLayout",
+    "Shape",
+    "ShapeLike",
     "TensorType",
     "Type",
 ]

@@ -77,9 +77,12 @@ class Value(Handle):
         raise UsageError(f"a {type(self).__name__} cannot be iterated over.\nUse F.split.")
 
     def __bool__(self) -> bool:
+        """True, so that `if bias:` means that there is one. A condition cannot be tested."""
+        if self.dtype != DType.bool:
+            return True
         raise UsageError(
-            "a graph's value is symbolic, so it is neither true nor false.\n"
-            "Branch with F.where or F.cond."
+            "a graph's condition is symbolic, so it is neither true nor false.\n"
+            "Branch with F.where or F.cond, or test for a mask with `is not None`."
         )
 
     def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:

@@ -218,7 +218,7 @@ def _twice(graph):
     ("mistake", "error_class", "message"),
     [
         (lambda g, x: F.relu(x).item(), TypeError, "symbolic"),
-        (lambda g, x: bool(x), TypeError, "neither true nor false"),
+        (lambda g, x: bool(x > 0), TypeError, "neither true nor false"),
         (lambda g, x: list(x), TypeError, "cannot be iterated"),
         (lambda g, x: hash(x), TypeError, "unhashable"),
         (lambda g, x: x.buffer, TypeError, "not a BufferValue"),

@@ -1,0 +1,94 @@
+"""What the layers share: naming their weights, placing values, and making shards."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
+
+from maxjax import functional as F
+from maxjax._types.device import DeviceLike, DeviceRef
+from maxjax.errors import ArgumentError, UsageError
+from maxjax.graph.nn.layer import Module, Shardable
+from maxjax.graph.value import TensorValue, on_values
+from maxjax.graph.weight import ShardingStrategy, Weight
+
+_M = TypeVar("_M", bound=Module)
+
+
+def named(layer_name: str | None, name: str) -> str:
+    return f"{layer_name}.{name}" if layer_name else name
+
+
+def value_on(device: DeviceLike, x: Any) -> Any:
+    """Returns a value or a weight on a device, and None for None."""
+    return None if x is None else on_values(F.transfer_to)(x, device)
+
+
+def as_input(x: Any) -> TensorValue:
+    return x if isinstance(x, TensorValue) else TensorValue(x)
+
+
+def across_devices(
+    collective: Callable[..., object], parts: Iterable[TensorValue], *args: object
+) -> list[TensorValue]:
+    """On one device there is nothing to exchange, and a collective would cut the program."""
+    parts = list(parts)
+    return parts if len(parts) == 1 else on_values(collective)(parts, *args)
+
+
+def device_list(layer: object, devices: Iterable[DeviceLike]) -> list[DeviceRef]:
+    if not isinstance(devices, Iterable):
+        raise UsageError(f"{type(layer).__name__}: devices must be a list, even of one device.")
+    if not (refs := list(map(DeviceRef.from_device, devices))):
+        raise ArgumentError(f"{type(layer).__name__} needs at least one device.")
+    return refs
+
+
+def devices_to_shard(layer: Shardable, devices: Iterable[DeviceLike]) -> list[DeviceRef]:
+    if layer.sharding_strategy is None:
+        raise ArgumentError(
+            f"{type(layer).__name__} has no sharding strategy.\nSet its sharding_strategy first."
+        )
+    return device_list(layer, devices)
+
+
+def shard_of(layer: _M, device: DeviceRef, **members: object) -> _M:
+    """Returns a copy of a layer for one device, with other weights or children."""
+    shard = copy.copy(layer)
+    places = {"device": device, "devices": [device]}
+    vars(shard).update({x: places[x] for x in places if x in vars(layer)}, _shard_of=layer)
+    for name, member in members.items():
+        if hasattr(shard, name):
+            delattr(shard, name)
+        setattr(shard, name, member)
+    return shard
+
+
+class Replicable(Module, Shardable):
+    """A layer of which each device can have a whole copy."""
+
+    _strategy: ShardingStrategy | None = None
+
+    def _own_weights(self) -> dict[str, Weight]:
+        return {name: x for name, x in vars(self).items() if isinstance(x, Weight)}
+
+    @property
+    def sharding_strategy(self) -> ShardingStrategy | None:
+        """None at first. It can be set only to `replicate`."""
+        return self._strategy
+
+    @sharding_strategy.setter
+    def sharding_strategy(self, strategy: ShardingStrategy) -> None:
+        if not strategy.is_replicate:
+            raise ArgumentError(f"{type(self).__name__} can only be sharded by replicate.")
+        self._strategy = strategy
+        for weight in self._own_weights().values():
+            weight.sharding_strategy = strategy
+
+    def shard(self, devices: Iterable[DeviceLike]) -> list[Self]:
+        """Returns a copy of the layer for each device."""
+        refs = devices_to_shard(self, devices)
+        parts = {name: weight.shard(refs) for name, weight in self._own_weights().items()}
+        return [
+            shard_of(self, device, **{name: parts[name][i] for name in parts})
+            for i, device in enumerate(refs)
+        ]

@@ -1,0 +1,239 @@
+"""The fully connected layers."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
+
+from maxjax import functional as F
+from maxjax._types.device import DeviceLike, DeviceRef
+from maxjax._types.dim import DimLike
+from maxjax._types.quantization import EncodingLike
+from maxjax.dtype import DType, DTypeLike
+from maxjax.errors import ArgumentError, UnsupportedError
+from maxjax.graph.nn._parts import (
+    across_devices,
+    as_input,
+    device_list,
+    devices_to_shard,
+    named,
+    shard_of,
+    value_on,
+)
+from maxjax.graph.nn.activation import activation_function_from_name
+from maxjax.graph.nn.layer import Module, Shardable
+from maxjax.graph.value import TensorValue, on_values
+from maxjax.graph.weight import ShardingStrategy, Weight
+from maxjax.nn._checks import check_axis_size
+from maxjax.nn._functions import times_transpose
+
+__all__ = ["MLP", "ColumnParallelLinear", "Linear"]
+
+
+class Linear(Module, Shardable):
+    """Computes `x @ weight.T + bias`, on the device of `x`.
+
+    Args:
+        dtype: That of the weights, and so uint8 with a `quantization_encoding`.
+        quant_config: Only None: float8 and float4 scales are not supported.
+        name: Goes before the weights' names, with a dot.
+        clip_weight: Holds `weight` within plus or minus this.
+        is_sharding: Make no weights, because the caller assigns them.
+
+    Attributes:
+        weight: `[out_dim, in_dim]`. If it is quantized, loading changes that to count bytes.
+        bias: `[out_dim]`, in float32 beside a quantized weight; or None.
+    """
+
+    bias: Weight | None = None
+    clip_weight: float | None = None
+    weight_scale = input_scale = quant_config = None
+
+    def __init__(
+        self,
+        in_dim: DimLike,
+        out_dim: DimLike,
+        dtype: DTypeLike,
+        device: DeviceLike,
+        has_bias: bool = False,
+        quantization_encoding: EncodingLike | None = None,
+        quant_config: None = None,
+        name: str | None = None,
+        clip_weight: float | None = None,
+        is_sharding: bool = False,
+    ) -> None:
+        if quant_config is not None:
+            raise UnsupportedError("quant_config is not supported.\nUse a quantization_encoding.")
+        self.device = DeviceRef.from_device(device)
+        self.clip_weight = clip_weight
+        if is_sharding:
+            return
+        shape = out_dim, in_dim
+        self.weight = Weight(named(name, "weight"), dtype, shape, device, quantization_encoding)
+        if has_bias:
+            dtype = dtype if quantization_encoding is None else DType.float32
+            self.bias = Weight(named(name, "bias"), dtype, [out_dim], device)
+
+    def __call__(self, x: Any) -> TensorValue:
+        x, encoding = as_input(x), getattr(self.weight, "quantization_encoding", None)
+        weight = value_on(x.device, self.weight)
+        if encoding is None:
+            check_axis_size(self, x, -1, weight.shape[-1], "in_dim")
+        if self.clip_weight:
+            if encoding is not None:
+                raise ArgumentError("Linear: clip_weight cannot apply to a quantized weight.")
+            weight = on_values(F.clamp)(weight, -self.clip_weight, self.clip_weight)
+        product = on_values(times_transpose)(x, weight, encoding)
+        if self.bias is None:
+            return product
+        bias = value_on(x.device, self.bias)
+        return product + (bias if encoding is None else bias.cast(product.dtype))
+
+    @property
+    def sharding_strategy(self) -> ShardingStrategy | None:
+        """That of `weight`. The bias is divided as the rows are, if they are."""
+        return self.weight.sharding_strategy
+
+    @sharding_strategy.setter
+    def sharding_strategy(self, strategy: ShardingStrategy) -> None:
+        self.weight.sharding_strategy = strategy
+        if self.bias is not None:
+            whole = ShardingStrategy.replicate(strategy.num_devices)
+            self.bias.sharding_strategy = strategy if strategy._divides_rows else whole
+
+    def shard(self, devices: Iterable[DeviceLike]) -> list[Self]:
+        """Returns a layer for each device. If they divide the columns, only the first has a bias.
+
+        Their results are then to be summed.
+        """
+        refs, strategy = devices_to_shard(self, devices), self.sharding_strategy
+        biases: list[Weight | None] = [None] * len(refs)
+        if strategy and self.bias is not None:
+            holders = 1 if strategy.is_colwise or strategy.is_head_aware_colwise else len(refs)
+            biases[:holders] = self.bias.shard(refs[:holders])
+        return [
+            shard_of(self, device, weight=weight, bias=bias)
+            for device, weight, bias in zip(refs, self.weight.shard(refs), biases, strict=True)
+        ]
+
+
+class ColumnParallelLinear(Linear):
+    """A `Linear` whose outputs are divided among devices, and then gathered on each.
+
+    Args:
+        tied_weight: Another layer's weight, to use in place of its own.
+        **kwargs: Those of `Linear`.
+
+    Attributes:
+        distributed_linear_layers: The `Linear` of each device.
+    """
+
+    def __init__(
+        self,
+        in_dim: DimLike,
+        out_dim: DimLike,
+        dtype: DTypeLike,
+        devices: Sequence[DeviceLike],
+        tied_weight: Weight | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self.devices = device_list(self, devices)
+        self.num_devices = len(self.devices)
+        super().__init__(in_dim, out_dim, dtype, self.devices[0], **kwargs)
+        if tied_weight is not None:
+            if self.bias is not None:
+                raise ArgumentError("ColumnParallelLinear: a tied weight cannot have a bias.")
+            self.set_shared_weight("weight", tied_weight)
+        self.sharding_strategy = ShardingStrategy.rowwise(self.num_devices)
+        self.distributed_linear_layers = self.shard(self.devices)
+
+    def shard(self, devices: Iterable[DeviceLike]) -> list[Linear]:  # type: ignore[override]
+        """Returns a plain `Linear` for each device."""
+        shards: list[Linear] = list(super().shard(devices))
+        for shard in shards:
+            shard.__class__ = Linear
+        return shards
+
+    def __call__(  # type: ignore[override]
+        self, x: Sequence[TensorValue], signal_buffers: object = None
+    ) -> list[TensorValue]:
+        """Takes a value on each device, and returns the whole result on each."""
+        if not isinstance(x, Sequence) or len(x) != self.num_devices:
+            raise ArgumentError(f"ColumnParallelLinear takes a list of {self.num_devices} values.")
+        parts = [layer(own) for layer, own in zip(self.distributed_linear_layers, x, strict=True)]
+        return across_devices(F.allgather, parts, signal_buffers, -1)
+
+
+class MLP(Module, Shardable):
+    """Computes `down_proj(activation(gate_proj(x)) * up_proj(x))`.
+
+    Args:
+        devices: The three layers are on the first.
+        linear_cls: Makes each of them, from the keywords of `Linear`.
+        activation_function: A name for `activation_function_from_name`.
+        is_sharding: Make no layers, because the caller assigns them.
+    """
+
+    _strategy: ShardingStrategy | None = None
+
+    def __init__(
+        self,
+        dtype: DTypeLike,
+        quantization_encoding: EncodingLike | None,
+        hidden_dim: int,
+        feed_forward_length: int,
+        devices: Sequence[DeviceLike],
+        linear_cls: Callable[..., Linear] = Linear,
+        has_bias: bool = False,
+        activation_function: str = "silu",
+        quant_config: None = None,
+        is_sharding: bool = False,
+    ) -> None:
+        self.devices = device_list(self, devices)
+        self.num_devices = len(self.devices)
+        self.hidden_dim, self.feed_forward_length = hidden_dim, feed_forward_length
+        self.quantization_encoding, self.quant_config = quantization_encoding, quant_config
+        self.activation_function = activation_function_from_name(activation_function)
+
+        def linear(in_dim: int, out_dim: int) -> Linear:
+            return linear_cls(
+                in_dim=in_dim,
+                out_dim=out_dim,
+                dtype=dtype,
+                device=self.devices[0],
+                quantization_encoding=quantization_encoding,
+                has_bias=has_bias,
+                quant_config=quant_config,
+            )
+
+        if not is_sharding:
+            self.gate_proj = linear(hidden_dim, feed_forward_length)
+            self.down_proj = linear(feed_forward_length, hidden_dim)
+            self.up_proj = linear(hidden_dim, feed_forward_length)
+
+    def __call__(self, x: Any) -> TensorValue:
+        return self.down_proj(self.activation_function(self.gate_proj(x)) * self.up_proj(x))
+
+    @property
+    def sharding_strategy(self) -> ShardingStrategy | None:
+        """`replicate`, or `tensor_parallel`, after which the shards' results are to be summed."""
+        return self._strategy
+
+    @sharding_strategy.setter
+    def sharding_strategy(self, strategy: ShardingStrategy) -> None:
+        widening = narrowing = strategy
+        if strategy.is_tensor_parallel:
+            widening = ShardingStrategy.rowwise(strategy.num_devices)
+            narrowing = ShardingStrategy.columnwise(strategy.num_devices)
+        elif not strategy.is_replicate:
+            raise ArgumentError("MLP can only be sharded by replicate or tensor_parallel.")
+        self._strategy = strategy
+        self.gate_proj.sharding_strategy = self.up_proj.sharding_strategy = widening
+        self.down_proj.sharding_strategy = narrowing
+
+    def shard(self, devices: Iterable[DeviceLike]) -> list[Self]:
+        """Returns an MLP for each device."""
+        refs = devices_to_shard(self, devices)
+        parts = (layer.shard(refs) for layer in (self.gate_proj, self.down_proj, self.up_proj))
+        return [
+            shard_of(self, device, gate_proj=gate, down_proj=down, up_proj=up)
+            for device, gate, down, up in zip(refs, *parts, strict=True)
+        ]
