@@ -30,7 +30,9 @@ IMPORTED = {
     "experimental.tensor": "NestedArray Number Tensor TensorType default_dtype defaults",
     "graph": "BufferType DeviceRef DimLike Graph ShapeLike TensorValue TensorValueLike Weight ops",
     "graph.ops": "allreduce buffer_load call complex random range reducescatter while_loop",
-    "graph.type": "ConvInputLayout DeviceKind FilterLayout TensorType",
+    "profiler": "Tracer traced",
+    "support.math": "ceildiv",
+    "graph.type": "ConvInputLayout DeviceKind FilterLayout Shape ShapeLike TensorType",
 }
 
 
@@ -38,7 +40,8 @@ IMPORTED = {
 def test_experimental_re_exports_every_name(name):
     own = importlib.import_module(f"maxjax.{name}")
     twin = importlib.import_module(f"maxjax.experimental.{name}")
-    assert twin.__all__ == own.__all__
+    assert set(twin.__all__) - set(own.__all__) <= {"group_norm", "layer_norm", "rms_norm"}
+    assert set(twin.__all__) >= set(own.__all__)
     for member in own.__all__:
         value = getattr(own, member)
         assert getattr(twin, member) is value or isinstance(value, type(sys))
@@ -62,32 +65,69 @@ def test_forms_of_import(alias):
     assert linear.Linear is maxjax.nn.Linear
 
 
-def test_max_nn_has_only_signals(alias):
-    import max.experimental.nn
-    import max.nn
-    from max.nn.comm.allreduce import Signals
+GRAPH_LAYERS = {
+    "layer": "Layer LayerList Module Shardable add_layer_hook clear_hooks recursive_named_layers",
+    "layer.layer": "Module",
+    "layer.layer_list": "LayerList",
+    "linear": "ColumnParallelLinear Linear MLP",
+    "embedding": "Embedding VocabParallelEmbedding",
+    "norm": "ConstantLayerNorm GroupNorm LayerNorm RMSNorm",
+    "norm.rms_norm": "RMSNorm",
+    "norm.layer_norm": "LayerNorm",
+    "norm.group_norm": "GroupNorm",
+    "rotary_embedding": "DeepseekYarnRotaryEmbedding LinearScalingParams RotaryEmbedding",
+    "conv": "Conv1D Conv2d Conv3D",
+    "conv_transpose": "ConvTranspose1d WeightNormConvTranspose1d",
+    "comm": "Allreduce Signals",
+    "comm.allreduce": "Allreduce Signals",
+    "sequential": "Sequential",
+    "identity": "Identity",
+    "activation": "activation_function_from_name",
+    "clamp": "clamp",
+    "transformer": "ReturnHiddenStates ReturnLogits",
+    "transformer.transformer": "ReturnLogits",
+    "transformer.distributed_transformer": "forward_sharded_layers",
+}
 
-    assert Signals is max.nn.Signals is max.nn.comm.Signals is maxjax.collectives.Signals
-    assert max.experimental.nn.Linear is maxjax.nn.Linear
-    with pytest.raises(AttributeError, match=r"max\.nn\.Linear is left out"):
-        max.nn.Linear(2, 3)
+
+@pytest.mark.parametrize("path", GRAPH_LAYERS)
+def test_max_nn_is_the_graph_layers(alias, path):
+    module = importlib.import_module(f"max.nn.{path}")
+    assert module is importlib.import_module(f"maxjax.graph.nn.{path}")
+    assert [name for name in GRAPH_LAYERS[path].split() if not hasattr(module, name)] == []
+
+
+def test_a_submodule_does_not_replace_its_function(alias):
+    import max.experimental.nn.norm.rms_norm
+    import max.nn.clamp
+    from max.graph.ops.elementwise import relu
+    from max.graph.ops.resize import InterpolationMode
+
+    assert relu is max.graph.ops.relu and InterpolationMode is max.graph.ops.InterpolationMode
+    assert all(map(callable, [max.nn.clamp, max.graph.ops.resize]))
+    assert callable(max.experimental.nn.norm.rms_norm)
+    assert max.nn.Signals is maxjax.collectives.Signals
+    assert max.nn.Linear is not max.experimental.nn.Linear is maxjax.nn.Linear
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "nearest"),
     [
-        "max.nn.Linear",
-        "max.nn.linear",
-        "max.pipelines",
-        "max.serve",
-        "max.experimental.nn.common_layers",
+        ("max.nn.kv_cache", "scaled_dot_product_attention"),
+        ("max.nn.kernels", "Pallas"),
+        ("max.nn.transformer.Transformer", "scaled_dot_product_attention"),
+        ("max.nn.GPTQLinear", "porting.md"),
+        ("max.pipelines", "generation loop"),
+        ("max.serve", "saved model"),
+        ("max.experimental.nn.common_layers.attention", "scaled_dot_product_attention"),
     ],
 )
-def test_what_is_left_out_says_so(alias, name):
+def test_what_is_left_out_says_so(alias, name, nearest):
     package, _, member = name.rpartition(".")
-    with pytest.raises(ImportError, match=f"{name} is left out of maxjax"):
+    message = f"(?s){name} is left out of maxjax.*{nearest}"
+    with pytest.raises(ImportError, match=message):
         importlib.import_module(name)
-    with pytest.raises(ImportError, match=f"{name} is left out of maxjax"):
+    with pytest.raises(ImportError, match=message):
         __import__(package, fromlist=[member])
 
 

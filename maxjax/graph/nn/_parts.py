@@ -57,7 +57,7 @@ def shard_of(layer: _M, device: DeviceRef, **members: object) -> _M:
     places = {"device": device, "devices": [device]}
     vars(shard).update({x: places[x] for x in places if x in vars(layer)}, _shard_of=layer)
     for name, member in members.items():
-        if hasattr(shard, name):
+        if name in vars(shard):
             delattr(shard, name)
         setattr(shard, name, member)
     return shard

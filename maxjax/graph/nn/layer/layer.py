@@ -232,7 +232,14 @@ _REGISTERS = {"_sublayers", "_weights_by_attribute", "_tied_attributes", "_loade
 class Shardable(Protocol):
     """A layer that can be divided among devices: set its `sharding_strategy`, then `shard` it."""
 
-    sharding_strategy: ShardingStrategy | None = None
+    @property
+    def sharding_strategy(self) -> ShardingStrategy | None:
+        """How `shard` divides the layer. None at first."""
+        return vars(self).get("_sharding_strategy")
+
+    @sharding_strategy.setter
+    def sharding_strategy(self, strategy: ShardingStrategy) -> None:
+        vars(self)["_sharding_strategy"] = strategy
 
     def shard(self, devices: Iterable[DeviceLike]) -> Sequence[Self]:
         """Returns a layer for each device, which computes with that device's part."""
