@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import _common
-import _generation
 import classify
 import embeddings
 import gpt2
@@ -19,6 +18,7 @@ import onnxruntime
 import torch
 import transformers
 
+import maxjax
 from benchmarks import gpt2_peers
 from benchmarks.harness import (
     Comparison,
@@ -31,6 +31,7 @@ from benchmarks.harness import (
 )
 from maxjax import Graph, InferenceSession, Tensor
 from maxjax import functional as F
+from maxjax.nn.generation import generate
 
 ONNX_MINILM = "Xenova/all-MiniLM-L6-v2"
 BANDWIDTH = "reading the weights once"
@@ -46,23 +47,33 @@ def run() -> Iterator[Comparison]:
         yield joined_weights()
 
 
+def _decoder(model: gpt2.GPT2) -> gpt2_peers.Generate:
+    step = maxjax.compile(model, *model.new_cache(1).step_types)
+
+    def tokens(prompt: list[int], count: int) -> Iterator[int]:
+        cache = model.new_cache(len(prompt) + count - 1)
+        return (token for (token,) in generate(step, [prompt], cache, count))
+
+    return tokens
+
+
 def generation() -> Iterator[Comparison]:
     folder = _common.model_folder(gpt2.DEFAULT_MODEL)
     decoders = {
-        "maxjax": _generation.Generator(gpt2.GPT2(folder)).generate,
+        "maxjax": _decoder(gpt2.GPT2(folder)),
         "PyTorch": gpt2_peers.transformers_decoder(folder),
         "plain JAX": gpt2_peers.jax_decoder(folder),
     }
     prefill, decode = (list(range(100, 228)), 1), (list(range(100, 108)), 24)
     for request in (prefill, decode):
-        tokens = {who: list(generate(*request)) for who, generate in decoders.items()}
+        tokens = {who: list(run(*request)) for who, run in decoders.items()}
         check_agreement("GPT-2", tokens, tolerance=0)
 
-    calls = {who: lambda g=generate: list(g(*prefill)) for who, generate in decoders.items()}
+    calls = {who: lambda g=run: list(g(*prefill)) for who, run in decoders.items()}
     yield Comparison("distilgpt2 prefill, 128 tokens", time_calls(calls))
 
-    def seconds_per_token(generate: gpt2_peers.Generate) -> float:
-        return statistics.median(np.diff([time.perf_counter() for _ in generate(*decode)]))
+    def seconds_per_token(run: gpt2_peers.Generate) -> float:
+        return statistics.median(np.diff([time.perf_counter() for _ in run(*decode)]))
 
     measures = {who: functools.partial(seconds_per_token, g) for who, g in decoders.items()}
     measures[BANDWIDTH] = _reading_time(gpt2.Checkpoint(folder))

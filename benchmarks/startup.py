@@ -22,8 +22,10 @@ ROUNDS = 2
 MODELS = {
     "distilgpt2, 16 tokens": (
         gpt2.DEFAULT_MODEL,
-        "import _generation, gpt2\n"
-        "next(_generation.Generator(gpt2.GPT2(folder)).generate(range(16), 1))",
+        "import gpt2, maxjax\n"
+        "model = gpt2.GPT2(folder)\n"
+        "cache = model.new_cache(16)\n"
+        "cache.feed(maxjax.compile(model, *cache.step_types), [range(16)]).to_numpy()",
         "model = transformers.GPT2LMHeadModel.from_pretrained(folder).to(device)\n"
         "model(torch.arange(16, device=device)[None], logits_to_keep=1).logits.cpu()",
     ),

@@ -9,11 +9,13 @@ from typing import Any, NoReturn
 import huggingface_hub
 import jax
 import numpy as np
-import safetensors.numpy
 from tokenizers import Tokenizer
 
+from maxjax import MaxjaxError
+from maxjax.graph import weights
+
 # A repository also holds its weights in other formats, which are not worth downloading.
-_FILES = ["model*.safetensors", "*config.json", "tokenizer.json"]
+_FILES = ["model*.safetensors*", "*config.json", "tokenizer.json", "chat_template.jinja"]
 
 
 def fail(message: str) -> NoReturn:
@@ -26,11 +28,13 @@ def first_line(error: Exception) -> str:
 
 
 def model_folder(name_or_folder: str | Path) -> Path:
-    """Returns a local folder, or downloads a model from Hugging Face once and returns its own."""
+    """Returns a local folder or GGUF file, or the folder of a model that it downloads once."""
     folder = Path(name_or_folder).expanduser()
-    if folder.is_dir():
+    if folder.is_dir() or (folder.suffix == ".gguf" and folder.is_file()):
         return folder
     name = str(name_or_folder)
+    if folder.suffix == ".gguf":
+        fail(f"the file {name!r} does not exist.")
     if folder.is_absolute() or name.startswith(".") or folder.exists():
         fail(f"the model {name!r} is not a folder.")
     try:
@@ -52,12 +56,17 @@ def load_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
     return _read(folder / name, lambda path: json.loads(Path(path).read_bytes()))
 
 
+def open_weights(path: Path) -> weights.SafetensorWeights | weights.GGUFWeights:
+    """Returns the tensors of a folder or a file, none of them read yet."""
+    try:
+        return weights.load_weights(path)
+    except (MaxjaxError, OSError) as error:
+        fail(f"cannot read the weights: {first_line(error)}")
+
+
 def load_weights(folder: Path) -> dict[str, np.ndarray]:
-    """Returns the weights by name, each in its stored dtype, from one file or from shards."""
-    weights = {}
-    for path in sorted(folder.glob("model-*-of-*.safetensors")) or [folder / "model.safetensors"]:
-        weights.update(_read(path, safetensors.numpy.load_file))
-    return weights
+    """Returns the weights by name, as read-only views of their files."""
+    return {name: np.asarray(tensor) for name, tensor in open_weights(folder).items()}
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:

@@ -11,8 +11,8 @@ from _common import (
     first_line,
     load_config,
     load_tokenizer,
-    load_weights,
     model_folder,
+    open_weights,
     use_compilation_cache,
 )
 from tokenizers import Tokenizer
@@ -97,10 +97,10 @@ def load_encoder(folder: Path) -> SentenceEncoder:
     if (config.get("model_type"), config.get("hidden_act")) != ("bert", "gelu"):
         fail(f"{folder} must hold a BERT model with GELU, got {config.get('model_type')!r}.")
     state = {}
-    for name, array in load_weights(folder).items():
+    for name, tensor in open_weights(folder).items():
         for pattern, replacement in RENAMES.items():
             name = re.sub(pattern, replacement, name)
-        state[name] = array.astype(np.float32, copy=False)
+        state[name] = tensor
     with F.lazy():
         encoder = SentenceEncoder(config)
     encoder.load_state_dict(state, strict=False)  # the checkpoint also has BERT's pooler
@@ -108,14 +108,13 @@ def load_encoder(folder: Path) -> SentenceEncoder:
 
 
 def load_batch_tokenizer(folder: Path) -> Tokenizer:
-    """Returns a tokenizer that truncates as the model was trained to, and pads."""
+    """Returns a tokenizer that truncates as the model was trained to, and evens out a batch."""
     limit = load_config(folder)["max_position_embeddings"]
     if (folder / "sentence_bert_config.json").is_file():
         limit = min(limit, load_config(folder, "sentence_bert_config.json")["max_seq_length"])
     tokenizer = load_tokenizer(folder)
     tokenizer.enable_truncation(limit)
-    # Each length compiles once, so keep to a few.
-    tokenizer.enable_padding(pad_to_multiple_of=16 if limit % 16 == 0 else None)
+    tokenizer.enable_padding()
     return tokenizer
 
 

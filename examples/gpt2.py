@@ -1,16 +1,26 @@
 """Continues a prompt with GPT-2, written with `F` and compiled with an in-place key-value cache."""
 
+import argparse
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import _generation
+import _text
 import numpy as np
-from _common import fail, load_config, load_weights, use_compilation_cache
+from _common import (
+    fail,
+    load_config,
+    load_tokenizer,
+    load_weights,
+    model_folder,
+    use_compilation_cache,
+)
 
-from maxjax import BufferType, Dim, DType, Tensor
+from maxjax import DType, Tensor
 from maxjax import functional as F
 from maxjax.driver import Device
+from maxjax.nn.kv_cache import KVCache
 from maxjax.tensor import defaults
 
 DEFAULT_MODEL = "distilbert/distilgpt2"
@@ -38,6 +48,10 @@ class Checkpoint:
         if name not in self.weights:
             fail(f"the model has no weight {name!r}.")
         return self.weights[name].astype(np.float32, copy=False)
+
+    @property
+    def head_name(self) -> str:
+        return "wte.weight" if self.config.get("tie_word_embeddings", True) else "lm_head.weight"
 
     def layer_norm(self, name: str, device: Device) -> Any:
         gamma, beta = (Tensor(self[f"{name}.{p}"], device=device) for p in ("weight", "bias"))
@@ -75,7 +89,7 @@ class Block:
 
         config = checkpoint.config
         width, heads = config["n_embd"], config["n_head"]
-        self.device = device
+        self.layer = layer
         self.heads = len(np.array_split(range(heads), parts)[part])
         self.head_width = width // heads
         self.scale = self.head_width**-0.5 if config.get("scale_attn_weights", True) else 1.0
@@ -88,64 +102,62 @@ class Block:
         units = config.get("n_inner") or 4 * width
         self.to_hidden, self.from_hidden = projections("mlp.c_fc", "mlp.c_proj", 1, units)
 
-    def cache_types(self, capacity: Dim) -> list[BufferType]:
-        sizes = self.heads, capacity, self.head_width
-        return [_generation.cache_type(DType.float32, *sizes, self.device)] * 2
-
-    def attention(self, x: Tensor, start: Tensor, caches: list[Tensor]) -> Tensor:
-        length = x.shape[0]
+    def attention(self, x: Tensor, cache: KVCache) -> Tensor:
+        batch, length, _ = x.shape
         heads = self.to_heads(self.attention_norm(x))
-        heads = F.reshape(heads, [1, length, 3 * self.heads, self.head_width])
-        query, key, value = F.chunk(heads, 3, axis=2)
-        mixed = _generation.cached_attention(query, key, value, caches, start, self.scale)
-        return self.from_heads(F.reshape(mixed, [length, self.heads * self.head_width]))
+        heads = F.reshape(heads, [batch, length, 3 * self.heads, self.head_width])
+        mixed = cache.attend(self.layer, *F.chunk(heads, 3, axis=2), scale=self.scale)
+        return self.from_heads(F.reshape(mixed, [batch, length, self.heads * self.head_width]))
 
     def mlp(self, x: Tensor) -> Tensor:
         return self.from_hidden(self.activation(self.to_hidden(self.mlp_norm(x))))
 
 
-class Embeddings:
-    """Both ends of the model: from tokens to the first block, and from the last to logits."""
+class Sizes:
+    """What a `_text.Decoder` tells of itself, for GPT-2 on any number of devices."""
 
-    def __init__(self, checkpoint: Checkpoint, device: Device) -> None:
-        self.device = device
-        self.max_positions = checkpoint.config["n_positions"]
-        self.tokens = self.head = Tensor(checkpoint["wte.weight"], device=device)
-        if not checkpoint.config.get("tie_word_embeddings", True):
-            self.head = Tensor(checkpoint["lm_head.weight"], device=device)
-        self.positions = Tensor(checkpoint["wpe.weight"], device=device)
-        self.final_norm = checkpoint.layer_norm("ln_f", device)
+    def __init__(self, checkpoint: Checkpoint, devices: list[Device]) -> None:
+        self.config, self.devices = checkpoint.config, devices
+        self.max_positions = self.config["n_positions"]
+        self.vocabulary = len(checkpoint["wte.weight"])
 
-    def embed(self, tokens: Tensor, start: Tensor) -> Tensor:
-        positions = _generation.positions(start, tokens.shape[0], self.device)
-        return F.gather(self.tokens, tokens, axis=0) + F.gather(self.positions, positions, axis=0)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        return F.tensordot(self.final_norm(hidden), self.head, (0, 1))
+    def new_cache(self, capacity: int, batch: int = 1) -> KVCache:
+        layers, heads, width = (self.config[name] for name in ("n_layer", "n_head", "n_embd"))
+        options = {"batch": batch, "dtype": DType.float32, "device": self.devices}
+        return KVCache(layers, heads, width // heads, capacity, **options)
 
 
-class GPT2(Embeddings):
-    """The whole model on one device: a `_generation.Decoder`."""
+class GPT2(Sizes):
+    """The whole model on one device."""
 
     def __init__(self, folder: Path) -> None:
         checkpoint, (_, device) = Checkpoint(folder), defaults()
-        super().__init__(checkpoint, device)
+        super().__init__(checkpoint, [device])
+        self.tokens = self.head = Tensor(checkpoint["wte.weight"], device=device)
+        if checkpoint.head_name != "wte.weight":
+            self.head = Tensor(checkpoint[checkpoint.head_name], device=device)
+        self.positions = Tensor(checkpoint["wpe.weight"], device=device)
         self.blocks = [Block(checkpoint, i, device) for i in range(checkpoint.config["n_layer"])]
+        self.final_norm = checkpoint.layer_norm("ln_f", device)
 
-    def cache_types(self, capacity: Dim) -> list[BufferType]:
-        return [type for block in self.blocks for type in block.cache_types(capacity)]
-
-    def hidden_states(self, tokens: Tensor, start: Tensor, caches: list[Tensor]) -> Tensor:
-        x = self.embed(tokens, start)
-        for layer, block in enumerate(self.blocks):
-            x = x + block.attention(x, start, caches[2 * layer : 2 * layer + 2])
+    def __call__(self, tokens: Tensor, cache: KVCache) -> Tensor:
+        x = F.gather(self.tokens, tokens, axis=0)
+        x = x + F.gather(self.positions, cache.positions(tokens), axis=0)
+        for block in self.blocks:
+            x = x + block.attention(x, cache)
             x = x + block.mlp(x)
-        return x
+        return F.tensordot(self.final_norm(cache.last(x)), self.head, (1, 1))
+
+
+def run(options: argparse.Namespace, load: Callable[[Path], _text.Decoder]) -> None:
+    _text.prepare(options)
+    folder = model_folder(options.model)
+    writer = _text.Writer(load(folder), load_tokenizer(folder), _text.end_tokens(folder), options)
+    writer.continue_prompt()
 
 
 def main(arguments: list[str] | None = None) -> None:
-    options = _generation.argument_parser(__doc__, DEFAULT_MODEL).parse_args(arguments)
-    _generation.run(options, GPT2)
+    run(_text.argument_parser(__doc__, DEFAULT_MODEL).parse_args(arguments), GPT2)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ def test_embeddings_match_transformers(folder, model):
 def test_a_saved_model_gives_the_same_embeddings_in_a_fresh_process(folder, model, tmp_path):
     tokenizer = embeddings.load_batch_tokenizer(folder)
     batches = [embeddings.tokenize(tokenizer, sentences) for sentences in BATCHES]
-    assert [tokens.shape for tokens, _ in batches] == [(1, 16), (4, 48)]
+    assert [len(tokens) for tokens, _ in batches] == [1, 4]
     model.save(tmp_path / "minilm.maxjax")
     for number, batch in enumerate(batches):
         np.save(tmp_path / f"batch{number}.npy", batch)

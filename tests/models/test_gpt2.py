@@ -6,8 +6,9 @@ import pytest
 
 from maxjax import Tensor
 from maxjax.driver import CPU
+from maxjax.nn.kv_cache import KVCache
+from tests.models.decoding import largest_difference
 from tests.models.tiny_gpt2 import (
-    END,
     byte_tokenizer,
     greedy_text,
     save_tiny_gpt2,
@@ -16,7 +17,7 @@ from tests.models.tiny_gpt2 import (
 )
 from tests.support import assert_same, counting_compiles
 
-_common, _generation, gpt2 = map(pytest.importorskip, ["_common", "_generation", "gpt2"])
+_common, _text, gpt2 = map(pytest.importorskip, ["_common", "_text", "gpt2"])
 
 
 @pytest.fixture(scope="module")
@@ -25,9 +26,15 @@ def tiny(tmp_path_factory):
     return folder, save_tiny_gpt2(folder)
 
 
+def new_writer(folder, *flags):
+    options = _text.argument_parser("", "").parse_args(flags)
+    tokenizer, stop_tokens = _common.load_tokenizer(folder), _text.end_tokens(folder)
+    return _text.Writer(gpt2.GPT2(folder), tokenizer, stop_tokens, options)
+
+
 @pytest.fixture(scope="module")
-def generator(tiny):
-    return _generation.Generator(gpt2.GPT2(tiny[0]))
+def writer(tiny):
+    return new_writer(tiny[0])
 
 
 def run(capsys, model, prompt, count, *flags):
@@ -36,21 +43,9 @@ def run(capsys, model, prompt, count, *flags):
     return capsys.readouterr()
 
 
-def assert_logits_match(generator, reference, prompt, count):
-    seen = []
-
-    def choose(logits):
-        seen.append(logits)
-        return logits.argmax()
-
-    tokens = list(generator.generate(prompt, count, choose))
-    want = reference(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
-    assert_same(np.stack(seen), want.detach().numpy(), atol=1e-4)
-
-
 @pytest.mark.parametrize(("length", "count"), [(1, 40), (16, 25), (33, 8), (40, 1)])
-def test_logits_match_up_to_the_last_position(tiny, generator, length, count):
-    assert_logits_match(generator, tiny[1], list(range(length)), count)
+def test_logits_match_up_to_the_last_position(tiny, length, count):
+    assert largest_difference(gpt2.GPT2(tiny[0]), tiny[1], list(range(length)), count) < 1e-4
 
 
 def test_options_of_the_config_and_bfloat16_weights(tmp_path):
@@ -58,11 +53,11 @@ def test_options_of_the_config_and_bfloat16_weights(tmp_path):
     options |= {"scale_attn_weights": False, "scale_attn_by_inverse_layer_idx": True}
     reference = save_tiny_gpt2(tmp_path, torch.bfloat16, **options)
     assert {w.dtype.name for w in _common.load_weights(tmp_path).values()} == {"bfloat16"}
-    assert_logits_match(_generation.Generator(gpt2.GPT2(tmp_path)), reference, [3, 1, 4], 1)
+    assert largest_difference(gpt2.GPT2(tmp_path), reference, [3, 1, 4], 1) < 1e-4
 
 
-def test_no_token_compiles(generator):
-    tokens = generator.generate([1, 2, 3], 35)
+def test_no_token_compiles(writer):
+    tokens = writer.tokens([1, 2, 3], 35)
     next(tokens)
     with counting_compiles() as compiles:
         assert len(list(tokens)) == 34
@@ -73,18 +68,17 @@ def test_the_parts_of_a_block_add_up_to_the_whole(tiny):
     folder, reference = tiny
     x = np.random.default_rng(0).normal(size=(5, 24)).astype(np.float32)
     parts = [gpt2.Block(gpt2.Checkpoint(folder), 1, CPU(), part, 2) for part in range(2)]
-    x_, start = Tensor(x, device=CPU()), Tensor(np.array(0), device=CPU())
+    x_ = Tensor(x[None], device=CPU())
 
     def attention(part):
-        caches = [Tensor.zeros(t.shape, device=CPU()) for t in part.cache_types(5)]
-        return part.attention(x_, start, caches)
+        return part.attention(x_, KVCache(2, 2, 6, 5, device=CPU()))
 
     block, rows = reference.transformer.h[1], torch.tensor(x[None])
     for got, want in [
         (sum(map(attention, parts)), block.attn(block.ln_1(rows))[0]),
         (sum(part.mlp(x_) for part in parts), block.mlp(block.ln_2(rows))),
     ]:
-        assert_same(got, want[0].detach().numpy(), atol=1e-4)
+        assert_same(got, want.detach().numpy(), atol=1e-4)
 
 
 def test_prints_the_text_of_transformers_and_a_report(tiny, capsys):
@@ -94,45 +88,40 @@ def test_prints_the_text_of_transformers_and_a_report(tiny, capsys):
     assert re.fullmatch(r"compile and prefill: [\d.]+ s; 30 tokens, [\d.]+ tokens/s\n", output.err)
 
 
-def test_a_token_that_the_model_lacks(generator):
+def test_a_token_that_the_model_lacks(writer):
     with pytest.raises(SystemExit, match="token 257, but the model knows only 257"):
-        next(generator.generate([1, 257], 1))
+        writer.check([1, 257], 1)
 
 
 def test_no_new_tokens(tiny, capsys):
     assert run(capsys, tiny[0], "Hi", 0).out == "Hi\n"
 
 
-def test_stops_after_an_end_token(generator):
-    choices = iter([5, 6, END, 7])
-    assert list(generator.generate([1], 35, lambda _: next(choices), [END])) == [5, 6, END]
+def test_stops_after_an_end_token(writer, monkeypatch):
+    tokens = list(writer.tokens([1], 9))
+    monkeypatch.setattr(writer, "stop_tokens", [tokens[2]])
+    assert list(writer.tokens([1], 9)) == tokens[: tokens.index(tokens[2]) + 1]
 
 
 def test_end_tokens_come_from_the_generation_config_if_there_is_one(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": 0}))
-    assert _generation.end_tokens(tmp_path) == [0]
+    assert _text.end_tokens(tmp_path) == [0]
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 2]}))
-    assert _generation.end_tokens(tmp_path) == [1, 2]
+    assert _text.end_tokens(tmp_path) == [1, 2]
 
 
 def test_a_character_is_shown_when_it_is_complete():
     tokenizer = byte_tokenizer()
     tokens = tokenizer.encode("a猫é").ids[:-1]
-    pieces = _generation.text_pieces(tokenizer, tokenizer.encode("ü").ids, tokens)
+    pieces = _text.text_pieces(tokenizer, tokenizer.encode("ü").ids, tokens)
     assert list(pieces) == ["a", "", "", "猫", "", "\N{REPLACEMENT CHARACTER}"]
 
 
-@pytest.mark.parametrize(
-    ("top_k", "weights"), [(0, [1, 16, 4, 9]), (9, [1, 16, 4, 9]), (2, [0, 16, 0, 9])]
-)
-def test_draws_follow_the_softmax(top_k, weights):
-    def draws(count):
-        draw = _generation.sampler(0.5, top_k, seed=1)
-        return [draw(np.log(np.float32([1, 4, 2, 3]))) for _ in range(count)]
-
-    shares = np.bincount(draws(4000), minlength=4) / 4000
-    np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.03)
-    assert draws(20) == draws(20)
+def test_a_seed_repeats_a_run_that_draws(tiny):
+    writer = new_writer(tiny[0], "--top-k", "50", "--seed", "1")
+    first, second = (list(writer.tokens([1], 20)) for _ in range(2))
+    writer.options.seed = 2
+    assert first == second != list(writer.tokens([1], 20))
 
 
 @pytest.mark.parametrize(
@@ -171,13 +160,14 @@ def test_a_folder_that_holds_something_else(tmp_path, capsys):
 def test_real_models_give_the_text_of_transformers(name):
     folder = _common.model_folder(name)
     reference = transformers.GPT2LMHeadModel.from_pretrained(folder).eval()
-    generator, tokenizer = _generation.Generator(gpt2.GPT2(folder)), _common.load_tokenizer(folder)
+    writer = new_writer(folder)
+    tokenizer = writer.tokenizer
     for prompt in [
         "The meaning of life is",
         "def fibonacci(n):\n",
         "日本の首都は東京です。Café 🙂",
     ]:
         ids = tokenizer.encode(prompt).ids
-        tokens = generator.generate(ids, 32, end_tokens=_generation.end_tokens(folder))
-        text = prompt + "".join(_generation.text_pieces(tokenizer, ids, tokens))
+        tokens = writer.tokens(ids, 32)
+        text = prompt + "".join(_text.text_pieces(tokenizer, ids, tokens))
         assert text == greedy_text(reference, folder, prompt, 32)

@@ -5,7 +5,8 @@ import llama
 import pytest
 
 from maxjax import DType
-from tests.examples.test_llama import largest_difference, torch, transformers
+from tests.models.decoding import largest_difference
+from tests.models.tiny_gpt2 import torch, transformers
 
 
 @pytest.mark.download

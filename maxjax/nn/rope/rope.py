@@ -22,8 +22,8 @@ from maxjax._kit.op import Spec
 from maxjax._kit.padding import true_shape, true_size
 from maxjax._kit.roles import Exact, Operand, Size
 from maxjax._kit.shapes import at_most, check_rank, show
-from maxjax._kit.sizes import check_not_negative
-from maxjax._kit.traits import Sized
+from maxjax._kit.sizes import check_broadcasts_to, check_not_negative
+from maxjax._kit.traits import Parallel, Sized
 from maxjax._types.arrays import Shaped
 from maxjax._types.defaults import resolve_dtype
 from maxjax.errors import ArgumentError, OutOfRangeError, ShapeError
@@ -32,7 +32,14 @@ from maxjax.nn._loading import as_parameter
 from maxjax.nn.module import Module
 from maxjax.tensor import Tensor
 
-__all__ = ["RotaryEmbedding", "TransposedRotaryEmbedding", "embed", "positional_embedding", "theta"]
+__all__ = [
+    "RotaryEmbedding",
+    "TransposedRotaryEmbedding",
+    "embed",
+    "positional_embedding",
+    "rotate",
+    "theta",
+]
 
 
 def _frequencies(dim: int, base: float) -> np.ndarray:
@@ -106,7 +113,7 @@ def _rotate_rule(x: Any, weight: Shaped, start_pos: Any, adjacent: bool) -> Spec
 def _rotate(x: Operand, weight: Operand, start_pos: Exact, adjacent: bool) -> Array:
     check_real(x=x)
     dtype = _rotate_rule(x, weight, start_pos, adjacent).dtype
-    (positions, pairs, _), length = weight.shape, x.shape[1]
+    positions, length = weight.shape[0], x.shape[1]
     start = start_pos.reshape(()).astype(index_dtype())
     require(
         (start >= 0) & (start + true_size(true_shape(x)[1]) <= positions),
@@ -115,12 +122,45 @@ def _rotate(x: Operand, weight: Operand, start_pos: Exact, adjacent: bool) -> Ar
     )
     table = at_least_float32(as_float(weight)).at[start + jnp.arange(length), None]
     cos, sin = jnp.unstack(table.get(mode="fill", wrap_negative_indices=False), axis=-1)
+    return _turned(x.astype(dtype), cos, sin, adjacent)
+
+
+def _turned(x: Array, cos: Array, sin: Array, adjacent: bool) -> Array:
+    pairs = cos.shape[-1]
     split, axis = ((pairs, 2), -1) if adjacent else ((2, pairs), -2)
-    first, second = jnp.unstack(
-        at_least_float32(x.astype(dtype)).reshape(*x.shape[:3], *split), axis=axis
-    )
+    first, second = jnp.unstack(at_least_float32(x).reshape(*x.shape[:3], *split), axis=axis)
     rotated = jnp.stack([first * cos - second * sin, first * sin + second * cos], axis)
-    return rotated.reshape(x.shape).astype(dtype)
+    return rotated.reshape(x.shape).astype(x.dtype)
+
+
+def _by_angles_rule(x: Shaped, cos: Shaped, sin: Shaped, *, adjacent: bool) -> Spec:
+    check_real(x=x, cos=cos, sin=sin)
+    if len(x.shape) != 4 or not cos.shape or x.shape[3] != 2 * cos.shape[-1]:
+        raise ShapeError(
+            "x must be [batch, length, heads, dim] and cos [batch, length, dim / 2], "
+            f"got {show(x.shape)} and {show(cos.shape)}."
+        )
+    check_broadcasts_to((*x.shape[:2], cos.shape[-1]), cos=cos, sin=sin)
+    return Spec(x.shape, x.dtype if is_float(x.dtype) else np.dtype(np.float32))
+
+
+@op_with(
+    id="rotate_by_angles", rule=_by_angles_rule, axes=Parallel(exact=lambda x, **_: x.shape[3:])
+)
+def rotate(x: Exact, cos: Exact, sin: Exact, *, adjacent: bool = False) -> Array:
+    """Rotates `[batch, length, heads, dim]` by angles that may differ for each row of the batch.
+
+    Args:
+        cos: With `sin`, those of the angles. Both broadcast to `[batch, length, dim / 2]`.
+        adjacent: Pairs neighbours, and not element `i` with `i + dim / 2`.
+
+    Example:
+        >>> rotate(Tensor([[[[3, 4]]]]), cos=Tensor([0]), sin=Tensor([1])).tolist()
+        [[[[-4.0, 3.0]]]]
+    """
+    dtype = _by_angles_rule(x, cos, sin, adjacent=adjacent).dtype
+    cos, sin = (jnp.atleast_1d(part)[..., None, :] for part in (cos, sin))
+    return _turned(x.astype(dtype), cos, sin, adjacent)
 
 
 class RotaryEmbedding(Module[..., Any]):
