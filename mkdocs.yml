@@ -49,6 +49,7 @@ nav:
       - modules.md
       - ecosystem.md
       - checkpoints.md
+      - generation.md
       - saved-models.md
       - kernels.md
       - collectives.md
@@ -84,6 +85,8 @@ nav:
       - reference/driver.md
       - reference/graph.md
       - reference/graph-ops.md
+      - reference/graph-nn.md
+      - reference/porting.md
       - reference/engine.md
       - reference/nn.md
       - reference/random.md

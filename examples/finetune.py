@@ -6,7 +6,6 @@ import functools
 import math
 from pathlib import Path
 
-import _generation
 import jax
 import jax.numpy as jnp
 import llama
@@ -15,7 +14,8 @@ import optax
 import safetensors.numpy
 from _common import fail, first_line, load_tokenizer, model_folder, use_compilation_cache
 
-from maxjax import Dim, DType, MaxjaxError, Tensor, nn, random
+import maxjax
+from maxjax import DType, MaxjaxError, Tensor, nn, random
 from maxjax import functional as F
 
 
@@ -42,11 +42,9 @@ def add_adapters(model: nn.Module, rank: int, dropout: float) -> None:
 
 def window_loss(decoder: llama.Llama, tokens: jax.Array, key: jax.Array) -> jax.Array:
     """Returns how badly each token of a window is predicted from those before it."""
-    caches = [
-        Tensor.zeros(t.shape, dtype=t.dtype) for t in decoder.cache_types(Dim(len(tokens) - 1))
-    ]
+    cache = decoder.new_cache(len(tokens) - 1)
     with random.using_key(key):
-        hidden = decoder.hidden_states(Tensor(tokens[:-1]), Tensor(jnp.int32(0)), caches)
+        hidden = decoder.hidden_states(Tensor(tokens[None, :-1]), cache)[0]
     return F.cross_entropy(decoder.logits(hidden), tokens[1:])
 
 
@@ -162,7 +160,9 @@ def main(arguments: list[str] | None = None) -> None:
         count = min(40, decoder.max_positions - len(prompt))
         if count < 1:
             fail(f"the prompt must be shorter than the model's {decoder.max_positions} positions.")
-        new = _generation.Generator(decoder).generate(prompt, count, np.argmax)
+        cache = decoder.new_cache(len(prompt) + count)
+        step = maxjax.compile(decoder, *cache.step_types)
+        new = (token for (token,) in nn.generate(step, [prompt], cache, count))
         print(tokenizer.decode([*prompt, *new]))
 
 

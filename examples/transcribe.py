@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import _generation
 import numpy as np
 from _common import (
     fail,
@@ -19,7 +18,7 @@ from _common import (
     use_compilation_cache,
 )
 
-from maxjax import DType, MaxjaxError, Tensor, TensorType, nn
+from maxjax import BufferType, DType, MaxjaxError, Tensor, TensorType, nn
 from maxjax import functional as F
 from maxjax.tensor import defaults
 
@@ -89,7 +88,7 @@ class Attention(nn.MultiheadAttention):
         """Stores one token's key and value, and attends to it and to those before it."""
         for buffer, new in zip(cache, self.memorize(x), strict=True):
             buffer[..., position : position + 1] = new
-        positions = _generation.positions(0, cache[0].shape[-1], x.device)
+        positions = F.arange(0, cache[0].shape[-1], dtype=DType.int64, device=x.device)
         return self.recall(x, cache, positions <= position)
 
 
@@ -204,7 +203,7 @@ class Transcriber:
 
         heads, layers = config["decoder_attention_heads"], config["decoder_layers"]
         width = config["d_model"] // heads
-        cache = _generation.cache_type(DType.float32, heads, self.max_positions, width, device)
+        cache = BufferType(DType.float32, [heads, width, self.max_positions], device)
         heard = TensorType(DType.float32, [heads, width, config["max_source_positions"]], device)
         index = TensorType(DType.int64, [], device)
         clip = TensorType(DType.float32, [self.samples], device)

@@ -16,6 +16,7 @@ from maxjax.collectives import (
 )
 from maxjax.custom._calls import custom, inplace_custom
 from maxjax.custom._extensions import CustomExtensionType
+from maxjax.graph._sampling import sample
 from maxjax.graph.weight import constant_external
 from maxjax.ops.activations import (
     elu,
@@ -383,6 +384,7 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "sample",
     "scaled_dot_product_attention",
     "scan",
     "scatter",

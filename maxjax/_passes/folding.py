@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection
 from typing import TypeAlias
 
-from maxjax._ir.program import Input, Kind, Program, Value
+from maxjax._ir.program import Input, Kind, Node, Program, Value
 from maxjax._passes.pruning import prune
 
 # Runs a program of weights and constants, and keeps its outputs as constants. It returns False if
@@ -17,14 +17,39 @@ _LARGE = 2**16
 
 
 def fold_moves(program: Program, precompute: Precompute) -> Program:
-    """Moves weights to the devices that use them."""
-    known = set(program.values_of(Kind.WEIGHT, Kind.CONSTANT))
+    """Moves weights, and parts of them, to the devices that use them."""
+    # For each value that is the same in every run, the ops and weights that it is made of.
+    recipes: dict[Value, object] = {x: x for x in program.values_of(Kind.WEIGHT, Kind.CONSTANT)}
     moved: list[Value] = []
+    parts: list[Node] = []
+    sent: set[object] = set()
+    used = set(program.outputs)
     for node in program.nodes:
-        if node.op.spans_devices and node.op.axes.is_view and known.issuperset(node.inputs):
+        is_known = bool(node.values) and all(x in recipes for x in node.values)
+        if is_known and node.op.spans_devices and node.op.axes.is_view:
             moved += node.outputs
-            known.update(node.outputs)
+            sent.update(recipes[x] for x in node.values)
+            recipes.update({x: x for x in node.outputs})
+            continue
+        used.update(node.values)
+        is_pure = not (node.op.has_effect or node.op.updates or node.op.spans_devices)
+        if is_known and is_pure and node.outputs and not node.names and _takes_no_more_room(node):
+            parts.append(node)
+            recipe = node.op, frozenset(recipes[x] for x in node.values)
+            recipes.update(dict.fromkeys(node.outputs, recipe))
+    # The part that stays at home is cut at load too, or the devices would do different work.
+    for node in parts:
+        if recipes[node.outputs[0]] in sent and not used.isdisjoint(node.outputs):
+            moved += node.outputs
     return fold(program, moved, precompute)
+
+
+def _takes_no_more_room(node: Node) -> bool:
+    return sum(map(_elements, node.outputs)) <= sum(map(_elements, node.values))
+
+
+def _elements(value: Value) -> int:
+    return math.prod(map(int, value.shape))
 
 
 def fold_constants(program: Program, precompute: Precompute) -> Program:
@@ -73,7 +98,7 @@ def _take_room(room: dict[Value, int], weights: Collection[Value], size: int) ->
 def _large_sources(program: Program) -> dict[Value, tuple[Value, ...]]:
     """Returns the values that are the same in every run, each with the large inputs behind it."""
     sources: dict[Value, tuple[Value, ...]] = {
-        x: (x,) if math.prod(map(int, x.shape)) >= _LARGE else ()
+        x: (x,) if _elements(x) >= _LARGE else ()
         for x in program.values_of(Kind.WEIGHT, Kind.CONSTANT)
     }
     for node in program.nodes:
@@ -85,4 +110,4 @@ def _large_sources(program: Program) -> dict[Value, tuple[Value, ...]]:
 
 
 def _bytes(value: Value) -> int:
-    return math.prod(map(int, value.shape)) * value.dtype.itemsize
+    return _elements(value) * value.dtype.itemsize

@@ -18,6 +18,8 @@ from maxjax.nn.attention import MultiheadAttention
 from maxjax.nn.conv import Conv1d, Conv2d
 from maxjax.nn.dropout import Dropout
 from maxjax.nn.embedding import Embedding
+from maxjax.nn.generation import generate
+from maxjax.nn.kv_cache import CacheFullError, KVCache
 from maxjax.nn.linear import Linear
 from maxjax.nn.module import CompiledModule, Module, module_dataclass
 from maxjax.nn.norm import BatchNorm, GemmaRMSNorm, GroupNorm, LayerNorm, RMSNorm
@@ -27,6 +29,7 @@ from maxjax.nn.sequential import ModuleDict, ModuleList, Sequential
 
 __all__ = [
     "BatchNorm",
+    "CacheFullError",
     "CompiledModule",
     "Conv1d",
     "Conv2d",
@@ -34,6 +37,7 @@ __all__ = [
     "Embedding",
     "GemmaRMSNorm",
     "GroupNorm",
+    "KVCache",
     "LayerNorm",
     "Linear",
     "Module",
@@ -49,6 +53,7 @@ __all__ = [
     "conv",
     "dropout",
     "embedding",
+    "generate",
     "init",
     "linear",
     "module",

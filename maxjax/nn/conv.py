@@ -15,6 +15,7 @@ from maxjax._types.layouts import ConvInputLayout, FilterLayout
 from maxjax.dtype import DTypeLike
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.nn._checks import count
+from maxjax.nn._functions import spread
 from maxjax.nn.module import Module
 from maxjax.ops.convolution import conv1d, conv2d
 from maxjax.tensor import Tensor
@@ -66,13 +67,7 @@ class _Conv(Module[[TensorLike], Any]):
         self.bias: Any = random.normal([outputs], dtype=dtype, device=device) if has_bias else 0
 
     def _spread(self, argument: str, value: Ints, length: int, least: int) -> tuple[int, ...]:
-        """Returns `length` ints, repeating each of those given."""
-        given = list(value) if isinstance(value, Iterable) else [value]
-        if len(given) not in (1, self._axes, length):
-            allowed = {1: "one int", 2: "1 or 2 ints", 4: "1, 2 or 4 ints"}[length]
-            raise ArgumentError(f"Conv{self._axes}d: {argument} must be {allowed}, got {value!r}.")
-        repeats = range(length // len(given))
-        return tuple(count(self, argument, item, least) for item in given for _ in repeats)
+        return spread(f"Conv{self._axes}d", self._axes, argument, value, length, least)
 
     def _check_layout(self, shape: tuple[Length, ...]) -> None:
         """Advises `permute`, where the op's error would name arguments the layer lacks."""

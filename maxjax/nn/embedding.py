@@ -11,9 +11,9 @@ from maxjax._types.habits import explains_bad_calls
 from maxjax._types.shape import Shape, ShapeLike
 from maxjax.errors import UsageError
 from maxjax.nn._checks import count
+from maxjax.nn._functions import look_up
 from maxjax.nn._quantizable import Quantizable, float_type
 from maxjax.nn.module import Module
-from maxjax.ops.quantized import dequantize
 from maxjax.tensor import Tensor
 
 __all__ = ["Embedding"]
@@ -64,10 +64,8 @@ class Embedding(Module[[TensorLike], Any], Quantizable):
         return self.dims[0]
 
     def forward(self, indices: Any) -> Tensor:
-        rows = F.gather(self.weight, indices, axis=0)
-        if self.quantization_encoding is None:
-            return rows
-        return F.cast(dequantize(self.quantization_encoding, rows), self._float_dtype)
+        rows = look_up(self.weight, indices, self.quantization_encoding)
+        return rows if self.quantization_encoding is None else F.cast(rows, self._float_dtype)
 
     def __rich_repr__(self) -> Iterable[object]:
         yield "vocab_size", self.vocab_size

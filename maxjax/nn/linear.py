@@ -3,18 +3,15 @@
 from collections.abc import Iterable
 from typing import Any
 
-from maxjax import functional as F
 from maxjax import random
-from maxjax._dispatch.handles import described
 from maxjax._kit.shapes import is_tensor
 from maxjax._types.arrays import TensorLike
 from maxjax._types.dim import Dim, DimLike
 from maxjax._types.habits import explains_bad_calls
-from maxjax.dtype import DType
 from maxjax.nn._checks import check_axis_size, count
+from maxjax.nn._functions import times_transpose
 from maxjax.nn._quantizable import Quantizable, float_type
 from maxjax.nn.module import Module
-from maxjax.ops.quantized import qmatmul, times_bfloat16
 from maxjax.tensor import Tensor
 
 __all__ = ["Linear"]
@@ -52,12 +49,7 @@ class Linear(Module[[TensorLike], Any], Quantizable):
 
     def forward(self, x: Any) -> Tensor:
         check_axis_size(self, x, -1, float_type(self).shape[1], "in_dim")
-        if self.quantization_encoding is not None:
-            product = qmatmul(self.quantization_encoding, None, x, self.weight)
-        elif described(self.weight).dtype == DType.bfloat16.dtype:
-            product = times_bfloat16(x, self.weight)
-        else:  # run eagerly, `weight.T` would copy the weight on every call
-            product = F.tensordot(x, self.weight, (-1, 1))
+        product = times_transpose(x, self.weight, self.quantization_encoding)
         return product + self.bias if is_tensor(self.bias) or self.bias else product
 
     def __rich_repr__(self) -> Iterable[object]:

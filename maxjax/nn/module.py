@@ -20,6 +20,8 @@ from typing import (
 )
 
 from maxjax._dispatch.define import named_in_errors
+from maxjax._dispatch.mode import current as current_mode
+from maxjax._ir import origins
 from maxjax._tensor.contexts import call_on_tensors
 from maxjax._types.arrays import ArrayLike
 from maxjax._types.device import CPU, DeviceLike, DeviceRef
@@ -108,7 +110,10 @@ class Module(_tree.Branch, Generic[_P, _R]):
         raise UnsupportedError(f"{type(self).__name__} cannot be called: it defines no forward.")
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _R:
-        return call_on_tensors(self.forward, args, kwargs)
+        if (current := current_mode.get()) is None or not current.in_graph:
+            return call_on_tensors(self.forward, args, kwargs)
+        with origins.inside(self, lambda: ((p.path, p.value) for p in _tree.places(self))):
+            return call_on_tensors(self.forward, args, kwargs)
 
     @property
     def local_parameters(self) -> Iterator[tuple[str, Tensor]]:

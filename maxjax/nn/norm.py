@@ -3,36 +3,20 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from maxjax import functional as F
-from maxjax._dispatch.handles import Handle, shape_of
+from maxjax._dispatch.handles import shape_of
 from maxjax._types.arrays import TensorLike
 from maxjax._types.dim import Dim, DimLike
 from maxjax._types.habits import explains_bad_calls
-from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, UsageError
 from maxjax.nn._checks import check_axis_size, count
+from maxjax.nn._functions import group_norm, layer_norm
 from maxjax.nn.module import Module
 from maxjax.ops.batch_norm import batch_norm
 from maxjax.ops.dropout import check_probability
 from maxjax.tensor import Tensor
 
 __all__ = ["BatchNorm", "GemmaRMSNorm", "GroupNorm", "LayerNorm", "RMSNorm"]
-
-
-def _scale_and_shift(weight: Tensor | None, bias: Tensor | None, size: int) -> list[TensorLike]:
-    """Fills in absent parameters with host arrays, which follow the input's dtype and device."""
-    return [
-        np.ones(size, np.float32) if weight is None else weight,
-        np.zeros(size, np.float32) if bias is None else bias,
-    ]
-
-
-def _in_dtype_of(x: object, result: Tensor) -> Tensor:
-    if isinstance(x, Handle) and x.dtype.is_float() and x.dtype != result.dtype:
-        return result.cast(x.dtype)
-    return result
 
 
 class LayerNorm(Module[[TensorLike], Any]):
@@ -72,11 +56,7 @@ class LayerNorm(Module[[TensorLike], Any]):
 
     def forward(self, x: Any) -> Tensor:
         check_axis_size(self, x, -1, self.dim, "dim")
-        operands = [x, *_scale_and_shift(self.weight, self.bias, self.dim)]
-        if not self.keep_dtype:
-            operands = [F.cast(operand, DType.float32) for operand in operands]
-        input, gamma, beta = operands
-        return _in_dtype_of(x, F.layer_norm(input, gamma, beta, self.eps))
+        return layer_norm(x, self.weight, self.bias, self.eps, self.keep_dtype)
 
     def __rich_repr__(self) -> Iterable[object]:
         yield "dim", self.dim
@@ -163,8 +143,7 @@ class GroupNorm(Module[[TensorLike], Any]):
 
     def forward(self, x: Any) -> Tensor:
         check_axis_size(self, x, 1, self.num_channels, "num_channels")
-        gamma, beta = _scale_and_shift(self.weight, self.bias, self.num_channels)
-        return _in_dtype_of(x, F.group_norm(x, gamma, beta, self.num_groups, self.eps))
+        return group_norm(x, self.weight, self.bias, self.num_groups, self.eps)
 
     def __rich_repr__(self) -> Iterable[object]:
         yield "num_groups", self.num_groups

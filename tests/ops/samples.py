@@ -286,6 +286,7 @@ NOT_DIFFERENTIABLE = {
     "dequantize": (lambda blocks: F.dequantize("q4_0", blocks), BLOCKS),
     **each("all any count_nonzero argmax argmin argsort", WITH_ZEROS),
     **each("nonzero", WITH_ZEROS, out_dim=3),
+    "sample": (lambda x: F.sample(x, top_p=0.9, key=np.array([1, 2], "uint32")), X),
     **each("zeros ones", shape=[2]),
     **each("eye", n=2),
     **each("one_hot", np.array([2, 0, 1]), num_classes=3),

@@ -1,5 +1,6 @@
 """The ops of `F`, giving `TensorValue`s, and those that only a graph has."""
 
+import sys as _sys
 from typing import TYPE_CHECKING, Any
 
 from maxjax import functional as _functional
@@ -14,12 +15,16 @@ from maxjax.graph.ops._own import (
     split,
     while_loop,
 )
+from maxjax.graph.ops._paths import offer_submodules as _offer_submodules
+from maxjax.graph.value import TensorValue, TensorValueLike
 from maxjax.graph.value import on_values as _on_values
 from maxjax.ops.printing import print_tensor as print
 from maxjax.ops.resizing import InterpolationMode
 
 __all__ = [
     "InterpolationMode",
+    "TensorValue",
+    "TensorValueLike",
     "allreduce",
     "buffer_create",
     "buffer_load",
@@ -46,6 +51,7 @@ _NOT_OPS = {
 _SHARED = sorted(set(_functional.__all__) - set(__all__) - _NOT_OPS)
 globals().update({name: _on_values(getattr(_functional, name)) for name in _SHARED})
 __all__ += _SHARED
+_offer_submodules(_sys.modules[__name__])
 
 if TYPE_CHECKING:
 

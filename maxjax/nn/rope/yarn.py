@@ -6,6 +6,7 @@ import numpy as np
 
 from maxjax._dispatch.define import named_in_errors
 from maxjax.errors import ArgumentError
+from maxjax.nn.rope._stretching import index_of, slowed
 from maxjax.nn.rope.rope import _frequencies, _table
 from maxjax.tensor import Tensor
 
@@ -41,16 +42,14 @@ def positional_embedding(
             f"{max_sequence_length}, {original_max_sequence_length}, {alpha} and {beta}."
         )
 
-    def index_of(turns: float) -> float:
-        return int(dim) / 2 * math.log(original_max_sequence_length / (math.tau * turns), base)
-
-    start, end = max(math.floor(index_of(alpha)), 0), min(math.ceil(index_of(beta)), int(dim) - 1)
+    fast, slow = (index_of(x, dim, base, original_max_sequence_length) for x in (alpha, beta))
+    start, end = max(math.floor(fast), 0), min(math.ceil(slow), int(dim) - 1)
     if start >= end:
         raise ArgumentError(
             f"alpha {alpha} and beta {beta} give an empty ramp, from frequency {start} to {end}.\n"
             "alpha is the larger, as in alpha=32, beta=1."
         )
-    ramp = np.clip((np.arange(len(frequencies)) - start) / (end - start), 0, 1)
+    ramp = (np.arange(len(frequencies)) - start) / (end - start)
     stretch = max_sequence_length / original_max_sequence_length
-    blended = frequencies * (1 - ramp + ramp / stretch)
+    blended = slowed(frequencies, ramp, stretch)
     return _table(blended, max_sequence_length, scale=1 + math.log(stretch) / 10)
