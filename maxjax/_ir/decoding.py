@@ -21,7 +21,7 @@ from maxjax.errors import CompileError
 _T = TypeVar("_T")
 
 DEEPEST = 32  # of programs within programs, and of arguments within arguments
-_LONGEST_SIZE = 1000  # characters
+_LONGEST_SIZE = 4000  # characters
 
 Place = Callable[[DeviceRef], DeviceRef]
 

@@ -57,7 +57,7 @@ def _node(node: Node) -> Json:
 def _argument(x: object) -> Json:
     if type(x).__name__ in records and isinstance(x, records[type(x).__name__]):
         if isinstance(x, enum.Enum):
-            return {"member": [type(x).__name__, x.name]}
+            return {"member": [type(x).__name__, x._name_]}
         return {
             "record": [type(x).__name__, {k: _argument(getattr(x, k)) for k in fields_of(type(x))}]
         }

@@ -146,6 +146,11 @@ class Program:
     stores: tuple[tuple[Value, Value], ...] = ()
     counts: tuple[tuple[str, Value], ...] = ()
 
+    @property
+    def devices(self) -> list[DeviceRef]:
+        values = [x.value for x in self.inputs] + [x for n in self.walk() for x in n.outputs]
+        return sorted({value.device for value in values}, key=lambda d: (d.device_type, d.id))
+
     def values_of(self, *kinds: Kind) -> list[Value]:
         return [input.value for input in self.inputs if input.kind in kinds]
 

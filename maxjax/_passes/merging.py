@@ -170,12 +170,9 @@ class _Merger:
         for row in (row for part in rounds for row in part.alike):
             for uses in zip(*(node.inputs for node in row), strict=True):
                 self._take_inputs(uses)
-        stores = [any(map(self._stores, part.nodes)) for part in rounds]
         for number, part in enumerate(rounds):
             self._add_round(part)
             if number < len(collectives):
-                if any(stores[number + 1 :]):
-                    self._add(SHARE_CHECKS, (), [], [Spec((0,), _FLAG)])
                 self._add_exchange(collectives[number])
         return self._finish()
 
@@ -248,6 +245,8 @@ class _Merger:
 
     def _add_alike(self, row: Sequence[Node]) -> None:
         first = row[0]
+        if self._stores(first):
+            self._add(SHARE_CHECKS, (), [], [Spec((0,), _FLAG)])
         inputs = list(map(self._operand, zip(*(node.inputs for node in row), strict=True)))
         results = self._add(first.op, first.statics, inputs, first.outputs, first.origin)
         for result, *values in zip(results, *(node.outputs for node in row), strict=True):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
+from jax import Array, lax
 
 from maxjax._ir.building import Builder, rewrite
 from maxjax._ir.program import Kind, Node, Program, Value
@@ -18,7 +19,7 @@ from maxjax._kit.signature import MapsSizes, dims_in, map_sizes, signature_of
 from maxjax._kit.traits import Sized
 from maxjax._types.arrays import Shaped
 from maxjax._types.defaults import setting
-from maxjax._types.dim import Dim, evaluate, names_in
+from maxjax._types.dim import Dim, Length, evaluate, names_in
 from maxjax.errors import MaxjaxError
 
 
@@ -89,10 +90,17 @@ def _run_padded(operands: Exacts, padded: _Original) -> Result:
     op, signature = padded.node.op, signature_of(padded.node.op.function)
     assert isinstance(op.axes, Sized)
     with setting(true_shapes, {}):
-        arrays = list(map(known_as, operands, (x.shape for x in padded.node.inputs)))
+        arrays = list(map(_known_apart, operands, (x.shape for x in padded.node.inputs)))
         arrays[:1] = [op.axes.prepared(x, padded.node.attrs) for x in arrays[:1]]
         results = as_list(signature.call(op.function, padded.node.statics, arrays))
         return list(map(_as_declared, results, padded.node.outputs))
+
+
+def _known_apart(x: Array, shape: tuple[Length, ...]) -> Array:
+    """True shapes go by identity, and a slice with the room of its source is that very tracer."""
+    _, known = (true_shapes.get() or {}).get(id(x), (x, shape))
+    differs = list(map(str, known)) != list(map(str, shape))
+    return known_as(lax.optimization_barrier(x) if differs else x, shape)
 
 
 def _as_declared(result: Stored, value: Value) -> Stored:

@@ -152,9 +152,13 @@ class Compiled:
             and name not in self.exact_dims
             and (room := self.buckets.room(name, sizes[name]))
         }
-        variant = Variant(tuple(rooms.get(n, sizes[n]) for n in self.names), tuple(rooms))
-        if rooms and variant not in self._refused:
-            return variant if self._demands.are_met(sizes, {**sizes, **rooms}) else exact
+        # One that is compiled already may be exact in a name that has varied since.
+        for padded in (*(x.padded for x in list(self.variants)), None):
+            chosen = {n: room for n, room in rooms.items() if padded is None or n in padded}
+            variant = Variant(tuple(chosen.get(n, sizes[n]) for n in self.names), tuple(chosen))
+            is_wanted = variant in self.variants if padded is not None else bool(chosen)
+            if is_wanted and variant not in self._refused:
+                return variant if self._demands.are_met(sizes, {**sizes, **chosen}) else exact
         return exact
 
     def _find_route(self, *true: int) -> Route:

@@ -137,6 +137,9 @@ class Ranked(Compiled):
         if isinstance(whole, Packed):
             return Packed(unpack(self._part(whole.bits, rank, position, route)), whole.dtype)
         part = whole.addressable_data(rank)
+        if not whole.size:  # XLA gives it whole on every device
+            empty = np.zeros((len(whole) // len(self._ranks), *whole.shape[1:]), whole.dtype)
+            part = jax.device_put(empty, self._ranks[rank])
         if not self.program.outputs[position].shape:
             return jax.device_put(np.asarray(part)[0], part.sharding)
         shape = route.crops.get(position)
@@ -179,10 +182,12 @@ class Partitioned(Compiled):
         arguments = list(self._arguments(values))
         for position, known in enumerate(self._known):
             if known is None:
-                x = arguments[position]
-                x = _edges.padded(x, room, False) if (room := route.pads.get(position)) else x
-                arguments[position] = spread_over(self._mesh, x)
+                arguments[position] = spread_over(self._mesh, arguments[position])
         with one_at_a_time:
+            for position, room in route.pads.items():
+                arguments[position] = _edges.padded(arguments[position], room, False)
+                if self.device.is_cpu():
+                    jax.block_until_ready(arguments[position])
             results, report = compiled(*arguments, *route.extra)
             for position, shape in route.crops.items():
                 results[position] = _edges.cropped(results[position], shape, False)

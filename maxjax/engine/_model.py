@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import SupportsIndex
 
+import jax
+
 from maxjax._dispatch import mode
-from maxjax._dispatch.handles import view
+from maxjax._dispatch.handles import Handle, storage_of, view
 from maxjax._dispatch.storage import Hold, Storage, explain_loss
 from maxjax._types.arrays import TensorLike
 from maxjax._types.device import Device
@@ -23,7 +25,7 @@ from maxjax.engine._compiled import Compiled
 from maxjax.engine._plan import Interface, Plan
 from maxjax.engine._running import Runner
 from maxjax.engine._saving import v1_export, v1_file, v2
-from maxjax.errors import ArgumentError, MaxjaxError, UsageError, at_the_call, blame
+from maxjax.errors import ArgumentError, CompileError, MaxjaxError, UsageError, at_the_call, blame
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,10 @@ class Model:
                 before that check have been made, and later ones have not.
         """
         try:
-            return [view(Buffer, Storage(array, Hold.OWNED)) for array in self._runner.run(args)]
+            results = self._runner.run(args)
+            if any(isinstance(x, Handle) and storage_of(x).is_borrowed for x in args):
+                jax.block_until_ready(results)  # its owner may refill it once the call returns
+            return [view(Buffer, Storage(array, Hold.OWNED)) for array in results]
         except MaxjaxError as error:
             raise at_the_call(blame(error, self._interface.name))  # noqa: B904
         except (RuntimeError, ValueError) as error:
@@ -123,8 +128,8 @@ class Model:
         source. It appears whole or not at all.
 
         Args:
-            version: That of the file format: by default 2, and 1 for a model that was read from a
-                file of version 1. Give 1 for a release of maxjax that reads no other.
+            version: That of the file format: by default the newest that can hold the model. Give
+                1 for a release of maxjax that reads no other.
 
         Raises:
             RuntimeError: If the graph holds something that the format cannot.
@@ -136,10 +141,17 @@ class Model:
             problem = f"version must be {' or '.join(map(str, versions))}, got {version!r}."
             advice = "\nA file of version 1 holds no graph: save the model from its source."
             raise ArgumentError(problem + advice * (version == 2))
-        if (version or versions[0]) == 2:
-            v2.write(self._plan, Path(path).expanduser())
-        else:
-            v1_file.write(v1_export.export(self._plan), Path(path).expanduser())
+        refusals = []
+        for number in (version,) if version else versions:
+            try:
+                if number == 2:
+                    return v2.write(self._plan, Path(path).expanduser())
+                return v1_file.write(v1_export.export(self._plan), Path(path).expanduser())
+            except CompileError as refusal:  # a kernel may rely on what other ops ask of a size
+                if isinstance(refusal, OSError):
+                    raise
+                refusals.append(refusal)
+        raise refusals[0]
 
     @property
     def input_metadata(self) -> list[TensorSpec]:

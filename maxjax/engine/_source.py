@@ -38,6 +38,8 @@ class Source(Generic[_Options]):
     def latest(self) -> tuple[Program, Mapping[Value, Data]]:
         alive = {v: x for v, ref in self._dropped.items() if (x := ref()) is not None}
         arrays = {v: x for v, x in alive.items() if not x.is_deleted()} | dict(self._kept)
-        if arrays.keys() >= set(self._recorded.values_of(Kind.WEIGHT, Kind.CONSTANT)):
+        is_whole = arrays.keys() >= set(self._recorded.values_of(Kind.WEIGHT, Kind.CONSTANT))
+        # A device that weights only start from must not be asked of whoever loads the file.
+        if is_whole and len(self._recorded.devices) <= len(self._final.devices):
             return self._recorded, arrays
         return self._final, self._kept

@@ -14,6 +14,7 @@ from maxjax._types.dim import parse_dim
 from maxjax._types.tensor_type import TensorType, Type
 from maxjax.engine import InferenceSession, Model
 from maxjax.engine._buckets import BucketsLike
+from maxjax.engine._forms import encode_form
 from maxjax.engine._model import interface_of, run_traced, set_forms
 from maxjax.errors import UsageError
 from maxjax.graph import Graph
@@ -60,7 +61,8 @@ class CompiledModule:
         set_forms(model, inputs, form)
         self._hold(model)
 
-    def _hold(self, model: Model) -> None:
+    def _hold(self, model: Model, is_loaded: bool = False) -> None:
+        self._is_loaded = is_loaded
         _, inputs, outputs, forms = interface_of(model)
         flat = jax.tree.structure((0,) * len(inputs)), jax.tree.structure([0] * len(outputs))
         nested, self._form = forms or flat
@@ -68,7 +70,7 @@ class CompiledModule:
         self.model: Model = model
 
     def __call__(self, *inputs: Any) -> Any:
-        leaves = inputs if self._inputs is None else _leaves(self._inputs, inputs)
+        leaves = inputs if self._inputs is None else _leaves(self._inputs, inputs, self._is_loaded)
         is_traced = mode.current_trace() is not None
         buffers = run_traced(self.model, leaves) if is_traced else self.model.execute(*leaves)
         results = [new_tensor(storage_of(buffer)) for buffer in buffers]
@@ -128,7 +130,7 @@ def load(
         buckets: In place of those that it was saved with.
     """
     compiled = CompiledModule.__new__(CompiledModule)
-    compiled._hold(InferenceSession(devices).load(path, buckets=buckets))
+    compiled._hold(InferenceSession(devices).load(path, buckets=buckets), is_loaded=True)
     return compiled
 
 
@@ -142,10 +144,13 @@ def _as_type(leaf: Type | jax.ShapeDtypeStruct) -> Type:
     return leaf
 
 
-def _leaves(form: Any, inputs: tuple[object, ...]) -> list[Any]:
+def _leaves(form: Any, inputs: tuple[object, ...], is_loaded: bool) -> list[Any]:
     try:
         return form.flatten_up_to(inputs)
     except ValueError as error:
+        leaves, given = jax.tree.flatten(inputs, _is_tensor)
+        if is_loaded and encode_form(given) == encode_form(form):  # a file holds no user's class
+            return leaves
         raise UsageError(
             f"the inputs must be nested as their types were, {form}: {str(error)[:200]}"
         ) from None

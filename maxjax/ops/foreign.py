@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, overload
@@ -96,6 +97,7 @@ class _Operand:
 @dataclass(frozen=True)
 class _ByIdentity:
     identity: int
+    contents: Hashable  # since what cannot be hashed can usually be changed
     value: object = dataclasses.field(compare=False)
 
 
@@ -103,8 +105,18 @@ def _hashable(value: object) -> Hashable:
     try:
         hash(value)
     except TypeError:
-        return _ByIdentity(id(value), value)
+        return _ByIdentity(id(value), _contents(value), value)
     return type(value), value  # so that 1, 1.0 and True differ
+
+
+def _contents(value: object, depth: int = 4) -> Hashable:
+    if isinstance(value, int | float | complex | str):
+        return type(value), value
+    inner = getattr(value, "__dict__", value) if not isinstance(value, Hashable) else value
+    if depth and isinstance(inner, dict | list | tuple | set):
+        items = itertools.chain(*inner.items()) if isinstance(inner, dict) else inner
+        return tuple(_contents(item, depth - 1) for item in items)
+    return _ByIdentity(id(value), None, value)
 
 
 def _plain(static: Any) -> Any:

@@ -103,10 +103,12 @@ def scan(
         rows = [_row_of(slab) for slab in slabs]
         return call(SCAN, [(step, check)], [*values, *rows], [values, slabs, steps, reverse])
 
-    try:
-        results = run(first)
-    except _Promoted as promotion:
-        results = run(promotion.args[0])
+    results = None
+    while results is None:  # one number's new dtype may change that of another
+        try:
+            results = run(first)
+        except _Promoted as promotion:
+            first = promotion.args[0]
     results = list(map(_as_kind, results, [*are_tensors[: len(first)], *ys[1]]))
     return carry_form.unflatten(results[: len(first)]), ys[0].unflatten(results[len(first) :])
 
@@ -158,8 +160,10 @@ def _row_of(slab: Any) -> object:
 
 
 def _promoted(given: object, old: Shaped, new: Shaped) -> object:
-    is_number = type(given) in (int, float, complex) and new.dtype != old.dtype
-    return np.array(given).astype(new.dtype) if is_number else given
+    if type(given) not in (int, float, complex) or new.dtype == old.dtype:
+        return given
+    cast = np.array(given).astype(new.dtype)
+    return cast if cast == given or jnp.issubdtype(new.dtype, jnp.inexact) else given
 
 
 def _as_kind(x: Any, is_tensor: bool) -> object:

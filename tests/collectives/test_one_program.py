@@ -174,3 +174,35 @@ def test_a_merged_model_under_a_transform():
 
     model = maxjax.compile(forward, rows(DEVICES[0]))
     assert_same(jax.vmap(model)(ramp(2, 3, 4)), plain_mlp(ramp(2, 3, 4)))
+
+
+def test_empty_results_keep_their_shape():
+    types = [rows(device, ["n", "k"]) for device in DEVICES[:2]]
+    compiled = maxjax.compile(lambda *xs: F.allreduce_sum([x * 2 for x in xs]), *types)
+    results = compiled(*[np.zeros((3, 0), "f4")] * 2)
+    assert [(x.shape, x.device.id) for x in results] == [([3, 0], 0), ([3, 0], 1)]
+
+
+def test_no_device_stores_after_a_check_has_failed_on_one():
+    def step(a, b, i, j, u, v):
+        a, b = F.allreduce_sum([a, b])
+        x, y = F.gather(a, i, 0), F.gather(b, j, 0)
+        F.buffer_store(u, x)
+        F.buffer_store(v, y)
+
+    kinds = [(TensorType, "float32"), (TensorType, "int32"), (BufferType, "float32")]
+    compiled = maxjax.compile(step, *(k(t, [1], d) for k, t in kinds for d in DEVICES[:2]))
+    buffers = [Tensor.zeros([1], device=device) for device in DEVICES[:2]]
+    with pytest.raises(maxjax.MaxjaxError, match="9"):
+        compiled(*[np.ones(1, "f4")] * 2, np.array([9], "i4"), np.array([0], "i4"), *buffers)
+    assert "1 XLA program" in compiled.explain()
+    assert [x.tolist() for x in buffers] == [[0], [0]]
+
+
+def test_a_sharded_input_is_padded_to_a_bucket_that_the_mesh_does_not_divide():
+    mesh = jax.make_mesh((3,), ("d",), devices=jax.devices("cpu")[:3])
+    weight = jax.device_put(UP, jax.NamedSharding(mesh, jax.P()))
+    compiled = maxjax.compile(lambda x: x @ weight, rows(DEVICES[0]))
+    for count in (3, 6):
+        x = jax.device_put(ramp(count, 4), jax.NamedSharding(mesh, jax.P("d")))
+        np.testing.assert_array_equal(compiled(x), ramp(count, 4) @ UP)

@@ -1,3 +1,4 @@
+import dataclasses
 import operator
 import pickle
 
@@ -112,3 +113,14 @@ def test_errors():
     ]:
         with pytest.raises(MaxjaxError, match=message):
             call()
+
+
+def test_a_static_argument_that_has_changed_compiles_again():
+    @dataclasses.dataclass
+    class Settings:
+        scale: float
+
+    scaled, settings = F.from_jax(lambda x, settings: x * settings.scale), Settings(2.0)
+    assert scaled(Tensor([1.0]), settings).item() == 2
+    settings.scale = 3.0
+    assert scaled(Tensor([1.0]), settings).item() == 3

@@ -130,3 +130,14 @@ def test_an_eager_scan_compiles_once(wrap):
 )
 def test_mistakes(call, message):
     assert_refuses(call, [XS], MaxjaxError, f"scan: .*{message}")
+
+
+def test_one_number_in_the_carry_may_change_the_dtype_of_another():
+    xs = jnp.array([1.0, 2.0])
+    (total, totals), _ = F.scan(lambda c, x: ((c[0] + x, c[1] + c[0]), None), (0, 0), xs)
+    assert (total.item(), totals.item()) == (3, 1)
+
+
+def test_a_fraction_in_the_carry_is_not_made_an_integer():
+    with pytest.raises(TypeError, match="carry"):
+        F.scan(lambda c, x: (x, c * 1.0), 0.5, jnp.array([1, 2]))

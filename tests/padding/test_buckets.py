@@ -279,3 +279,39 @@ def test_types_and_inputs_may_be_pytrees_and_any_method_compiles():
         model({"z": ramp(3)}, caches)
     with pytest.raises(MaxjaxError, match="method must name a method of Scaled, got 'stop'"):
         Scaled().compile(VECTOR, method="stop")
+
+
+def test_a_slice_with_the_room_of_its_source_keeps_its_own_size():
+    def both(x, y):
+        part = x[: y.shape[0]]
+        return F.concat([x, part]), F.einsum("i,j->", part, x)
+
+    compiled = maxjax.compile(both, VECTOR, TensorType("float32", ["m"]), buckets={"n": 8, "m": 8})
+    x = np.arange(1, 8, dtype="f4")
+    joined, product = compiled(x, x[:5])
+    assert (joined.tolist(), product.item()) == ([*x, *x[:5]], 28 * 15)
+
+
+def test_a_short_batch_leaves_the_warm_buckets_in_use():
+    compiled = maxjax.compile(F.relu, ROWS)
+    compiled.warm_up(batch=8, seq=range(5, 17))
+    compiled(np.ones((5, 6), "f4"))
+    with counting_compiles() as compiles:
+        result = compiled(np.ones((8, 12), "f4"))
+    assert not compiles
+    assert_same(result, np.ones((8, 12), "f4"))
+
+
+def test_borrowed_memory_may_be_refilled_once_a_call_has_returned():
+    def slow(x, w):
+        return F.sum(w @ w @ w @ w, None, keepdims=False) + x
+
+    model = maxjax.compile(slow, VECTOR, TensorType("float32", [500, 500])).model
+    room, zeros = np.zeros(1040, "f4"), jnp.zeros((500, 500))
+    staging = room[-room.ctypes.data % 64 // 4 :][:1024]
+    borrowed = Tensor.from_dlpack(staging)
+    for _ in range(3):
+        staging[:] = 1
+        (result,) = model.execute(borrowed, zeros)
+        staging[:] = 2
+        assert_same(result, np.ones(1024, "f4"))

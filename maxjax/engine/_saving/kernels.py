@@ -62,12 +62,13 @@ class Kernel:
 
 def store_kernels(program: Program) -> Program:
     """Replaces each op that a file cannot name by its export."""
+    export = functools.cache(_export)  # for this file alone: a closure may differ by the next
 
     def rule(builder: Builder, node: Node) -> Sequence[Value] | None:
         if node.op.id:
             return None
         updates, sizes = node.op.updates, tuple(map(Dim, node.names))
-        statics = updates, len(node.inputs) - updates, sizes, _export(_numbered(node))
+        statics = updates, len(node.inputs) - updates, sizes, export(_numbered(node))
         op = variant(_STORED, updates, False, node.op.name)
         return builder.keep(dataclasses.replace(node, op=op, statics=statics))
 
@@ -83,7 +84,6 @@ def _numbered(node: Node) -> Node:
     )
 
 
-@functools.lru_cache(maxsize=16)
 def _export(node: Node) -> Kernel:
     program = Program(tuple(Input(x, Kind.ARGUMENT) for x in node.values), (node,), node.outputs)
     arguments = signature_of(node.op.function).arguments(node.statics, node.inputs)

@@ -18,12 +18,12 @@ from maxjax._kit.signature import dims_in
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import names_in
 from maxjax.engine._buckets import Buckets, BucketsLike
+from maxjax.engine._forms import decode_form, encode_form
 from maxjax.engine._inputs import check_solvable
 from maxjax.engine._plan import Interface, Plan
 from maxjax.engine._saving import container
 from maxjax.engine._saving.container import Contents, ModelFileError, damage_in
 from maxjax.engine._saving.exporting import UnreadableExport
-from maxjax.engine._saving.forms import decode_form, encode_form
 from maxjax.engine._saving.kernels import Kernel, exported, store_kernels
 
 _ARRAYS = Kind.WEIGHT, Kind.CONSTANT
@@ -55,7 +55,7 @@ def write(plan: Plan, path: Path) -> None:
     program = store_kernels(dataclasses.replace(program, inputs=tuple(inputs)))
     description = {
         "name": plan.interface.name,
-        "devices": list(map(str, _devices_in(program))),
+        "devices": list(map(str, program.devices)),
         "program": encode(program),
         "checksums": {key: _checksum(x) for key, x in tensors.items()},
         "buckets": options.buckets.chosen if options.buckets else False,
@@ -63,12 +63,8 @@ def write(plan: Plan, path: Path) -> None:
         "forms": plan.interface.forms and list(map(encode_form, plan.interface.forms)),
     }
     text = json.dumps(description, separators=(",", ":"), allow_nan=False)
+    decode(json.loads(text)["program"], lambda device: device)  # never replace a file by a bad one
     container.write(path, 2, {"model": text, "checksum": str(zlib.crc32(text.encode()))}, tensors)
-
-
-def _devices_in(program: Program) -> list[DeviceRef]:
-    values = [x.value for x in program.inputs] + [x for n in program.walk() for x in n.outputs]
-    return sorted({value.device for value in values}, key=lambda d: (d.device_type, d.id))
 
 
 def _checksum(array: np.ndarray) -> int:
@@ -104,8 +100,9 @@ def describe(contents: Contents, devices: Sequence[DeviceRef] = ()) -> Saved:
 
 def _placing(named: Json, devices: Sequence[DeviceRef]) -> Place:
     saved = list(map(read_device, named))
-    places = devices[:1] if len(saved) == 1 else devices
-    return dict(zip(saved, places if len(places) == len(saved) else saved, strict=True)).__getitem__
+    places = devices[:1] if len(saved) == 1 else sorted(devices, key=lambda d: d.device_type)
+    moves = len(places) == len(saved) and set(places) != set(saved)
+    return dict(zip(saved, places if moves else saved, strict=True)).__getitem__
 
 
 def read_arrays(contents: Contents, saved: Saved) -> dict[Value, Data]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import safetensors
 
 from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import ArgumentError, DTypeError
@@ -58,6 +57,8 @@ class SafetensorWeights(Cursor):
 
 
 def _read_header(path: Path, data: np.ndarray, start: int) -> dict[str, dict]:
+    import safetensors  # on first use, to keep `import maxjax` quick
+
     try:
         with safetensors.safe_open(path, "numpy"):
             return json.loads(data[8:start].tobytes())

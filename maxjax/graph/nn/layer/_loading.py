@@ -1,6 +1,7 @@
 """Fits named data to a module's weights."""
 
 import difflib
+import warnings
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -30,6 +31,12 @@ class Fit(NamedTuple):
         weight._stored_shape = None if self.stored_shape == self.shape else self.stored_shape
         if takes_encoding and self.encoding is not None:
             weight.quantization_encoding = self.encoding
+        elif self.encoding and weight.quantization_encoding not in (None, self.encoding):
+            warnings.warn(
+                f"{weight.name!r} holds {self.encoding.name}, but will be read as "
+                f"{weight.quantization_encoding}. Pass override_quantization_encoding=True.",
+                stacklevel=3,
+            )
 
 
 def fit(name: str, weight: Weight, given: object) -> Fit:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Mapping
+from typing import Any
 
 import jax
 
@@ -10,23 +10,29 @@ from maxjax._ir.decoding import DEEPEST, typed
 from maxjax._ir.encoding import Json
 from maxjax.errors import CompileError
 
+_MAPPINGS = {dict: "dict", collections.defaultdict: "dict", collections.OrderedDict: "ordered"}
+
 
 def encode_form(form: object) -> Json:
     """A class that only its own source could rebuild becomes the list of its tensors."""
+    numbers = itertools.count()
 
-    def encoded(node: object) -> Json:
-        if node is None or isinstance(node, int):
-            return node
-        if isinstance(node, tuple) and hasattr(node, "_fields"):
-            return {"named": [type(node).__name__, node._fields, list(map(encoded, node))]}
-        if isinstance(node, tuple):
-            return {"tuple": list(map(encoded, node))}
-        if isinstance(node, Mapping) and all(type(key) in (str, int) for key in node):
-            kind = "ordered" if isinstance(node, collections.OrderedDict) else "dict"
-            return {kind: [[key, encoded(item)] for key, item in node.items()]}
-        return list(map(encoded, node if isinstance(node, list) else jax.tree.leaves(node)))
+    def encoded(node: Any) -> Json:  # JAX gives a tree's structure no type
+        if node.node_data() is None:
+            return next(numbers)
+        (kind, keys), children = node.node_data(), map(encoded, node.children())
+        keys = keys[1] if kind is collections.defaultdict else keys
+        if kind is type(None):
+            return None
+        if kind in (list, tuple):
+            return list(children) if kind is list else {"tuple": list(children)}
+        if issubclass(kind, tuple) and len(getattr(kind, "_fields", ())) == len(node.children()):
+            return {"named": [kind.__name__, getattr(kind, "_fields", ()), list(children)]}
+        if kind in _MAPPINGS and all(type(key) in (str, int) for key in keys):
+            return {_MAPPINGS[kind]: list(map(list, zip(keys, children, strict=True)))}
+        return list(itertools.islice(numbers, node.num_leaves))
 
-    return encoded(jax.tree.unflatten(form, itertools.islice(itertools.count(), form.num_leaves)))  # type: ignore[attr-defined]
+    return encoded(form)
 
 
 def decode_form(data: Json, count: int) -> object:
