@@ -8,7 +8,17 @@ from pathlib import Path
 from benchmarks import report
 
 # Each is a module of this package, whose `run()` yields `Comparison`s.
-PARTS = ("ops", "overhead", "custom_call", "collectives", "models", "whisper", "startup")
+PARTS = (
+    "ops",
+    "overhead",
+    "custom_call",
+    "collectives",
+    "models",
+    "sizes",
+    "whisper",
+    "quantized",
+    "startup",
+)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -91,7 +91,7 @@ def _reading_time(checkpoint: gpt2.Checkpoint) -> Any:
     return lambda: min(map(seconds, sums))
 
 
-def _pooled(hidden: Any, mask: Any) -> Any:
+def pooled(hidden: Any, mask: Any) -> Any:
     total = (hidden * mask[..., None]).sum(1)
     return total / ((total * total).sum(1) ** 0.5)[:, None]
 
@@ -110,8 +110,8 @@ def sentence_embeddings() -> Comparison:
     feed = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * mask}
     calls = {
         "maxjax": functools.partial(ours, Tensor(tokens), Tensor(mask)),
-        "PyTorch": lambda: _pooled(theirs(*tensors).last_hidden_state, tensors[1]),
-        "ONNX Runtime (CPU)": lambda: _pooled(onnx.run(None, feed)[0], mask.astype(np.float32)),
+        "PyTorch": lambda: pooled(theirs(*tensors).last_hidden_state, tensors[1]),
+        "ONNX Runtime (CPU)": lambda: pooled(onnx.run(None, feed)[0], mask.astype(np.float32)),
     }
     check_agreement("MiniLM", {who: call() for who, call in calls.items()})
     return Comparison("MiniLM, 32×128 tokens", time_calls(calls), {"PyTorch": 1})

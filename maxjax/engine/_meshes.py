@@ -122,12 +122,12 @@ class Ranked(Compiled):
             arguments[position] = self._joined(parts)
         with one_at_a_time:
             results, report = compiled(*arguments, *route.extra)
+            for position, (whole, slots) in enumerate(zip(results, self._given, strict=True)):
+                for rank, slot in enumerate(slots):  # while the program runs
+                    if slot is not None:
+                        values[slot] = self._part(whole, rank, position, route)
             if self.device.is_cpu():  # queued collectives deadlock before JAX 0.12
                 jax.block_until_ready(results)
-        for position, (whole, slots) in enumerate(zip(results, self._given, strict=True)):
-            for rank, slot in enumerate(slots):
-                if slot is not None:
-                    values[slot] = self._part(whole, rank, position, route)
         if report is None:
             return None
         statuses: Any = np.asarray(report.status).reshape(-1, 2)
@@ -137,7 +137,7 @@ class Ranked(Compiled):
         if isinstance(whole, Packed):
             return Packed(unpack(self._part(whole.bits, rank, position, route)), whole.dtype)
         part = whole.addressable_data(rank)
-        if not whole.size:  # XLA gives it whole on every device
+        if 0 in whole.shape:  # XLA gives it whole on every device
             empty = np.zeros((len(whole) // len(self._ranks), *whole.shape[1:]), whole.dtype)
             part = jax.device_put(empty, self._ranks[rank])
         if not self.program.outputs[position].shape:

@@ -24,7 +24,6 @@ from maxjax.engine._buckets import sizes_by_name
 from maxjax.engine._compiled import Compiled
 from maxjax.engine._plan import Interface, Plan
 from maxjax.engine._running import Runner
-from maxjax.engine._saving import v1_export, v1_file, v2
 from maxjax.errors import ArgumentError, CompileError, MaxjaxError, UsageError, at_the_call, blame
 
 
@@ -141,6 +140,8 @@ class Model:
             problem = f"version must be {' or '.join(map(str, versions))}, got {version!r}."
             advice = "\nA file of version 1 holds no graph: save the model from its source."
             raise ArgumentError(problem + advice * (version == 2))
+        from maxjax.engine._saving import v1_export, v1_file, v2  # they load safetensors
+
         refusals = []
         for number in (version,) if version else versions:
             try:

@@ -17,8 +17,6 @@ from maxjax.engine._buckets import Buckets, BucketsLike
 from maxjax.engine._inputs import check_solvable
 from maxjax.engine._model import Model
 from maxjax.engine._plan import Interface, Options, make_plan
-from maxjax.engine._saving import container, v1_file, v2
-from maxjax.engine._saving.v1_restore import restore
 from maxjax.engine._weights import find_weights
 from maxjax.errors import ArgumentError, UsageError
 from maxjax.graph._recorder import Constant
@@ -92,7 +90,7 @@ class InferenceSession:
         if isinstance(model, str | os.PathLike):
             if weights_registry:
                 raise ArgumentError("a saved model holds its weights.\nLeave out weights_registry.")
-            return self._read(container.read(Path(model).expanduser()), buckets)
+            return self._read(Path(model).expanduser(), buckets)
         if not isinstance(model, Graph):
             advice = "\nFor a Module, use module.compile(*input_types)." * hasattr(model, "forward")
             raise UsageError(f"load needs a Graph or a path, got {type(model).__name__}.{advice}")
@@ -103,7 +101,11 @@ class InferenceSession:
         interface = Interface(graph.name, graph.input_types, graph.output_types)
         return Model(make_plan(interface, graph.program, sources, options))
 
-    def _read(self, contents: container.Contents, buckets: BucketsLike) -> Model:
+    def _read(self, path: Path, buckets: BucketsLike) -> Model:
+        from maxjax.engine._saving import container, v1_file, v2  # they load safetensors
+        from maxjax.engine._saving.v1_restore import restore
+
+        contents = container.read(path)
         if contents.version == 1:
             if not isinstance(buckets, bool):
                 raise ArgumentError("a file of version 1 cannot be padded.\nLeave out buckets.")

@@ -20,6 +20,7 @@ from maxjax.ops._tuned._lowering import apart, lowering
 from maxjax.ops._tuned.vector_product import matmul
 
 _MOST_MASKED_ROWS = 4
+_CHAINS = 4
 _PANEL_ELEMENTS = 2**19
 _NARROWEST_PANEL = 128
 
@@ -100,10 +101,11 @@ def _of_codes(x: Array, planes: Sequence[Array], encoding: QuantizationEncoding)
     masks = ((2**bits - 1) << bits * field_of).astype(np.int32)
     terms = [minimum[0] * inputs[:, -1:] for minimum in minimums]
     for part, elements in enumerate(np.split(np.arange(GROUP), len(scales))):
-        total = inputs[:, GROUP + part, None]
-        for i in elements.tolist():
-            total += (words[int(word_of[i])] & masks[i]).astype(jnp.float32) * inputs[:, i, None]
-        terms.append(total * scales[part])
+        products = [
+            (words[int(word_of[i])] & masks[i]).astype(jnp.float32) * inputs[:, i, None]
+            for i in elements.tolist()
+        ]
+        terms.append(_in_chains([inputs[:, GROUP + part, None], *products]) * scales[part])
     return functools.reduce(jnp.add, terms)
 
 
@@ -112,4 +114,10 @@ def _of_halves(x: Array, words: Array) -> Array:
     x = lax.optimization_barrier(x)
     halves = (half for word in words for half in (word << 16, word & -(2**16)))
     floats = (lax.bitcast_convert_type(half, jnp.float32) for half in halves)
-    return functools.reduce(jnp.add, (w * x[:, i, None] for i, w in enumerate(floats)))
+    return _in_chains([w * x[:, i, None] for i, w in enumerate(floats)])
+
+
+def _in_chains(terms: Sequence[Array]) -> Array:
+    """Adds in several running sums. In a single one each multiply-add waits for the last."""
+    chains = (functools.reduce(jnp.add, terms[first::_CHAINS]) for first in range(_CHAINS))
+    return functools.reduce(jnp.add, chains)

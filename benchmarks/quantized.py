@@ -1,0 +1,167 @@
+"""A Llama of 1.07B random weights in GGUF files, against llama.cpp compiled for this CPU."""
+
+import functools
+import gc
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import gguf
+import llama
+import llama_cpp
+import numpy as np
+
+import maxjax
+from benchmarks.harness import Comparison, alternate, check_agreement
+from maxjax import DType
+
+LAYERS, WIDTH, UNITS, HEADS, KEY_HEADS, VOCABULARY = 16, 2048, 8192, 32, 8, 49152
+PROMPT, STEPS, ROUNDS = list(range(100, 228)), 8, 3
+CAPACITY = len(PROMPT) + STEPS
+
+Kind = gguf.GGMLQuantizationType
+# The least share of llama.cpp's tokens a second that each file is to decode at.
+FILES = {"Q4_0": 0.7, "Q4_K_M": 0.7, "Q8_0": 0.9, "BF16": 0.9}
+
+# Where a block has its float16 scales, and a value for them that keeps the weights small.
+_SCALES = {
+    Kind.Q4_0: ([0], 4e-3),
+    Kind.Q8_0: ([0], 2e-4),
+    Kind.Q4_K: ([0, 1], 5e-5),
+    Kind.Q6_K: ([-1], 1e-5),
+}
+
+
+def _kind_of(file: str, name: str, layer: int) -> Kind:
+    """The mix of encodings that llama-quantize gives such a file."""
+    gets_more = layer < LAYERS // 8 or layer >= 7 * LAYERS // 8 or (layer - LAYERS // 8) % 3 == 2
+    if file.startswith("Q4") and name == "token_embd":
+        return Kind.Q6_K
+    if file == "Q4_K_M":
+        return Kind.Q6_K if gets_more and name in ("attn_v", "ffn_down") else Kind.Q4_K
+    return Kind[file]
+
+
+@functools.cache
+def _random_matrix(kind: Kind, rows: int, columns: int) -> np.ndarray:
+    """Returns the bytes of one. Drawing blocks is minutes quicker than quantizing floats."""
+    rng = np.random.default_rng(0)
+    if kind is Kind.BF16:
+        values = rng.standard_normal((rows, columns), np.float32) * 0.02
+        return values.astype(DType.bfloat16.dtype).view(np.uint8)
+    elements, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = rng.integers(0, 256, (rows, columns // elements, size), np.uint8)
+    places, scale = _SCALES[kind]
+    blocks.view(np.float16)[..., places] = [scale, 7.5 * scale][: len(places)]
+    return blocks.reshape(rows, -1)
+
+
+def write_model(path: Path, file: str) -> None:
+    writer, keys = gguf.GGUFWriter(path, "llama"), WIDTH // HEADS * KEY_HEADS
+    writer.add_block_count(LAYERS)
+    writer.add_context_length(2048)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(UNITS)
+    writer.add_head_count(HEADS)
+    writer.add_head_count_kv(KEY_HEADS)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_vocab_size(VOCABULARY)
+    writer.add_tokenizer_model("no_vocab")
+
+    def add(prefix: str, name: str, layer: int, *shape: int) -> None:
+        kind = _kind_of(file, name, layer)
+        writer.add_tensor(f"{prefix}{name}.weight", _random_matrix(kind, *shape), raw_dtype=kind)
+
+    add("", "token_embd", 0, VOCABULARY, WIDTH)
+    writer.add_tensor("output_norm.weight", np.ones(WIDTH, np.float32))
+    outputs = {"attn_q": WIDTH, "attn_k": keys, "attn_v": keys, "attn_output": WIDTH}
+    for layer in range(LAYERS):
+        for name, rows in (outputs | {"ffn_gate": UNITS, "ffn_up": UNITS}).items():
+            add(f"blk.{layer}.", name, layer, rows, WIDTH)
+        add(f"blk.{layer}.", "ffn_down", layer, WIDTH, UNITS)
+        for name in ("attn_norm", "ffn_norm"):
+            writer.add_tensor(f"blk.{layer}.{name}.weight", np.ones(WIDTH, np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    _random_matrix.cache_clear()
+
+
+# Feeds tokens, after forgetting the earlier ones if asked to, and returns the last logits.
+Feed = Callable[[list[int], bool], np.ndarray]
+
+
+def ours(path: Path, dtype: DType | None = None) -> Feed:
+    model = llama.Llama(path, dtype)
+    cache = model.new_cache(CAPACITY)
+    step = maxjax.compile(model, *cache.step_types)
+
+    def feed(tokens: list[int], is_new: bool) -> np.ndarray:
+        if is_new:
+            cache.truncate()
+        return cache.feed(step, [tokens]).to_numpy()[0]
+
+    return feed
+
+
+def theirs(path: Path) -> Feed:
+    threads = len(os.sched_getaffinity(0))
+    model = llama_cpp.Llama(
+        str(path), n_ctx=256, n_threads=threads, n_threads_batch=threads, verbose=False
+    )
+
+    def feed(tokens: list[int], is_new: bool) -> np.ndarray:
+        if is_new:
+            model.reset()
+        model.eval(tokens)
+        return np.ctypeslib.as_array(
+            llama_cpp.llama_get_logits_ith(model.ctx, -1), (VOCABULARY,)
+        ).copy()
+
+    return feed
+
+
+def _seconds(feed: Feed, prompt: list[int]) -> tuple[float, float]:
+    """Returns the time of the prompt, and the median time of a token after it."""
+    times = [time.perf_counter()]
+    for position, tokens in enumerate([prompt, *[[7]] * STEPS]):
+        feed(tokens, position == 0)
+        times.append(time.perf_counter())
+    return times[1] - times[0], statistics.median(np.diff(times[1:]))
+
+
+def _compare(file: str, path: Path) -> Iterator[Comparison]:
+    feeds = {
+        "maxjax": ours(path, DType.bfloat16 if file == "BF16" else None),
+        "llama.cpp": theirs(path),
+    }
+    # llama.cpp rounds the activations to 8 bits, and 16 random layers amplify that.
+    check_agreement(file, {who: feed([7], True) for who, feed in feeds.items()}, tolerance=0.2)
+    feeds["maxjax"](PROMPT, True)
+    pairs = alternate(
+        {who: functools.partial(_seconds, x, PROMPT) for who, x in feeds.items()}, ROUNDS
+    )
+    for column, (title, share) in enumerate(
+        [("a prompt of 128 tokens", 1), ("a token", FILES[file])]
+    ):
+        samples = {who: [pair[column] for pair in pairs[who]] for who in pairs}
+        yield Comparison(f"{file}, {title}", samples, {"llama.cpp": 1 / share})
+    if file == "BF16":
+        feeds = {"maxjax": feeds["maxjax"], "maxjax in float32": ours(path, DType.float32)}
+        feeds["maxjax in float32"]([7], True)
+        measures = {who: lambda x=x: _seconds(x, [7])[1] for who, x in feeds.items()}
+        yield Comparison(
+            "BF16, a token", alternate(measures, ROUNDS), {"maxjax in float32": 1 / 1.6}
+        )
+
+
+def run() -> Iterator[Comparison]:
+    for file in FILES:
+        with tempfile.TemporaryDirectory() as folder:
+            write_model(path := Path(folder, "model.gguf"), file)
+            yield from _compare(file, path)
+        gc.collect()
