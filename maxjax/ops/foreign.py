@@ -111,7 +111,7 @@ def _hashable(value: object) -> Hashable:
 
 def _contents(value: object, depth: int = 4) -> Hashable:
     if isinstance(value, int | float | complex | str):
-        return type(value), value
+        return repr(value)
     inner = getattr(value, "__dict__", value) if not isinstance(value, Hashable) else value
     if depth and isinstance(inner, dict | list | tuple | set):
         items = itertools.chain(*inner.items()) if isinstance(inner, dict) else inner
