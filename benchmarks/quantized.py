@@ -4,6 +4,8 @@ import functools
 import gc
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +17,7 @@ import llama_cpp
 import numpy as np
 
 import maxjax
+from benchmarks import EXAMPLES
 from benchmarks.harness import Comparison, alternate, check_agreement
 from maxjax import DType
 
@@ -159,9 +162,27 @@ def _compare(file: str, path: Path) -> Iterator[Comparison]:
         )
 
 
+def _peak_memory(path: Path) -> Comparison:
+    """Of a new process that loads the file and reads a token."""
+    program = (
+        "import llama, maxjax, re, sys\n"
+        "model = llama.Llama(sys.argv[1])\n"
+        "cache = model.new_cache(128)\n"
+        "step = maxjax.compile(model, *cache.step_types)\n"
+        "del model\n"
+        "cache.feed(step, [[7]]).to_numpy()\n"
+        "print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
+    )
+    peak = 1024 * int(subprocess.check_output([sys.executable, "-c", program, path], cwd=EXAMPLES))
+    samples = {"maxjax": [peak], "the file's size": [path.stat().st_size]}
+    return Comparison("Q4_0, peak memory", samples, unit="B")
+
+
 def run() -> Iterator[Comparison]:
     for file in FILES:
         with tempfile.TemporaryDirectory() as folder:
             write_model(path := Path(folder, "model.gguf"), file)
+            if file == "Q4_0":
+                yield _peak_memory(path)
             yield from _compare(file, path)
         gc.collect()
