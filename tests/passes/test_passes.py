@@ -16,6 +16,7 @@ from maxjax._passes.folding import fold_constants, fold_moves
 from maxjax._passes.layouts import settle_layouts
 from maxjax._passes.outputs import copy_outputs
 from maxjax._passes.pruning import prune
+from maxjax._passes.repacking import repack_weights
 from maxjax.errors import CompileError
 from maxjax.graph import ops
 from maxjax.graph.graph import frozen
@@ -133,6 +134,24 @@ def test_settle_layouts_reads_through_a_transpose_of_what_is_stored():
           %4: float32[2, n] = transpose(%3, axis_1=-1, axis_2=-2)
           %5: float32[n, n] = matmul(%0, %4)
           return %2, %5
+        """,
+    )
+
+
+def test_repack_weights_lays_a_shared_matrix_out_once():
+    def forward(x):
+        matrix = ops.constant_external("w", TensorType(DType.uint8, [256, 144], CPU))
+        return F.qmatmul("q4_0", None, F.qmatmul("q4_0", None, x, matrix), matrix)
+
+    assert_prints(
+        repack_weights(program_of(forward, floats(1, 256)), lambda part: False),
+        """
+        graph g(%0: float32[1, 256] on cpu:0):
+          %1: uint8[256, 144] = weight('w')
+          %2: int32[4, 8, 256], %3: float32[1, 8, 256] = repack(%1, encoding=q4_0)
+          %4: float32[1, 256] = qmatmul(%0, %2, %3, encoding=q4_0)
+          %5: float32[1, 256] = qmatmul(%4, %2, %3, encoding=q4_0)
+          return %5
         """,
     )
 
