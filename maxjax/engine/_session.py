@@ -14,6 +14,7 @@ from maxjax._types.device import CPU, Device, DeviceLike, DeviceRef
 from maxjax._types.dim import names_in
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
 from maxjax.engine._buckets import Buckets, BucketsLike
+from maxjax.engine._cache import keep_programs_in
 from maxjax.engine._inputs import check_solvable
 from maxjax.engine._model import Model
 from maxjax.engine._plan import Interface, Options, make_plan
@@ -34,6 +35,8 @@ class InferenceSession:
         check_indices: If false, models make no checks on values while they run. A bad read
             then gives NaN or the dtype's fill value, and a bad write is dropped. A saved model
             keeps the checks that it was saved with.
+        cache: A folder that keeps compiled programs for later processes; by default the variable
+            `MAXJAX_CACHE`, if it is set. It becomes JAX's cache, for the whole process.
 
     Example:
         >>> from maxjax import Graph, InferenceSession, TensorType
@@ -50,6 +53,7 @@ class InferenceSession:
         *,
         custom_extensions: CustomExtensionsType | None = None,
         check_indices: bool = True,
+        cache: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(devices, Iterable | None):
             raise UsageError("devices must be a list, even of one device.")
@@ -57,6 +61,7 @@ class InferenceSession:
         self._named = list(dict.fromkeys(named)) or [DeviceRef.CPU()]
         self._devices = list(dict.fromkeys([*(ref.to_device() for ref in self._named), CPU()]))
         self._check_indices = check_indices
+        keep_programs_in(cache)
         load_extensions(custom_extensions)
 
     @property
