@@ -45,7 +45,8 @@ def assert_product(got, x, matrix):
     x, matrix = x.astype(float), matrix.astype(float)
     assert got.shape == (*x.shape[:-1], len(matrix))
     bound = 1e-6 * (np.abs(x) @ np.abs(matrix).T)
-    np.testing.assert_array_less(np.abs(np.asarray(got) - x @ matrix.T), bound)
+    excess = np.abs(np.asarray(got) - x @ matrix.T) - bound  # 0 where every term is
+    assert (excess <= 0).all(), excess.max()
 
 
 def write_gguf(path, tensors):
