@@ -40,6 +40,9 @@ def repeat_until_interrupted(step, delay):
             signal.setitimer(signal.ITIMER_REAL, delay)
             while time.monotonic() < end:
                 step()
+    except ValueError as error:  # JAX's caches wrap an interrupt that comes as they compare keys
+        if "KeyboardInterrupt" not in str(error):
+            raise
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, handler)
