@@ -165,8 +165,8 @@ def _compare(file: str, path: Path) -> Iterator[Comparison]:
 def _peak_memory(path: Path) -> Comparison:
     """Of a new process that loads the file and reads a token."""
     program = (
-        "import llama, maxjax, re, sys\n"
-        "model = llama.Llama(sys.argv[1])\n"
+        "import llama, maxjax, pathlib, re, sys\n"
+        "model = llama.Llama(pathlib.Path(sys.argv[1]))\n"
         "cache = model.new_cache(128)\n"
         "step = maxjax.compile(model, *cache.step_types)\n"
         "del model\n"
