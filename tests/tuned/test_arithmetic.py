@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy import special
 
+from maxjax import Tensor
 from maxjax import functional as F
 
 
@@ -97,3 +98,10 @@ def test_exp2(both):
 def test_exp2_of_special_values(both):
     x = np.resize(np.float32([-0.0, np.inf, -np.inf, np.nan, 128, 3e38, -3e38, -151, 1e-30]), 1027)
     np.testing.assert_array_equal(*both(F.exp2, x))
+
+
+def test_a_large_float64_array_gets_no_float32_shortcut():
+    x = np.linspace(-200, 200, 2**11)
+    np.testing.assert_allclose(F.exp2(Tensor(x)).to_numpy(), np.exp2(x), rtol=1e-13)
+    x = np.linspace(-3, 3, 2**11)
+    np.testing.assert_allclose(F.gelu(Tensor(x)).to_numpy(), x * special.ndtr(x), rtol=1e-12)
