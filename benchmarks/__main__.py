@@ -11,6 +11,7 @@ from benchmarks import report
 PARTS = (
     "ops",
     "overhead",
+    "lazy",
     "custom_call",
     "collectives",
     "models",

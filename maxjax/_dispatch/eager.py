@@ -54,15 +54,20 @@ def _executable(
         return result, found.report()
 
     program.__name__ = op.name
+    options = jit_options(device, is_outermost)
+    if donate:
+        options["donate_argnums"] = tuple(range(op.updates))
+    integers = tuple(i for i, (_, dtype) in enumerate(types) if dtype in _LONG_INTEGERS)
+    return _Executable(jax.jit(program, **options), integers)
+
+
+def jit_options(device: DeviceRef | None, is_outermost: bool = True) -> dict[str, Any]:
     options: dict[str, Any] = {"keep_unused": True}  # an unread operand still places the result
     if device is not None:
         options["out_shardings"] = jax.sharding.make_single_device_sharding(jax_device(device))
     if is_outermost:  # JAX refuses options on a jit within another
         options["compiler_options"] = COMPILER_OPTIONS
-    if donate:
-        options["donate_argnums"] = tuple(range(op.updates))
-    integers = tuple(i for i, (_, dtype) in enumerate(types) if dtype in _LONG_INTEGERS)
-    return _Executable(jax.jit(program, **options), integers)
+    return options
 
 
 def executable_for(

@@ -20,14 +20,17 @@ from maxjax._types.device import DeviceRef
 
 Key: TypeAlias = tuple[object, ...]
 
-_MOST_SHORTCUTS = 1024
+# Of each Python scalar among a call's operands: its position, its dtype, and that's safe range.
+Scalars: TypeAlias = tuple[tuple[int, np.dtype, float, float], ...]
+
+MOST_SHORTCUTS = 1024
 
 
 class Shortcut(NamedTuple):
     executable: Callable[..., eager.Outcome]
     x64: bool
     gives_tensors: bool
-    scalars: tuple[tuple[int, np.dtype, float, float], ...]  # position, dtype, and its safe range
+    scalars: Scalars
 
     def run(self, values: list[Data]) -> eager.Outcome:
         if not self.x64:
@@ -35,13 +38,27 @@ class Shortcut(NamedTuple):
         with jax.enable_x64(True):
             return self.executable(*values)
 
-    def convert_scalars(self, values: list[Any]) -> bool:
-        """Gives Python scalars their dtype, unless one may not fit it."""
-        for position, dtype, low, high in self.scalars:
-            if not low <= values[position] <= high:
-                return False
-            values[position] = np.array(values[position], dtype)
-        return True
+
+def convert_scalars(scalars: Scalars, values: list[Any]) -> bool:
+    """Gives Python scalars their dtype, unless one may not fit it."""
+    for position, dtype, low, high in scalars:
+        if not low <= values[position] <= high:
+            return False
+        values[position] = np.array(values[position], dtype)
+    return True
+
+
+def scalars_among(given: Sequence[object], values: Sequence[Data]) -> Scalars | None:
+    """Returns how the scalars became `values`, or None if an operand took more than that."""
+    scalars = []
+    for position, (x, value) in enumerate(zip(given, values, strict=True)):
+        if type(x) in (int, float):
+            if value.dtype not in SAFE_SCALARS:
+                return None
+            scalars.append((position, value.dtype, *SAFE_SCALARS[value.dtype]))
+        elif not isinstance(x, Handle | jax.Array) and getattr(x, "dtype", None) != value.dtype:
+            return None
+    return tuple(scalars)
 
 
 _known: dict[Key, Shortcut] = {}
@@ -81,16 +98,8 @@ def remember(
 ) -> None:
     """Keeps the route of a call that has run on `values`, if no step of it looked at data."""
     executable = eager.executable_for(op, statics, values, device, x64, op.updates > 0)
-    if executable.long_integers and not x64:
+    if (executable.long_integers and not x64) or (scalars := scalars_among(given, values)) is None:
         return
-    scalars = []
-    for position, (x, value) in enumerate(zip(given, values, strict=True)):
-        if type(x) in (int, float):
-            if value.dtype not in SAFE_SCALARS:
-                return
-            scalars.append((position, value.dtype, *SAFE_SCALARS[value.dtype]))
-        elif not isinstance(x, Handle | jax.Array) and getattr(x, "dtype", None) != value.dtype:
-            return
-    if len(_known) >= _MOST_SHORTCUTS:
+    if len(_known) >= MOST_SHORTCUTS:
         _known.clear()
-    _known[key] = Shortcut(executable.run, x64, gives_tensors, tuple(scalars))
+    _known[key] = Shortcut(executable.run, x64, gives_tensors, scalars)

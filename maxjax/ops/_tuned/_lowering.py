@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 import jax
-import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax._kit.ranks import RANKS
@@ -70,16 +69,6 @@ def _are_ordinary(arrays: list[Array], arguments: tuple[object, ...]) -> bool:
         and all(jax.typeof(x).sharding.mesh.axis_names in ((), (RANKS,)) for x in arrays)
         and not any(map(jax.export.is_symbolic_dim, jax.tree.leaves(arguments)))
     )
-
-
-def apart(function: Callable[..., Array], *arrays: Array) -> Array:
-    """Calls a function in a branch that is always taken, so that XLA fuses nothing into it.
-
-    A loop with a reshape in it is not vectorized, and JAX 0.10 fuses across a mere barrier.
-    """
-    result = jax.eval_shape(function, *arrays)
-    always = lax.optimization_barrier(jnp.bool_(True))
-    return lax.cond(always, function, lambda *_: jnp.zeros(result.shape, result.dtype), *arrays)
 
 
 def batching_itself(function: Callable[[Array], Array]) -> Callable[[Array], Array]:

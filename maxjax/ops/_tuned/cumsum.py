@@ -8,8 +8,9 @@ import numpy as np
 from jax import Array, lax
 
 from maxjax._kit.dtypes import allowed_dtype, is_float, is_integer
+from maxjax._kit.fences import apart
 from maxjax.ops._shared.reducing import shifted, to_accumulate
-from maxjax.ops._tuned._lowering import apart, batching_itself, lowering
+from maxjax.ops._tuned._lowering import batching_itself, lowering
 
 # XLA makes one kernel of a loop whose body touches under 1 kB, as it does for this many totals.
 _LANES = 4

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from maxjax._kit.fences import apart
 from maxjax._types.quantization import QuantizationEncoding
 from maxjax.ops._shared import planes as layout
 from maxjax.ops._shared.blocks import FORMATS, GROUP, expand
 from maxjax.ops._shared.planes import Encoding
-from maxjax.ops._tuned._lowering import apart, lowering
+from maxjax.ops._tuned._lowering import lowering
 from maxjax.ops._tuned.vector_product import matmul
 
 _MOST_MASKED_ROWS = 4

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax._kit.dtypes import at_least_float32, is_float
+from maxjax._kit.fences import apart
 from maxjax.ops._shared.nans import guard_nan
 from maxjax.ops._shared.sliding import SlidingWindow
-from maxjax.ops._tuned._lowering import apart, lowering
+from maxjax.ops._tuned._lowering import lowering
 from maxjax.ops._tuned.vector_product import matmul
 
 _Windows = Sequence[SlidingWindow]
