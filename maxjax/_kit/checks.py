@@ -62,6 +62,7 @@ class Collector:
         self.op = op
         self.checks: list[Check] = []
         self.shared = 0  # how many of them the other ranks have been told of
+        self.is_consulted = False  # an op has added a check, or depends on the earlier ones
         self.resume(None)
 
     def resume(self, status: Array | None) -> None:
@@ -90,6 +91,13 @@ class Collector:
 collector: ContextVar[Collector | None] = ContextVar("collector", default=None)
 
 
+def consult() -> Collector | None:
+    """Returns the collector, for an op's body."""
+    if (found := collector.get()) is not None:
+        found.is_consulted = True
+    return found
+
+
 @contextmanager
 def collecting(op: str = "", *, enabled: bool = True) -> Iterator[Collector]:
     found = Collector(op)
@@ -104,7 +112,7 @@ def require(
 
     `{}` in the message stands for an element of the integer `value` where `ok` is false.
     """
-    found = collector.get()
+    found = consult()
     if found is None:
         return
     ok, value = jnp.broadcast_arrays(ok, jnp.asarray(value).astype(index_dtype()))
@@ -115,7 +123,7 @@ def require(
 
 def absorb(report: Report) -> None:
     """Makes the checks of a program that has run within this one its own."""
-    if (found := collector.get()) is not None:
+    if (found := consult()) is not None:
         failed, culprit = report.status.astype(index_dtype())
         for number, check in enumerate(report.checks, 1):
             found.add(check, failed != number, culprit)
@@ -123,7 +131,7 @@ def absorb(report: Report) -> None:
 
 def none_failed() -> Array | None:
     """Returns whether every check so far has passed, or None if there was none."""
-    found = collector.get()
+    found = consult()
     return None if found is None else found.passed
 
 

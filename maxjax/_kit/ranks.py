@@ -5,7 +5,7 @@ import threading
 import jax.numpy as jnp
 from jax import Array, lax
 
-from maxjax._kit.checks import collector
+from maxjax._kit.checks import consult
 from maxjax._kit.op import Op
 from maxjax._kit.roles import DTypeLike, Exact, Exacts, Sizes
 from maxjax._kit.traits import PARALLEL
@@ -34,7 +34,7 @@ def _send(x: Exact, source: int, target: int) -> Array:
 
 def _share_checks() -> Array:
     """Tells every rank of a failed check, so that none makes a later store."""
-    found = collector.get()
+    found = consult()
     if found is not None and len(found.checks) > found.shared:
         every, found.shared = lax.all_gather(found.status(), RANKS), len(found.checks)
         found.resume(every[jnp.argmax(every[:, 0] != 0)])

@@ -61,10 +61,17 @@ def pad(program: Program, names: Collection[str]) -> Program:
     def rule(builder: Builder, node: Node) -> Sequence[Value] | None:
         if not isinstance(node.op.axes, Sized) or not set(names) & set(node.names):
             return None
-        statics = len(node.inputs), _Original(node)
+        statics = len(node.inputs), _Original(_without_ids(node))
         return builder.keep(dataclasses.replace(node, op=_padded(node.op), statics=statics))
 
     return rewrite(program, rule)
+
+
+def _without_ids(node: Node) -> Node:
+    """Lets the nodes that do the same work compare equal."""
+    inputs = tuple(x._replace(id=0) if type(x) is Value else x for x in node.inputs)
+    outputs = tuple(x._replace(id=0) for x in node.outputs)
+    return dataclasses.replace(node, inputs=inputs, outputs=outputs)
 
 
 def with_room(program: Program, sizes: Mapping[str, int], padded: Collection[str]) -> Program:

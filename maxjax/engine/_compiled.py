@@ -11,7 +11,7 @@ from jax import Array
 
 from maxjax._dispatch import eager
 from maxjax._ir.program import Kind, Program, Value
-from maxjax._ir.tracing import trace
+from maxjax._ir.tracing import find_twins, trace
 from maxjax._kit.body import Data
 from maxjax._kit.checks import Report, collecting
 from maxjax._kit.packed import Stored, pack
@@ -115,12 +115,13 @@ class Compiled:
 
         If some are `padded`, it takes their true sizes as one more argument.
         """
-        sized = with_room(pad(self.program, padded) if padded else self.program, sizes, padded)
+        named = pad(self.program, padded) if padded else self.program
+        sized, twins = with_room(named, sizes, padded), find_twins(named)
 
         def program(*arguments: Array) -> Outcome:
             known = {name: arguments[-1][i] for i, name in enumerate(padded)}
             with setting(true_sizes, known), collecting(enabled=self.check_indices) as found:
-                return trace(sized, arguments[: len(sized.inputs)]), found.report()
+                return trace(sized, arguments[: len(sized.inputs)], twins), found.report()
 
         program.__name__ = self.name
         return program

@@ -12,7 +12,7 @@ from jax import Array, lax
 from maxjax._dispatch.traced import Traced
 from maxjax._ir.program import Program
 from maxjax._ir.tracing import trace
-from maxjax._kit.checks import collector
+from maxjax._kit.checks import consult
 from maxjax._kit.op import Op, Spec
 from maxjax._kit.packed import Stored, in_form_of, unpack
 from maxjax._kit.padding import fit, is_data
@@ -34,7 +34,7 @@ def _threading_checks(control: Callable[[_Status, _Checked[_R]], tuple[_Status, 
     `control(status, checked)` returns the last status and its result, where
     `checked(status, function, *args)` does the same for a function that may make checks.
     """
-    found = collector.get()
+    found = consult()
     if found is None:
         return control(None, lambda status, function, *args: (None, function(*args)))[1]
 

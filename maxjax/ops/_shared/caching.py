@@ -47,12 +47,18 @@ def last_of_each_row(span: Exact, x: Exact) -> Array:
 
 def _append(buffer: Exact, new: Exact, span: Exact, check_room: bool) -> list[Stored]:
     starts, counts = _starts_and_counts(span, new)
-    (batch, length, heads, dim), capacity = new.shape, buffer.shape[2]
     if check_room:
+        capacity = buffer.shape[2]
         message = f"the cache is full: a row needs {{}} positions, and its capacity is {capacity}."
         require(starts + counts <= capacity, message, starts + counts)
     if (ok := none_failed()) is not None:
         counts = jnp.where(ok, counts, 0)
+    return [_written(buffer, new, starts, counts)]
+
+
+@jax.jit  # so that it is traced once for all layers
+def _written(buffer: Stored, new: Array, starts: Array, counts: Array) -> Stored:
+    (batch, length, heads, dim), capacity = new.shape, buffer.shape[2]
 
     def as_window(old: Array, new: Array) -> Array:
         room = min(length, capacity)
@@ -73,7 +79,7 @@ def _append(buffer: Exact, new: Exact, span: Exact, check_room: bool) -> list[St
     is_one_row = all(map(is_static, (batch, length, capacity))) and batch == 1
     new = new.astype(buffer.dtype).transpose(0, 2, 3, 1).reshape(batch * heads, dim, length)
     write = as_window if is_one_row else scattered
-    return [lax.optimization_barrier(jax.tree.map(write, buffer, in_form_of(buffer, new)))]
+    return lax.optimization_barrier(jax.tree.map(write, buffer, in_form_of(buffer, new)))
 
 
 def _append_rule(buffer: Shaped, new: Shaped, span: Shaped, check_room: bool) -> list[Spec]:
