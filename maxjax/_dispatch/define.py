@@ -44,7 +44,7 @@ def op_with(*, name: str | None = None, **fields: Any) -> Decorator:
 
 
 op = op_with()
-elementwise = op_with(axes=PARALLEL)
+elementwise = op_with(axes=PARALLEL, rowwise=True)
 
 
 def named_in_errors(function: Callable[_P, _R], *, overrule: bool = True) -> Callable[_P, _R]:

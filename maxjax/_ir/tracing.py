@@ -15,7 +15,7 @@ from maxjax._kit.shapes import is_static, show
 from maxjax.errors import MaxjaxError, ShapeError
 
 # For each node, a number that it shares with those that do the same work, or None if none does.
-Twins: TypeAlias = Sequence[int | None]
+Twins: TypeAlias = tuple[int | None, ...]
 
 
 def find_twins(program: Program) -> Twins:
@@ -24,7 +24,7 @@ def find_twins(program: Program) -> Twins:
     works = ((x.op, x.statics, *((y.shape, y.dtype) for y in x.inputs)) for x in program.nodes)
     twins = [numbers.setdefault(work, len(numbers)) for work in works]
     counts = collections.Counter(twins)
-    return [twin if counts[twin] > 1 else None for twin in twins]
+    return tuple(twin if counts[twin] > 1 else None for twin in twins)
 
 
 def trace(program: Program, arguments: Sequence[Stored], twins: Twins = ()) -> list[Stored]:

@@ -30,8 +30,8 @@ def _send(ranks: tuple[DeviceRef, ...], x: Spec, target: DeviceRef) -> tuple[Op,
     return SEND, (1, ranks.index(x.device), ranks.index(target))
 
 
-copy = Op(_copy, "copy", axes=VIEW, id="copy")
-convert = Op(_convert, "cast", axes=PARALLEL, id="convert")
+copy = Op(_copy, "copy", axes=VIEW, rowwise=True, id="copy")
+convert = Op(_convert, "cast", axes=PARALLEL, rowwise=True, id="convert")
 transfer = Op(
     _transfer, "transfer_to", _transfer_rule, VIEW, spans_devices=True, on_axis=_send, id="transfer"
 )

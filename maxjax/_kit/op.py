@@ -35,6 +35,20 @@ def spec_of(type: Type) -> Spec:
     return Spec(tuple(map(as_size, type.shape)), type.dtype.dtype, type.device)
 
 
+class Pairing(NamedTuple):
+    """A faster op for when an op's first operand is the result of a certain other one.
+
+    Attributes:
+        first: That other op's body.
+        both: Takes its arguments, and then the remaining operands of the second.
+        suits: Says whether to, from the same arguments with types for operands.
+    """
+
+    first: Callable[..., object]
+    both: "Op"
+    suits: Callable[..., bool]
+
+
 @dataclass(frozen=True, eq=False)
 class Op:
     """A function of arrays, and what the dispatcher and the passes need to know about it.
@@ -48,6 +62,8 @@ class Op:
         rule: Gives the results' `Spec`s from the same arguments, with `Spec`s for operands.
             It is used when named dims are involved, and needed only where JAX cannot infer them.
         axes: What the op does to its operands' axes.
+        rowwise: A batch may be cut into parts, if it is the first axis of every result and no other
+            axis of anything. Either a flag, or a function of the arguments by name.
         widens: A Python int that the other operands' dtype cannot hold stays an int64,
             where otherwise it is refused.
         updates: How many of the leading operands are stored into. Their memory is donated, and
@@ -66,6 +82,7 @@ class Op:
     name: str
     rule: Callable[..., Spec | list[Spec]] | None = None
     axes: Trait = EXACT
+    rowwise: bool | Callable[..., bool] = False
     widens: bool = False
     updates: int = 0
     takes_packed: bool = False
@@ -73,6 +90,7 @@ class Op:
     spans_devices: bool = False
     on_axis: "Callable[..., tuple[Op, Statics] | None] | None" = None
     by_stored_matrix: "Op | None" = None
+    pairing: Pairing | None = None
     id: str = ""
 
     def __post_init__(self) -> None:

@@ -17,6 +17,7 @@ from maxjax._kit.checks import Report, collecting
 from maxjax._kit.packed import Stored, pack
 from maxjax._kit.padding import true_sizes
 from maxjax._kit.signature import dims_in
+from maxjax._passes.batching import split_batch
 from maxjax._passes.padding import Demands, exact_dims, pad, with_room
 from maxjax._types.defaults import setting
 from maxjax._types.device import DeviceRef, jax_device
@@ -110,12 +111,16 @@ class Compiled:
     def _named(self, sizes: Iterable[int]) -> dict[str, int]:
         return dict(zip(self.names, sizes, strict=True))
 
-    def function(self, sizes: Mapping[str, int], padded: Sequence[str] = ()) -> Function:
+    def function(
+        self, sizes: Mapping[str, int], padded: Sequence[str] = (), *, in_parts: bool = False
+    ) -> Function:
         """Returns the program for JAX to trace. The sizes may be JAX's symbolic dims.
 
-        If some are `padded`, it takes their true sizes as one more argument.
+        If some are `padded`, it takes their true sizes as one more argument. `in_parts` lets it
+        split a large batch.
         """
-        named = pad(self.program, padded) if padded else self.program
+        named = split_batch(self.program, sizes, padded) if in_parts else self.program
+        named = pad(named, padded) if padded else named
         sized, twins = with_room(named, sizes, padded), find_twins(named)
 
         def program(*arguments: Array) -> Outcome:
@@ -128,7 +133,7 @@ class Compiled:
 
     def _jit(self, variant: Variant) -> jax.stages.Wrapped:
         return jax.jit(
-            self.function(self._named(variant.sizes), variant.padded),
+            self.function(self._named(variant.sizes), variant.padded, in_parts=self._on_host),
             in_shardings=self._sharding,
             out_shardings=self._sharding,
             donate_argnums=self.donated,

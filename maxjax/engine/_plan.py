@@ -19,6 +19,7 @@ from maxjax._passes.folding import Precompute, fold_constants, fold_moves
 from maxjax._passes.layouts import settle_layouts
 from maxjax._passes.merging import Merged, merge_ranks
 from maxjax._passes.outputs import copy_outputs
+from maxjax._passes.pairing import join_pairs
 from maxjax._passes.pruning import prune
 from maxjax._passes.repacking import repack_weights
 from maxjax._types.tensor_type import BufferType, TensorType, Type
@@ -38,6 +39,7 @@ def passes(precompute: Precompute) -> list[Callable[[Program], Program]]:
         functools.partial(fold_constants, precompute=precompute),
         functools.partial(fold_moves, precompute=precompute),  # of what was just folded
         functools.partial(repack_weights, precompute=precompute),
+        join_pairs,
         settle_layouts,
         copy_outputs,
     ]

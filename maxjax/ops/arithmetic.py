@@ -81,7 +81,7 @@ def mul(lhs: Operand, rhs: Operand) -> Array:
     return jnp.multiply(*aligned(lhs=lhs, rhs=rhs))
 
 
-@op_with(widens=True, axes=PARALLEL)
+@op_with(widens=True, axes=PARALLEL, rowwise=True)
 def div(lhs: Operand, rhs: Operand) -> Array:
     """Returns `lhs / rhs`. Two integers give float64, or float32 where 64-bit types are off.
 
@@ -164,7 +164,7 @@ def pow(lhs: Operand, rhs: Operand) -> Array:
     return _pow(lhs, rhs)
 
 
-@op_with(name="pow", axes=PARALLEL)
+@op_with(name="pow", axes=PARALLEL, rowwise=True)
 def _whole_power(lhs: Operand, exponent: int, exponent_is_float: bool) -> Array:
     def power(base: Array) -> Array:
         if exponent < 0 and is_integer(base.dtype):
@@ -174,7 +174,7 @@ def _whole_power(lhs: Operand, exponent: int, exponent_is_float: bool) -> Array:
     return in_common_dtype(power, lhs=as_float(lhs) if exponent_is_float else lhs)
 
 
-@op_with(name="pow", axes=PARALLEL)
+@op_with(name="pow", axes=PARALLEL, rowwise=True)
 def _half_power(lhs: Operand) -> Array:
     """With 0.5 as a constant in the program, XLA turns the power into a square root."""
     return in_common_dtype(lambda base: base**0.5, lhs=as_float(lhs))

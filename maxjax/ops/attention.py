@@ -71,7 +71,9 @@ def check_mask(mask: Shaped, shape: tuple[Length, ...]) -> None:
 
 
 @op_with(
-    rule=_attention_rule, axes=Sized(exact=lambda query, key, **_: query.shape[2:] + key.shape[2:])
+    rule=_attention_rule,
+    axes=Sized(exact=lambda query, key, **_: query.shape[2:] + key.shape[2:]),
+    rowwise=True,
 )
 def scaled_dot_product_attention(
     query: Operand,

@@ -12,7 +12,7 @@ from maxjax._kit.traits import PARALLEL
 from maxjax.ops._shared.elementwise import broadcast
 
 
-@op_with(widens=True, axes=PARALLEL)
+@op_with(widens=True, axes=PARALLEL, rowwise=True)
 def equal(lhs: Operand, rhs: Operand) -> Array:
     """Returns where `lhs == rhs`, which is false if either is NaN.
 
@@ -23,7 +23,7 @@ def equal(lhs: Operand, rhs: Operand) -> Array:
     return _compare(jnp.equal, lhs, rhs)
 
 
-@op_with(widens=True, axes=PARALLEL)
+@op_with(widens=True, axes=PARALLEL, rowwise=True)
 def not_equal(lhs: Operand, rhs: Operand) -> Array:
     """Returns where `lhs != rhs`, which is true if either is NaN.
 
@@ -34,7 +34,7 @@ def not_equal(lhs: Operand, rhs: Operand) -> Array:
     return _compare(jnp.not_equal, lhs, rhs)
 
 
-@op_with(widens=True, axes=PARALLEL)
+@op_with(widens=True, axes=PARALLEL, rowwise=True)
 def greater(lhs: Operand, rhs: Operand) -> Array:
     """Returns where `lhs > rhs`, which is false if either is NaN.
 
@@ -46,7 +46,7 @@ def greater(lhs: Operand, rhs: Operand) -> Array:
     return _compare(jnp.greater, lhs, rhs)
 
 
-@op_with(widens=True, axes=PARALLEL)
+@op_with(widens=True, axes=PARALLEL, rowwise=True)
 def greater_equal(lhs: Operand, rhs: Operand) -> Array:
     """Returns where `lhs >= rhs`, which is false if either is NaN.
 
@@ -58,7 +58,7 @@ def greater_equal(lhs: Operand, rhs: Operand) -> Array:
     return _compare(jnp.greater_equal, lhs, rhs)
 
 
-@op_with(widens=True, axes=PARALLEL)
+@op_with(widens=True, axes=PARALLEL, rowwise=True)
 def less(lhs: Operand, rhs: Operand) -> Array:
     """Returns where `lhs < rhs`, which is false if either is NaN.
 
@@ -70,7 +70,7 @@ def less(lhs: Operand, rhs: Operand) -> Array:
     return _compare(jnp.less, lhs, rhs)
 
 
-@op_with(widens=True, axes=PARALLEL)
+@op_with(widens=True, axes=PARALLEL, rowwise=True)
 def less_equal(lhs: Operand, rhs: Operand) -> Array:
     """Returns where `lhs <= rhs`, which is false if either is NaN.
 
@@ -82,7 +82,7 @@ def less_equal(lhs: Operand, rhs: Operand) -> Array:
     return _compare(jnp.less_equal, lhs, rhs)
 
 
-@op_with(widens=True, axes=PARALLEL)
+@op_with(widens=True, axes=PARALLEL, rowwise=True)
 def approx_equal(lhs: Operand, rhs: Operand, tolerance: Exact = 1e-5) -> Array:
     """Returns where `|lhs - rhs| <= tolerance`.
 

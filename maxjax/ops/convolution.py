@@ -33,7 +33,7 @@ def _transposed_rule(rank: int, x: Spec, filter: Spec, *options: Any) -> Spec:
     return _result_type(plan, x, filter, bias)
 
 
-@op_with(rule=partial(_convolution_rule, 1), axes=Mixes(None, 0, exact="filter"))
+@op_with(rule=partial(_convolution_rule, 1), axes=Mixes(None, 0, exact="filter"), rowwise=True)
 def conv1d(
     x: Operand,
     filter: Operand,
@@ -62,7 +62,7 @@ def conv1d(
     return _apply(plan, x, filter, bias)
 
 
-@op_with(rule=partial(_convolution_rule, 2), axes=Mixes(None, 0, exact="filter"))
+@op_with(rule=partial(_convolution_rule, 2), axes=Mixes(None, 0, exact="filter"), rowwise=True)
 def conv2d(
     x: Operand,
     filter: Operand,
@@ -100,7 +100,7 @@ def conv2d(
     return _apply(plan, x, filter, bias)
 
 
-@op_with(rule=partial(_convolution_rule, 3), axes=Mixes(None, 0, exact="filter"))
+@op_with(rule=partial(_convolution_rule, 3), axes=Mixes(None, 0, exact="filter"), rowwise=True)
 def conv3d(
     x: Operand,
     filter: Operand,
@@ -127,7 +127,7 @@ def conv3d(
     return _apply(plan, x, filter, bias)
 
 
-@op_with(rule=partial(_transposed_rule, 1), axes=Mixes(None, 0, exact="filter"))
+@op_with(rule=partial(_transposed_rule, 1), axes=Mixes(None, 0, exact="filter"), rowwise=True)
 def conv1d_transpose(
     x: Operand,
     filter: Operand,
@@ -156,7 +156,7 @@ def conv1d_transpose(
     return _apply(plan, x, filter, bias)
 
 
-@op_with(rule=partial(_transposed_rule, 2), axes=Mixes(None, 0, exact="filter"))
+@op_with(rule=partial(_transposed_rule, 2), axes=Mixes(None, 0, exact="filter"), rowwise=True)
 def conv2d_transpose(
     x: Operand,
     filter: Operand,
@@ -218,6 +218,7 @@ def _apply(plan: ConvPlan, x: Array, filter: Array, bias: Array | None) -> Array
 @taps.depthwise_by_gathers
 @taps.depthwise_by_taps
 @taps.pointwise_by_product
+@taps.dense_by_patches
 def _convolve(x: Array, filter: Array, windows: _Windows, groups: int) -> Array:
     return _correlate(x, filter, windows, groups, [1] * len(windows))
 

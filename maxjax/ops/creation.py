@@ -130,12 +130,12 @@ def _filled(shape: tuple[int, ...], value: Array, dtype: np.dtype) -> Array:
     return spread(value.astype(dtype), shape)
 
 
-@op_with(axes=PARALLEL)
+@op_with(axes=PARALLEL, rowwise=True)
 def _full(shape: Sizes, value: Exact, dtype: DTypeLike, device: DeviceLike | None) -> Array:
     return _filled(shape, value, dtype)
 
 
-@op_with(axes=PARALLEL)
+@op_with(axes=PARALLEL, rowwise=True)
 def _full_like(input: Exact, value: Exact) -> Array:
     return sharded_alike(input, _filled(input.shape, value, input.dtype))[1]
 

@@ -24,6 +24,7 @@ from maxjax._kit.shapes import (
 )
 from maxjax._kit.sizes import check_not_negative
 from maxjax._kit.traits import SIZED, Mixes
+from maxjax._types.arrays import Shaped
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._shared.coordinates import own_positions, positions, vector_positions
 from maxjax.ops._shared.rereading import rereading, spread
@@ -31,7 +32,11 @@ from maxjax.ops._shared.sharding import partitioned, splits, without
 from maxjax.ops._tuned.gather import by_batches
 
 
-@op_with(axes=SIZED)
+def _picks_within_rows(input: Shaped, indices: Shaped, axis: int) -> bool:
+    return axis % len(input.shape) > 0 or input.shape[:1] != indices.shape[:1]
+
+
+@op_with(axes=SIZED, rowwise=_picks_within_rows)
 def gather(input: Operand, indices: Indices, axis: int) -> Array:
     """Picks whole slices along an axis, which the shape of `indices` replaces.
 

@@ -22,7 +22,7 @@ from maxjax.ops._shared.numbers import on_host
 from maxjax.ops._shared.sharding import sharded_alike
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=True)
 def concat(original_vals: Operands, axis: int = 0) -> Array:
     """Joins tensors along an axis that they have, in their promoted dtype.
 
@@ -42,7 +42,7 @@ def concat(original_vals: Operands, axis: int = 0) -> Array:
     return joined
 
 
-@op_with(axes=PARALLEL)
+@op_with(axes=PARALLEL, rowwise=True)
 def stack(values: Operands, axis: int = 0) -> Array:
     """Joins tensors of one shape along a new axis, in their promoted dtype.
 
@@ -82,7 +82,7 @@ def _cut(x: Array, sizes: Sequence[Any], axis: int) -> list[Array]:
     return [lax.slice_in_dim(x, start, stop, axis=axis) for start, stop in bounds]
 
 
-@op_with(name="split", axes=SIZED)
+@op_with(name="split", axes=SIZED, rowwise=True)
 def _split_by_size(x: Operand, split_size_or_sections: int, axis: int) -> list[Array]:
     axis, size = check_axis(axis, x.ndim), split_size_or_sections
     total = x.shape[axis]
@@ -107,7 +107,7 @@ def _split_rule(x: Shaped, split_size_or_sections: tuple[Length, ...], axis: int
     return [Spec(with_size(x.shape, axis, size), x.dtype) for size in sizes]
 
 
-@op_with(rule=_split_rule, axes=SIZED)
+@op_with(rule=_split_rule, axes=SIZED, rowwise=True)
 def _split(x: Operand, split_size_or_sections: Sizes, axis: int) -> list[Array]:
     _split_rule(x, split_size_or_sections, axis)
     return _cut(x, split_size_or_sections, axis % x.ndim)
@@ -129,7 +129,7 @@ def _chunk_rule(x: Shaped, chunks: int, axis: int = 0) -> list[Spec]:
     return [Spec(with_size(x.shape, axis, size), x.dtype)] * chunks
 
 
-@op_with(rule=_chunk_rule, axes=SIZED)
+@op_with(rule=_chunk_rule, axes=SIZED, rowwise=True)
 def chunk(x: Operand, chunks: int, axis: int = 0) -> list[Array]:
     """Cuts `x` along an axis into a list of exactly `chunks` equal parts.
 

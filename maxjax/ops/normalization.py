@@ -29,7 +29,7 @@ from maxjax.ops._shared.sharding import partitioned, splits
 from maxjax.ops._tuned.normalization import by_statistics
 
 
-@op_with(axes=Mixes("axis", -math.inf))
+@op_with(axes=Mixes("axis", -math.inf), rowwise=lambda value, axis: axis % len(value.shape) > 0)
 def softmax(value: Operand, axis: int = -1) -> Array:
     """Returns `exp(value)` scaled to add up to 1 along an axis, without overflow.
 
@@ -42,7 +42,7 @@ def softmax(value: Operand, axis: int = -1) -> Array:
     return _along_axis(jax.nn.softmax, value, axis)
 
 
-@op_with(axes=Mixes("axis", -math.inf))
+@op_with(axes=Mixes("axis", -math.inf), rowwise=lambda value, axis: axis % len(value.shape) > 0)
 def logsoftmax(value: Operand, axis: int = -1) -> Array:
     """Returns the logarithm of `softmax`, accurate even where that rounds to 0.
 
@@ -57,7 +57,7 @@ def _along_axis(function: Callable[[Array, int], Array], value: Array, axis: int
     return real_valued(lambda x: function(x, check_axis(axis, x.ndim)), value=value)
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=lambda input, **_: len(input.shape) > 1)
 def layer_norm(input: Operand, gamma: Operand, beta: Operand, epsilon: float) -> Array:
     """Returns `(input - mean) / sqrt(variance + epsilon) * gamma + beta`, over the last axis.
 
@@ -82,7 +82,7 @@ def layer_norm(input: Operand, gamma: Operand, beta: Operand, epsilon: float) ->
     return _scale_and_shift(normalized, gamma, beta, input.ndim - 1).astype(input.dtype)
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=lambda input, **_: len(input.shape) > 1)
 def rms_norm(
     input: Operand,
     weight: Operand,

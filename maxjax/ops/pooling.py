@@ -62,7 +62,11 @@ def _max_pool_rule(rank: int, input: Spec, *geometry: Any) -> Spec:
     return _pooled(input, _windows(rank, input, *geometry), input.dtype)
 
 
-@op_with(rule=functools.partial(_max_pool_rule, 1), axes=Mixes((1,), lowest, exact="kernel_size"))
+@op_with(
+    rule=functools.partial(_max_pool_rule, 1),
+    axes=Mixes((1,), lowest, exact="kernel_size"),
+    rowwise=True,
+)
 def max_pool1d(
     input: Operand,
     kernel_size: Sizes,
@@ -84,7 +88,11 @@ def max_pool1d(
     return _maxima(input[:, None], (SlidingWindow(1), window)).squeeze(1)
 
 
-@op_with(rule=functools.partial(_max_pool_rule, 2), axes=Mixes((1, 2), lowest, exact="kernel_size"))
+@op_with(
+    rule=functools.partial(_max_pool_rule, 2),
+    axes=Mixes((1, 2), lowest, exact="kernel_size"),
+    rowwise=True,
+)
 def max_pool2d(
     input: Operand,
     kernel_size: Sizes,
@@ -131,7 +139,11 @@ def _avg_pool_rule(rank: int, input: Spec, *options: Any) -> Spec:
     return _pooled(input, _windows(rank, input, *geometry), _mean_dtype(input))
 
 
-@op_with(rule=functools.partial(_avg_pool_rule, 1), axes=Mixes((1,), 0, exact="kernel_size"))
+@op_with(
+    rule=functools.partial(_avg_pool_rule, 1),
+    axes=Mixes((1,), 0, exact="kernel_size"),
+    rowwise=True,
+)
 def avg_pool1d(
     input: Operand,
     kernel_size: Sizes,
@@ -154,7 +166,11 @@ def avg_pool1d(
     return _means(input[:, None], image, (SlidingWindow(1), window), count_boundary).squeeze(1)
 
 
-@op_with(rule=functools.partial(_avg_pool_rule, 2), axes=Mixes((1, 2), 0, exact="kernel_size"))
+@op_with(
+    rule=functools.partial(_avg_pool_rule, 2),
+    axes=Mixes((1, 2), 0, exact="kernel_size"),
+    rowwise=True,
+)
 def avg_pool2d(
     input: Operand,
     kernel_size: Sizes,
@@ -213,7 +229,7 @@ def _adaptive_rule(input: Shaped, output_size: Ints) -> Spec:
     return Spec((batch, *per_axis("output_size", output_size, 2), channels), _mean_dtype(input))
 
 
-@op_with(rule=_adaptive_rule, axes=Sized(exact="output_size"))
+@op_with(rule=_adaptive_rule, axes=Sized(exact="output_size"), rowwise=True)
 def adaptive_avg_pool2d(input: Operand, output_size: Sizes) -> Array:
     """Averages `[batch, height, width, channels]` images of any size to a given one.
 

@@ -1,22 +1,32 @@
 """Products of vectors, matrices and tensors. None conjugates a complex operand."""
 
+import inspect
+import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import at_least_float32, promote
-from maxjax._kit.op import Op
+from maxjax._kit.op import Op, Pairing, Spec
 from maxjax._kit.padding import raveled, with_tail
 from maxjax._kit.roles import Ints, Operand
-from maxjax._kit.shapes import broadcast_shapes, check_axes, check_min_rank, rebind_advice, show
+from maxjax._kit.shapes import (
+    broadcast_shapes,
+    check_axes,
+    check_min_rank,
+    is_static,
+    rebind_advice,
+    show,
+)
 from maxjax._kit.traits import PARALLEL, SIZED
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.ops._shared.elementwise import aligned
 from maxjax.ops._shared.reducing import countable
 from maxjax.ops._shared.rereading import rereading
 from maxjax.ops._tuned import row_product, vector_product
+from maxjax.ops.normalization import softmax
 
 
 def _stored_product(x: Operand, matrix: Operand, axis: int) -> Array:
@@ -25,8 +35,31 @@ def _stored_product(x: Operand, matrix: Operand, axis: int) -> Array:
     return _contract_axes(x, matrix, (x.ndim - 1,), (1,)) if axis else _times_stored(x, matrix)
 
 
+def _softmax_product(scores: Operand, axis: int, values: Operand) -> Array:
+    """Divides after the product, so that XLA makes one kernel that never stores the weights."""
+    scores, values = with_tail(scores, -math.inf, [axis]), with_tail(values, 0, [-2])
+    if scores.shape[axis] == 0:
+        return _matmul(scores, values)
+    weights = jnp.exp(scores - lax.stop_gradient(scores.max(axis, keepdims=True)))
+    return _matmul(weights, values) / weights.sum(axis, keepdims=True)
+
+
+def _is_attention(scores: Spec, axis: int, values: Spec) -> bool:
+    is_last = axis % len(scores.shape) == len(scores.shape) - 1
+    is_long = all(not is_static(size) or size >= 16 for size in scores.shape[-2:])
+    are_stacks = min(len(scores.shape), len(values.shape)) > 2
+    return is_last and is_long and are_stacks and scores.dtype == values.dtype == jnp.float32
+
+
 @op_with(
-    axes=SIZED, by_stored_matrix=Op(_stored_product, "matmul", axes=SIZED, id="stored_product")
+    axes=SIZED,
+    rowwise=True,
+    by_stored_matrix=Op(_stored_product, "matmul", axes=SIZED, rowwise=True, id="stored_product"),
+    pairing=Pairing(
+        inspect.unwrap(softmax),
+        Op(_softmax_product, "softmax_matmul", axes=SIZED, rowwise=True, id="softmax_product"),
+        _is_attention,
+    ),
 )
 def matmul(lhs: Operand, rhs: Operand) -> Array:
     """Multiplies matrices on the last two axes, and broadcasts the others.
@@ -44,7 +77,7 @@ def matmul(lhs: Operand, rhs: Operand) -> Array:
     return _matmul(with_tail(lhs, 0, [-1]), with_tail(rhs, 0, [max(rhs.ndim - 2, 0)]))
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=True)
 def tensordot(lhs: Operand, rhs: Operand, axes: int | Sequence[Ints] = 2) -> Array:
     """Sums products over pairs of axes. The other axes of `lhs` come first, then those of `rhs`.
 

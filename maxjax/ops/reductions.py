@@ -23,7 +23,7 @@ from maxjax.ops._tuned.ordering import argmax_by_blocks
 from maxjax.ops.arithmetic import elementwise_max, elementwise_min
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=True)
 def sum(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Adds up elements in the dtype of `x`. Bools are counted, as int64.
 
@@ -43,7 +43,7 @@ def sum(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     return reduction.finish(reduction.sum(at_least_float32(x)), x.dtype)
 
 
-@op_with(axes=Mixes("axis", 1))
+@op_with(axes=Mixes("axis", 1), rowwise=True)
 def prod(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Multiplies elements in the dtype of `x`, or int64 for bools, over axes as in `sum`.
 
@@ -58,7 +58,7 @@ def prod(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     return reduction.finish(products, x.dtype)
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=True)
 def mean(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Averages elements in the dtype of `x`, or float32 for bools, over axes as in `sum`.
 
@@ -114,12 +114,12 @@ def min(
     return _min(x, axis, keepdims) if y is None else elementwise_min(x, y)
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=True)
 def _max(x: Operand, axis: Axes, keepdims: bool) -> Array:
     return _extreme(jnp.max, x, Reduction(x, axis, keepdims))
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=True)
 def _min(x: Operand, axis: Axes, keepdims: bool) -> Array:
     return _extreme(jnp.min, x, Reduction(x, axis, keepdims))
 
@@ -135,7 +135,7 @@ def _extreme(choose: Callable[..., Array], x: Array, reduction: Reduction) -> Ar
     return reduction.finish(reduction.extreme(choose, at_least_float32(x)), x.dtype)
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=True)
 def argmax(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns the int64 index of the first largest element, or of the first NaN.
 
@@ -151,7 +151,7 @@ def argmax(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     return _index_of_extreme(lax.argmax, x, Reduction(x, axis, keepdims))
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=True)
 def argmin(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns the int64 index of the first smallest element, or of the first NaN.
 
@@ -185,7 +185,7 @@ def _locate(x: Array, locate: Callable[..., Array], axis: int, dtype: np.dtype) 
     return locate(x, axis, dtype)
 
 
-@op_with(axes=Mixes("axis", 1))
+@op_with(axes=Mixes("axis", 1), rowwise=True)
 def all(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns whether every element is nonzero, over axes as in `sum`. NaN is nonzero.
 
@@ -198,7 +198,7 @@ def all(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     return jnp.all(x.astype(bool), reduction.axes).reshape(reduction.shape)
 
 
-@op_with(axes=Mixes("axis", 0))
+@op_with(axes=Mixes("axis", 0), rowwise=True)
 def any(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns whether some element is nonzero, over axes as in `sum`. NaN is nonzero.
 
@@ -211,7 +211,7 @@ def any(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     return jnp.any(x.astype(bool), reduction.axes).reshape(reduction.shape)
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=True)
 def count_nonzero(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Counts the nonzero elements as int64, over axes as in `sum`. NaN is nonzero.
 

@@ -61,12 +61,14 @@ def _new_shape(old: tuple[Length, ...], shape: tuple[Length, ...]) -> tuple[Leng
     return new
 
 
-@op_with(rule=lambda x, shape: Spec(_new_shape(x.shape, shape), x.dtype), axes=RESHAPES)
+@op_with(
+    rule=lambda x, shape: Spec(_new_shape(x.shape, shape), x.dtype), axes=RESHAPES, rowwise=True
+)
 def _reshape(x: Operand, shape: Sizes) -> Array:
     return reshaped(x, _new_shape(true_shape(x), shape))
 
 
-@op_with(axes=RESHAPES)
+@op_with(axes=RESHAPES, rowwise=True)
 def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Array:
     """Merges the axes from `start_dim` to `end_dim`, both included. Rank 0 gives shape `[1]`.
 
@@ -82,7 +84,7 @@ def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Array:
     return reshaped(x, (*shape[:first], math.prod(shape[first : last + 1]), *shape[last + 1 :]))
 
 
-@op_with(axes=VIEW)
+@op_with(axes=VIEW, rowwise=True)
 def squeeze(x: Operand, axis: int) -> Array:
     """Removes one axis, which must have size 1.
 
@@ -96,7 +98,7 @@ def squeeze(x: Operand, axis: int) -> Array:
     return lax.squeeze(x, [index])
 
 
-@op_with(axes=VIEW)
+@op_with(axes=VIEW, rowwise=True)
 def unsqueeze(x: Operand, axis: int) -> Array:
     """Inserts an axis of size 1, which is `axis` of the result: -1 appends it.
 
@@ -107,7 +109,7 @@ def unsqueeze(x: Operand, axis: int) -> Array:
     return lax.expand_dims(x, [check_axis(axis, x.ndim + 1)])
 
 
-@op_with(axes=VIEW)
+@op_with(axes=VIEW, rowwise=True)
 def transpose(x: Operand, axis_1: int, axis_2: int) -> Array:
     """Swaps two axes. A rank-0 tensor takes 0 and -1, and is unchanged.
 
@@ -120,7 +122,7 @@ def transpose(x: Operand, axis_1: int, axis_2: int) -> Array:
     return x if first == second else jnp.swapaxes(x, first, second)
 
 
-@op_with(axes=VIEW)
+@op_with(axes=VIEW, rowwise=True)
 def permute(x: Operand, dims: Sequence[int]) -> Array:
     """Reorders the axes: axis `i` of the result is axis `dims[i]` of `x`.
 
@@ -171,7 +173,7 @@ def _broadcast(x: Operand, shape: Sizes) -> Array:
     return spread(x, shape)
 
 
-_broadcast_to = op_with(name="broadcast_to", axes=PARALLEL)(_broadcast)
+_broadcast_to = op_with(name="broadcast_to", axes=PARALLEL, rowwise=True)(_broadcast)
 
 
 @op_with(name="broadcast_to", axes=PARALLEL)

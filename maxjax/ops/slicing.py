@@ -23,7 +23,7 @@ from maxjax._kit.signature import dims_in
 from maxjax._kit.sizes import may_equal
 from maxjax._kit.traits import SIZED
 from maxjax._types.arrays import Shaped
-from maxjax._types.dim import Length
+from maxjax._types.dim import Length, names_in
 from maxjax.errors import DTypeError, OutOfRangeError, ShapeError
 from maxjax.ops._shared.window import (
     From,
@@ -71,7 +71,14 @@ def _read_rule(x: Spec, window: Window, offsets: Spec | None, tensors: list[Spec
     return Spec(window.shape, x.dtype)
 
 
-@op_with(name="slice_tensor", id="slice", rule=_read_rule, axes=SIZED)
+def _takes_whole_rows(x: Shaped, window: Window, **_: object) -> bool:
+    if not window.spans or window.spans[0] != (From.START, 0, x.shape[0], 1, x.shape[0]):
+        return False
+    within = dims_in(Window(window.spans[1:], ()))
+    return set(names_in(x.shape[:1])).isdisjoint(names_in(within))
+
+
+@op_with(name="slice_tensor", id="slice", rule=_read_rule, axes=SIZED, rowwise=_takes_whole_rows)
 def _read(x: Operand, window: Window, offsets: Exact | None, tensors: Exacts) -> Array:
     located, ok = _locate(true_shape(x), window, offsets, tensors, strict=False)
     if any(span.length == 0 for span in window.spans):

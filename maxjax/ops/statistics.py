@@ -16,7 +16,7 @@ from maxjax.errors import ArgumentError
 from maxjax.ops._shared.reducing import Reduction, countable, divide
 
 
-@op_with(axes=Mixes("axis", -math.inf))
+@op_with(axes=Mixes("axis", -math.inf), rowwise=True)
 def logsumexp(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns `log(sum(exp(x)))` without overflow, over axes as in `sum`.
 
@@ -37,7 +37,7 @@ def logsumexp(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     return reduction.finish(_flat_at_zero(jnp.log, total) + peak, x.dtype)
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=True)
 def var(x: Operand, axis: Axes = -1, *, keepdims: bool = True, ddof: float = 0) -> Array:
     """Returns the variance over axes as in `sum`. That of equal values is 0, and of none NaN.
 
@@ -52,7 +52,7 @@ def var(x: Operand, axis: Axes = -1, *, keepdims: bool = True, ddof: float = 0) 
     return reduction.finish(_variance(x, reduction, ddof), as_float(x).dtype)
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=True)
 def std(x: Operand, axis: Axes = -1, *, keepdims: bool = True, ddof: float = 0) -> Array:
     """Returns the square root of `var`. Where that is 0, so is the gradient.
 
@@ -73,7 +73,7 @@ def _variance(x: Array, reduction: Reduction, ddof: float) -> Array:
     return divide(squares, jnp.maximum(jnp.asarray(true_size(reduction.count), x.dtype) - ddof, 0))
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, rowwise=True)
 def vector_norm(x: Operand, axis: Axes = -1, *, keepdims: bool = True, ord: float = 2) -> Array:
     """Returns `sum(abs(x) ** ord) ** (1 / ord)`, over axes as in `sum`.
 

@@ -46,7 +46,9 @@ class SavedProgram(Compiled):
         packed = [jax.eval_shape(pack, x) if i in self.donated else x for i, x in enumerate(types)]
         return [*packed, *self.saved.weights, *[generator.as_words(0)] * self.saved.draws]
 
-    def function(self, sizes: Mapping[str, int], padded: Sequence[str] = ()) -> Function:
+    def function(
+        self, sizes: Mapping[str, int], padded: Sequence[str] = (), *, in_parts: bool = False
+    ) -> Function:
         saved = self.saved
         for constraint in saved.constraints:
             constraint.check(sizes)

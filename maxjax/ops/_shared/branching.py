@@ -1,8 +1,8 @@
-"""The ops behind `cond`, `while_loop` and `scan`: they run programs under `lax`'s control flow."""
+"""The ops that run programs under `lax`'s control flow, as `cond`, `while_loop` and `scan` do."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,12 @@ from jax import Array, lax
 
 from maxjax._dispatch.traced import Traced
 from maxjax._ir.program import Program
-from maxjax._ir.tracing import trace
+from maxjax._ir.tracing import Twins, trace
 from maxjax._kit.checks import consult
 from maxjax._kit.op import Op, Spec
 from maxjax._kit.packed import Stored, in_form_of, unpack
 from maxjax._kit.padding import fit, is_data
-from maxjax._kit.roles import DeviceLike, Exact, Operands, Size
+from maxjax._kit.roles import DeviceLike, Exact, Exacts, Operands, Size
 from maxjax._kit.traits import PARALLEL, SIZED
 
 _R = TypeVar("_R")
@@ -160,3 +160,22 @@ COND = Op(_cond, "cond", _rule, PARALLEL, takes_packed=True, id="cond")
 WHILE_LOOP = Op(_while_loop, "while_loop", _rule, PARALLEL, takes_packed=True, id="while_loop")
 
 SCAN = Op(_scan, "scan", _scan_rule, SIZED, takes_packed=True, id="scan")
+
+
+def _by_parts(
+    operands: Exacts, body: Program, twins: Twins, cut: tuple[int, ...], count: int
+) -> list[Array]:
+    """Runs a program on each of `count` parts of the operands that are `cut`, and joins them."""
+    parts = {i: operands[i].reshape(count, *body.inputs[i].value.shape) for i in cut}
+
+    def control(status: _Status, checked: _Checked[_R]) -> tuple[_Status, _R]:
+        def step(status: _Status, part: dict[int, Array]) -> tuple[_Status, _R]:
+            arguments = [part.get(i, whole) for i, whole in enumerate(operands)]
+            return checked(status, trace, body, arguments, twins)
+
+        return lax.scan(step, status, parts, count)
+
+    return [lax.collapse(x, 0, 2) for x in cast(list[Array], _threading_checks(control))]
+
+
+BY_PARTS = Op(_by_parts, "by_parts", axes=PARALLEL)

@@ -109,6 +109,19 @@ def pointwise_by_product(x: Array, filter: Array, windows: _Windows, groups: int
     return matmul(pixels, at_least_float32(filter).reshape(filter.shape[-2:]))
 
 
+def _is_mostly_filter(x: Array, filter: Array, windows: _Windows, groups: int) -> bool:
+    places = (w.count(size) for w, size in zip(windows, x.shape[1:-1], strict=True))
+    is_dense = is_float(x.dtype) and groups == 1 and _are_few(windows)
+    return is_dense and filter.size >= 2**20 and 0 < len(x) * math.prod(places) <= filter.shape[-1]
+
+
+@lowering(_is_mostly_filter, plain_derivative=True)
+def dense_by_patches(x: Array, filter: Array, windows: _Windows, groups: int) -> Array:
+    """Copies each window's pixels into a row, which costs less than XLA's copy of the filter."""
+    patches = jnp.concatenate(_taps(at_least_float32(x), windows, 0), -1)
+    return matmul(patches, at_least_float32(filter).reshape(-1, filter.shape[-1]))
+
+
 @lowering(lambda x, identity, combine, windows: _are_few(windows) and x.size >= 2**12)
 def pool_by_taps(
     x: Array, identity: float, combine: Callable[..., Array], windows: _Windows

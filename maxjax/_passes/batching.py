@@ -1,0 +1,81 @@
+"""Runs a large batch in parts, so that what one op writes is still in the cache for the next."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Collection, Mapping
+
+from maxjax._ir.program import Node, Program, SizeOperand, Value
+from maxjax._ir.tracing import find_twins
+from maxjax._kit.shapes import as_size
+from maxjax._kit.signature import dims_in, map_sizes, signature_of
+from maxjax._types.dim import Dim, evaluate, names_in
+from maxjax.ops._shared.branching import BY_PARTS
+
+# With fewer rows for each core, a product spends its time on rearranging its weight.
+_FEWEST_ROWS = 512 * (os.cpu_count() or 1)
+_CACHED_BYTES = 2**24
+
+
+def split_batch(program: Program, sizes: Mapping[str, int], padded: Collection[str]) -> Program:
+    """Makes the program a loop over parts of a named dim, if its rows never meet."""
+    batch = next((x.shape[0] for x in program.outputs if x.shape), None)
+    if not isinstance(batch, Dim) or names_in([batch]) != [name := str(batch)] or name in padded:
+        return program
+    rows = _rows_of_a_part(program, batch, sizes)
+    if not (rows and _keeps_rows_apart(program, batch)):
+        return program
+    others = {other: Dim(other) for other in sizes}
+    body = map_sizes(program, lambda dim: as_size(evaluate(dim, {**others, name: rows})))
+    inputs = tuple(input.value for input in program.inputs)
+    cut = tuple(i for i, x in enumerate(inputs) if x.shape[:1] == (batch,))
+    statics = len(inputs), body, find_twins(body), cut, sizes[name] // rows
+    return dataclasses.replace(program, nodes=(Node(BY_PARTS, statics, inputs, program.outputs),))
+
+
+def _rows_of_a_part(program: Program, batch: Dim, sizes: Mapping[str, int]) -> int | None:
+    def count(shape: tuple[Dim | int, ...]) -> int:
+        return math.prod(evaluate(size, sizes) for size in shape)
+
+    results = [x for node in program.nodes for x in node.outputs if x.shape[:1] == (batch,)]
+    if max((count(x.shape) * x.dtype.itemsize for x in results), default=0) <= _CACHED_BYTES:
+        return None
+    weighted = [
+        count(x.shape[1:-1])
+        for node in program.nodes
+        if any(len(x.shape) > 1 and x.shape[0] != batch for x in node.values)
+        for x in node.outputs
+        if x.shape[:1] == (batch,)
+    ]
+    # A last product on one row of each sample, such as a classifier's, is too small to count.
+    positions = min((n for n in weighted if n > 1), default=1)
+    whole = count((batch,))
+    fewest = -(-_FEWEST_ROWS // positions)
+    return next((n for n in range(fewest, min(whole // 2, 4 * fewest) + 1) if whole % n == 0), None)
+
+
+def _keeps_rows_apart(program: Program, batch: Dim) -> bool:
+    """Whether each row of the outputs is made of the same row of the inputs, and of weights."""
+
+    def mentions(part: object) -> bool:
+        return str(batch) in names_in(dims_in(part))
+
+    def has_rows(x: Value) -> bool:
+        return x.shape[:1] == (batch,) and not mentions(x.shape[1:])
+
+    def is_rowwise(node: Node) -> bool:
+        if any(type(x) is SizeOperand and mentions(x) for x in node.inputs):
+            return False
+        if not all(map(has_rows, (*filter(mentions, node.values), *node.outputs))):
+            return False
+        if not callable(node.op.rowwise):
+            return node.op.rowwise
+        arguments = signature_of(node.op.function).arguments(node.statics, node.inputs)
+        return node.op.rowwise(**arguments)
+
+    inputs = filter(mentions, (input.value for input in program.inputs))
+    return (
+        not any(node.op.updates or node.op.has_effect for node in program.nodes)
+        and all(map(has_rows, (*inputs, *program.outputs)))
+        and all(map(is_rowwise, filter(mentions, program.nodes)))
+    )

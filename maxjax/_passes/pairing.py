@@ -1,0 +1,31 @@
+"""Replaces two ops by one that does their work faster."""
+
+import collections
+from collections.abc import Sequence
+
+from maxjax._ir.building import Builder, rewrite
+from maxjax._ir.program import Node, Program, Use, Value
+from maxjax._kit.signature import signature_of
+from maxjax._passes.pruning import prune
+
+
+def join_pairs(program: Program) -> Program:
+    """Applies each op's `pairing`, where nothing else reads the result of the first op."""
+    uses = collections.Counter[Use](x for node in program.walk() for x in node.values)
+    uses.update(program.outputs)
+
+    def joined(builder: Builder, node: Node) -> Sequence[Value] | None:
+        if (pairing := node.op.pairing) is None:
+            return None
+        between, *others = node.inputs
+        if not isinstance(between, Value) or uses[between] != 1:
+            return None
+        first = builder.source(between)
+        if not (isinstance(first, Node) and first.op.function is pairing.first):
+            return None
+        arguments = signature_of(pairing.first).arguments(first.statics, first.inputs).values()
+        if not pairing.suits(*arguments, *others):
+            return None
+        return builder.call(pairing.both, *arguments, *others, origin=node.origin)
+
+    return prune(rewrite(program, joined))

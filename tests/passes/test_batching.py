@@ -1,0 +1,91 @@
+"""A large batch runs in parts, but only if its rows never meet."""
+
+import jax
+import numpy as np
+import pytest
+import scipy.special
+
+from maxjax import DType
+from maxjax import functional as F
+from maxjax._passes import batching
+from maxjax.graph import Graph
+from maxjax.graph.graph import frozen
+from tests.support import compile_graph, tensor_type
+
+pytestmark = pytest.mark.bulk
+
+RNG = np.random.default_rng(0)
+TABLE, WEIGHT = RNG.standard_normal((2, 8, 8), np.float32)
+X = tensor_type(DType.float32, ["n", 8, 8])
+
+
+@pytest.fixture(autouse=True)
+def _everything_is_large(monkeypatch):
+    monkeypatch.setattr(batching, "_FEWEST_ROWS", 2)
+    monkeypatch.setattr(batching, "_CACHED_BYTES", 0)
+
+
+def is_split(forward, size=8, padded=()):
+    program = frozen(Graph("g", forward, [X])).program
+    return batching.split_batch(program, {"n": size}, padded) is not program
+
+
+ROWWISE = {
+    "product": lambda x: F.relu(x @ WEIGHT + TABLE),
+    "softmax": lambda x: F.softmax(x, axis=1),
+    "reduction": lambda x: F.sum(x, axis=(1, 2)),
+    "reshape": lambda x: x.reshape([x.shape[0], -1]),
+    "slice": lambda x: x[:, ::-1, None, 3],
+    "lookup": lambda x: F.gather(TABLE, F.argmax(x), axis=0),
+    "norm": lambda x: F.layer_norm(x, TABLE[0], TABLE[1], 1e-5),
+}
+MIXING = {
+    "softmax": lambda x: F.softmax(x, axis=-3),
+    "centring": lambda x: x - F.mean(x, axis=0),
+    "running sum": lambda x: F.cumsum(x, axis=0),
+    "reversal": lambda x: x[::-1],
+    "shuffle": lambda x: F.gather(x, F.argmax(x[:, 0], keepdims=False), axis=0),
+    "size as a number": lambda x: x / x.shape[0],
+    "size as an index": lambda x: x[:, x.shape[0] - 1],
+    "rows of a weight": lambda x: x + F.constant(TABLE)[: x.shape[0], None],
+    "all pairs": lambda x: F.sum(x[:, 0] @ x[:, 0].T),
+    "norm of the batch": lambda x: F.layer_norm(x[:, 0, 0], x[:, 0, 1], x[:, 0, 2], 1e-5),
+    "diagonal": lambda x: F.tril(x[:, 0]),
+    "noise": lambda x: x + F.uniform(x.shape),
+    "an output of no batch": lambda x: (x + 1, F.sum(x, axis=0)),
+}
+
+
+@pytest.mark.parametrize("name", ROWWISE)
+def test_rows_that_stay_apart_are_split(name):
+    assert is_split(ROWWISE[name])
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_rows_that_meet_are_not(name):
+    assert not is_split(MIXING[name])
+
+
+def test_a_prime_or_padded_batch_is_not():
+    assert not is_split(F.relu, size=7) and not is_split(F.relu, padded=["n"])
+
+
+def test_parts_give_the_whole_result_and_its_errors_at_any_length(monkeypatch):
+    def forward(tokens):
+        x = F.gather(TABLE, tokens, axis=0)
+        return F.softmax(F.tanh(F.tanh(x @ WEIGHT)), axis=1), F.mean(x, axis=1)
+
+    loops, scan = [], jax.lax.scan
+    monkeypatch.setattr(jax.lax, "scan", lambda *args: loops.append(args[-1]) or scan(*args))
+    model = compile_graph(forward, tensor_type(DType.int64, ["n", "length"]))
+    for length in (5, 3, 6):
+        tokens = RNG.integers(-8, 8, (6, length))
+        weights, mean = model(tokens)
+        x = TABLE[tokens]
+        expected = scipy.special.softmax(np.tanh(np.tanh(x @ WEIGHT)), 1)
+        np.testing.assert_allclose(weights.to_numpy(), expected, 1e-5)
+        np.testing.assert_allclose(mean.to_numpy(), x.mean(1, keepdims=True), atol=1e-6)
+        tokens[4, -1] = 11
+        with pytest.raises(IndexError, match="holds 11"):
+            model(tokens)
+    assert set(loops) == {3}

@@ -1,0 +1,44 @@
+"""Attention that is written out as `softmax(scores) @ values` becomes one op."""
+
+import numpy as np
+import pytest
+import scipy.special
+
+from maxjax import DType, Graph
+from maxjax import functional as F
+from maxjax._passes.pairing import join_pairs
+from maxjax.graph.graph import frozen
+from tests.support import compile_graph, tensor_type
+
+pytestmark = pytest.mark.bulk
+
+TYPES = tensor_type(DType.float32, [2, "q", "k"]), tensor_type(DType.float32, [2, "k", 3])
+
+
+def attention(scores, values):
+    return F.softmax(scores) @ values
+
+
+@pytest.mark.parametrize(
+    ("forward", "names"),
+    [
+        (attention, ["softmax_matmul"]),
+        (lambda s, v: F.softmax(s, axis=1) @ v, ["softmax", "matmul"]),
+        (lambda s, v: F.logsoftmax(s) @ v, ["logsoftmax", "matmul"]),
+        (lambda s, v: (w := F.softmax(s), w @ v), ["softmax", "matmul"]),
+    ],
+)
+def test_only_a_softmax_over_the_keys_that_nothing_else_reads_is_joined(forward, names):
+    program = join_pairs(frozen(Graph("g", forward, TYPES)).program)
+    assert [node.op.name for node in program.nodes] == names
+
+
+def test_the_result_is_that_of_the_two_ops_at_any_size():
+    model, rng = compile_graph(attention, *TYPES), np.random.default_rng(0)
+    for queries, keys in [(20, 17), (5, 3), (7, 6), (2, 0)]:
+        scores = 100 * rng.standard_normal((2, queries, keys), np.float32)
+        values = rng.standard_normal((2, keys, 3), np.float32)
+        scores[0, :, :1] = scores[1, 0] = -np.inf
+        with np.errstate(invalid="ignore"):
+            weights = scipy.special.softmax(scores.astype(np.float64), -1) if keys else scores
+        np.testing.assert_allclose(model(scores, values)[0].to_numpy(), weights @ values, atol=1e-5)
