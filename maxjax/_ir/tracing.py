@@ -46,7 +46,7 @@ def trace(program: Program, arguments: Sequence[Stored], twins: Twins = ()) -> l
 
 
 class _SharedBody:
-    """What JAX traces and lowers once for all the layers of a model. XLA inlines it again.
+    """What JAX traces once for all the layers of a model, and copies to each.
 
     A body that makes or heeds a run-time check belongs to its place in the program.
     """
@@ -58,7 +58,7 @@ class _SharedBody:
             return None if found.is_consulted else results
 
         body.__name__ = node.op.name
-        self._node, self._jitted = node, jax.jit(body)
+        self._node, self._jitted = node, jax.jit(body, inline=True)
         self._is_shared: bool | None = False if node.op.updates or node.op.has_effect else None
 
     def run(self, operands: list[Data]) -> list[Stored]:

@@ -70,6 +70,7 @@ class Op:
             as many leading results are their new values.
         takes_packed: The body gets an operand that is stored as `Packed` bits in that form.
         has_effect: The op runs even if nothing uses its results. It has at least one.
+        is_unrolled: The body is hundreds of small steps, which XLA takes long to fuse.
         spans_devices: The operands and results may be on several devices. The body is not
             compiled, but runs between programs, and `rule` always gives the results' types.
         on_axis: For such an op, takes a mesh's devices and then the op's own arguments. It returns
@@ -87,6 +88,7 @@ class Op:
     updates: int = 0
     takes_packed: bool = False
     has_effect: bool = False
+    is_unrolled: bool = False
     spans_devices: bool = False
     on_axis: "Callable[..., tuple[Op, Statics] | None] | None" = None
     by_stored_matrix: "Op | None" = None

@@ -31,6 +31,10 @@ from maxjax.errors import MaxjaxError
 CACHED_PROGRAMS = 64
 CACHED_SIZES = 4096
 
+# Has XLA optimize a function once, and not at each of its calls. Nothing fuses across those.
+_KEEP_CALLS = {"xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
+_MANY_UNROLLED = 16
+
 Outcome: TypeAlias = tuple[list[Stored], Report | None]
 Function: TypeAlias = Callable[..., Outcome]
 
@@ -137,8 +141,13 @@ class Compiled:
             in_shardings=self._sharding,
             out_shardings=self._sharding,
             donate_argnums=self.donated,
-            compiler_options=eager.COMPILER_OPTIONS,
+            compiler_options=self._compiler_options,
         )
+
+    @property
+    def _compiler_options(self) -> Mapping[str, object]:
+        is_long = sum(node.op.is_unrolled for node in self.program.walk()) >= _MANY_UNROLLED
+        return {**eager.COMPILER_OPTIONS, **(_KEEP_CALLS if is_long else {})}
 
     def _compile(self, variant: Variant) -> jax.stages.Wrapped:
         self.variants[variant] = None

@@ -76,7 +76,7 @@ class Ranked(Compiled):
         return jax.jit(
             jax.shard_map(on_rank, mesh=mesh, in_specs=specs, out_specs=out, check_vma=False),
             donate_argnums=self.donated,
-            compiler_options=eager.COMPILER_OPTIONS,
+            compiler_options=self._compiler_options,
         )
 
     def argument_types(self, sizes: Mapping[str, int]) -> list[object]:
@@ -169,7 +169,7 @@ class Partitioned(Compiled):
     def _jit(self, variant: Variant) -> jax.stages.Wrapped:
         function = self.function(self._named(variant.sizes), variant.padded)
         return jax.jit(
-            function, donate_argnums=self.donated, compiler_options=eager.COMPILER_OPTIONS
+            function, donate_argnums=self.donated, compiler_options=self._compiler_options
         )
 
     def argument_types(self, sizes: Mapping[str, int]) -> list[object]:

@@ -212,7 +212,7 @@ _QMATMUL = RepackingOp(
     axes=PARALLEL,
     suits=_is_large,
     repack=_REPACK,
-    repacked=Op(_by_planes, "qmatmul", axes=PARALLEL, id="planes_product"),
+    repacked=Op(_by_planes, "qmatmul", axes=PARALLEL, is_unrolled=True, id="planes_product"),
     id="qmatmul",
 )
 _TIMES_BFLOAT16 = RepackingOp(
@@ -221,6 +221,6 @@ _TIMES_BFLOAT16 = RepackingOp(
     axes=SIZED,
     suits=_is_large_bfloat16,
     repack=_REPACK,
-    repacked=Op(_by_planes, "tensordot", axes=PARALLEL, id="planes_product"),
+    repacked=Op(_by_planes, "tensordot", axes=PARALLEL, is_unrolled=True, id="planes_product"),
     id="bfloat16_product",
 )
