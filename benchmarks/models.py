@@ -10,16 +10,14 @@ import _common
 import classify
 import embeddings
 import gpt2
-import huggingface_hub
 import jax
 import jax.numpy as jnp
 import numpy as np
-import onnxruntime
 import torch
 import transformers
 
 import maxjax
-from benchmarks import gpt2_peers
+from benchmarks import gpt2_peers, onnx_peers
 from benchmarks.harness import (
     Comparison,
     alternate,
@@ -35,6 +33,7 @@ from maxjax.nn.generation import generate
 
 ONNX_MINILM = "Xenova/all-MiniLM-L6-v2"
 BANDWIDTH = "reading the weights once"
+MODEL_LIMITS = dict.fromkeys(["PyTorch", "PyTorch, channels last", onnx_peers.NAME], 0.95)
 
 
 def run() -> Iterator[Comparison]:
@@ -70,7 +69,14 @@ def generation() -> Iterator[Comparison]:
         check_agreement("GPT-2", tokens, tolerance=0)
 
     calls = {who: lambda g=run: list(g(*prefill)) for who, run in decoders.items()}
-    yield Comparison("distilgpt2 prefill, 128 tokens", time_calls(calls))
+    with torch.inference_mode(False):
+        plain = transformers.GPT2LMHeadModel.from_pretrained(folder, attn_implementation="eager")
+    causal = torch.full((1, 1, 128, 128), -torch.inf).triu(1)  # its own mask cannot be exported
+    options = {"attention_mask": causal, "logits_to_keep": 1, "use_cache": False}
+    logits = onnx_peers.exported(plain, np.array(prefill[:1]), **options)
+    calls[onnx_peers.NAME] = lambda: [logits().argmax()]
+    check_agreement("GPT-2", {who: call() for who, call in calls.items()}, tolerance=0)
+    yield Comparison("distilgpt2 prefill, 128 tokens", time_calls(calls), MODEL_LIMITS)
 
     def seconds_per_token(run: gpt2_peers.Generate) -> float:
         return statistics.median(np.diff([time.perf_counter() for _ in run(*decode)]))
@@ -104,17 +110,15 @@ def sentence_embeddings() -> Comparison:
     theirs = transformers.AutoModel.from_pretrained(folder, add_pooling_layer=False)
     theirs.to(torch_device())
     tensors = [torch.tensor(x, device=torch_device()) for x in (tokens, mask)]
-    onnx = onnxruntime.InferenceSession(
-        huggingface_hub.hf_hub_download(ONNX_MINILM, "onnx/model.onnx")
-    )
+    onnx = onnx_peers.published(ONNX_MINILM, "model")
     feed = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * mask}
     calls = {
         "maxjax": functools.partial(ours, Tensor(tokens), Tensor(mask)),
         "PyTorch": lambda: pooled(theirs(*tensors).last_hidden_state, tensors[1]),
-        "ONNX Runtime (CPU)": lambda: pooled(onnx.run(None, feed)[0], mask.astype(np.float32)),
+        onnx_peers.NAME: lambda: pooled(onnx.run(None, feed)[0], mask.astype(np.float32)),
     }
     check_agreement("MiniLM", {who: call() for who, call in calls.items()})
-    return Comparison("MiniLM, 32×128 tokens", time_calls(calls), {"PyTorch": 1})
+    return Comparison("MiniLM, 32×128 tokens", time_calls(calls), MODEL_LIMITS)
 
 
 def classification() -> Comparison:
@@ -128,13 +132,16 @@ def classification() -> Comparison:
         pixels = pixels.contiguous(memory_format=memory_format)
         return lambda: model(pixels).logits
 
+    with torch.inference_mode(False):
+        plain = transformers.ResNetForImageClassification.from_pretrained(folder)
     calls = {
         "maxjax": functools.partial(classify.load_resnet(folder).compiled(224), Tensor(images)),
         "PyTorch": pytorch(torch.contiguous_format),
         "PyTorch, channels last": pytorch(torch.channels_last),
+        onnx_peers.NAME: onnx_peers.exported(plain, images.transpose(0, 3, 1, 2).copy()),
     }
     check_agreement("ResNet-50", {who: call() for who, call in calls.items()})
-    return Comparison("ResNet-50, batch 8", time_calls(calls), {"PyTorch": 1})
+    return Comparison("ResNet-50, batch 8", time_calls(calls), MODEL_LIMITS)
 
 
 def joined_weights() -> Comparison:

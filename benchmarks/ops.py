@@ -231,8 +231,9 @@ def compare(workload: Workload, shape: Shape) -> Comparison:
     with harness.true_float32():
         harness.check_agreement(name, {who: call() for who, call in contenders.items()})
         samples = harness.time_calls(contenders)
-    speedup = workload.speedup if shape == workload.sizes[1] else Workload.speedup
-    return Comparison(name, samples, {"PyTorch": 2, "plain JAX": 1 / speedup})
+    if shape == workload.sizes[0]:
+        return Comparison(name, samples, {"plain JAX": 1 / Workload.speedup})
+    return Comparison(name, samples, {"PyTorch": 1.5, "plain JAX": 1 / workload.speedup})
 
 
 def run() -> Iterator[Comparison]:
@@ -241,8 +242,8 @@ def run() -> Iterator[Comparison]:
         for shape in workload.sizes:
             rows.append(compare(workload, shape))
             yield rows[-1]
-    yield harness.geometric_mean("geometric mean, small sizes", rows[::2], {})
-    yield harness.geometric_mean("geometric mean, large sizes", rows[1::2], {"PyTorch": 0.9})
+    yield harness.geometric_mean("geometric mean, small sizes", rows[::2], {"PyTorch": 1.6})
+    yield harness.geometric_mean("geometric mean, large sizes", rows[1::2], {"PyTorch": 0.7})
     yield harness.geometric_mean("geometric mean", rows, {"PyTorch": 0.9})
     for workload in OTHER_WORKLOADS:
         yield from (compare(workload, shape) for shape in workload.sizes)

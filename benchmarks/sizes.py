@@ -7,13 +7,12 @@ from typing import Any
 
 import _common
 import embeddings
-import huggingface_hub
 import jax
 import numpy as np
-import onnxruntime
 import torch
 import transformers
 
+from benchmarks import onnx_peers
 from benchmarks.harness import (
     Comparison,
     alternate,
@@ -57,9 +56,7 @@ def _seconds(encode: Encode, batches: Sequence[Batch]) -> float:
 def _peers(folder: Any) -> dict[str, Encode]:
     theirs = transformers.AutoModel.from_pretrained(folder, add_pooling_layer=False)
     theirs.to(torch_device())
-    onnx = onnxruntime.InferenceSession(
-        huggingface_hub.hf_hub_download(ONNX_MINILM, "onnx/model.onnx")
-    )
+    onnx = onnx_peers.published(ONNX_MINILM, "model")
 
     def pytorch(*batch: np.ndarray) -> Any:
         tokens, mask = (torch.tensor(x, device=torch_device()) for x in batch)
@@ -69,7 +66,7 @@ def _peers(folder: Any) -> dict[str, Encode]:
         feed = {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * mask}
         return pooled(onnx.run(None, feed)[0], mask.astype(np.float32))
 
-    return {"PyTorch": pytorch, "ONNX Runtime (CPU)": onnx_runtime}
+    return {"PyTorch": pytorch, onnx_peers.NAME: onnx_runtime}
 
 
 def _comparisons() -> Iterator[Comparison]:

@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +17,7 @@ import gpt2
 from benchmarks import EXAMPLES
 from benchmarks.harness import Comparison, alternate, torch_device
 
-ROUNDS = 2
+ROUNDS = 3
 
 # For each model, its name on Hugging Face, a program for maxjax and one for transformers.
 MODELS = {
@@ -60,10 +61,11 @@ _PYTORCH = (
 )
 
 
-def _seconds_and_bytes(program: str, folder: Path) -> tuple[float, int]:
+def _seconds_and_bytes(program: str, folder: Path, cache: str = "") -> tuple[float, int]:
     environment = {
         **os.environ,
-        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "MAXJAX_CACHE": cache,
+        "JAX_ENABLE_COMPILATION_CACHE": str(bool(cache)),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # this process holds a GPU too
     }
     command = [sys.executable, "-c", program, str(folder), torch_device()]
@@ -75,12 +77,19 @@ def _seconds_and_bytes(program: str, folder: Path) -> tuple[float, int]:
 def run() -> Iterator[Comparison]:
     for name, (model, ours, theirs) in MODELS.items():
         folder = _common.model_folder(model)
-        programs = {"maxjax": (_MAXJAX, ours), "PyTorch": (_PYTORCH, theirs)}
-        measures = {
-            who: functools.partial(_seconds_and_bytes, _PROGRAM.format(*parts), folder)
-            for who, parts in programs.items()
-        }
-        pairs = alternate(measures, ROUNDS)
-        for column, (title, unit) in enumerate([("first result", "s"), ("peak memory", "B")]):
-            samples = {who: [pair[column] for pair in pairs[who]] for who in pairs}
-            yield Comparison(f"{name}, {title}", samples, unit=unit)
+        cold, pytorch = (
+            functools.partial(_seconds_and_bytes, _PROGRAM.format(*parts), folder)
+            for parts in [(_MAXJAX, ours), (_PYTORCH, theirs)]
+        )
+        with tempfile.TemporaryDirectory() as cache:
+            cold(cache)
+            warm = functools.partial(cold, cache)
+            pairs = alternate({"cold": cold, "warm": warm, "PyTorch": pytorch}, ROUNDS)
+        for title, start, column, limits in [
+            ("first result", "cold", 0, {"PyTorch": 0.6}),
+            ("first result with a cache", "warm", 0, {"PyTorch": 0.3}),
+            ("peak memory", "cold", 1, {}),
+        ]:
+            ends = {"maxjax": pairs[start], "PyTorch": pairs["PyTorch"]}
+            samples = {who: [pair[column] for pair in rounds] for who, rounds in ends.items()}
+            yield Comparison(f"{name}, {title}", samples, limits, "sB"[column])

@@ -1,4 +1,4 @@
-"""Whisper in float32, from 30 seconds of samples to tokens, against transformers."""
+"""Whisper in float32, from 30 seconds of samples to tokens, against transformers and ONNX."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,9 +8,12 @@ import numpy as np
 import transcribe
 import transformers
 
+from benchmarks import onnx_peers
 from benchmarks.harness import Comparison, check_agreement, time_calls, torch_device, true_float32
+from benchmarks.models import MODEL_LIMITS
 from maxjax import Tensor
 
+ONNX_WHISPER = "Xenova/whisper-tiny"
 TOKENS = 64  # about what 20 seconds of speech take
 
 
@@ -34,6 +37,14 @@ def transcription() -> Comparison:
     banned = [*ours.rules["suppress_tokens"], *special]
     ours.rules["suppress_tokens"] = theirs.generation_config.suppress_tokens = banned
 
+    onnx, rules = onnx_peers.whisper(ONNX_WHISPER), ours.rules
+    prompt = [rules["decoder_start_token_id"], ours.languages["en"]]
+    prompt += [rules["task_to_id"]["transcribe"], rules["no_timestamps_token_id"]]
+
+    def onnx_runtime() -> list[int]:
+        features = extractor(sound, sampling_rate=transcribe.RATE).input_features
+        return list(itertools.islice(onnx(np.float32(features), prompt, banned), TOKENS))
+
     def pytorch() -> list[int]:
         inputs = extractor(
             sound, sampling_rate=transcribe.RATE, return_tensors="pt", device=torch_device()
@@ -44,7 +55,8 @@ def transcription() -> Comparison:
     calls = {
         "maxjax": lambda: list(itertools.islice(ours.tokens(Tensor(sound), "en"), TOKENS)),
         "PyTorch": pytorch,
+        onnx_peers.NAME: onnx_runtime,
     }
     check_agreement("Whisper", {who: call() for who, call in calls.items()}, tolerance=0)
     name = f"whisper-tiny, 30 s of sound to {TOKENS} tokens"
-    return Comparison(name, time_calls(calls), {"PyTorch": 1.2})
+    return Comparison(name, time_calls(calls), MODEL_LIMITS)

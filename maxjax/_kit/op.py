@@ -64,6 +64,10 @@ class Op:
         axes: What the op does to its operands' axes.
         rowwise: A batch may be cut into parts, if it is the first axis of every result and no other
             axis of anything. Either a flag, or a function of the arguments by name.
+        index_bound: Takes the arguments by name, and returns a size that the integers of the last
+            result are valid indices for, or None.
+        indexed_size: Likewise returns the size that the last operand indexes, if that is all that
+            the op checks as it runs.
         widens: A Python int that the other operands' dtype cannot hold stays an int64,
             where otherwise it is refused.
         updates: How many of the leading operands are stored into. Their memory is donated, and
@@ -84,6 +88,8 @@ class Op:
     rule: Callable[..., Spec | list[Spec]] | None = None
     axes: Trait = EXACT
     rowwise: bool | Callable[..., bool] = False
+    index_bound: Callable[..., Length | None] | None = None
+    indexed_size: Callable[..., Length] | None = None
     widens: bool = False
     updates: int = 0
     takes_packed: bool = False

@@ -86,6 +86,7 @@ _READY = {
     Role.FLAG: bool,
     Role.REAL: float,
     Role.OTHER: str,
+    Role.DEVICE: DeviceRef,
 }
 
 

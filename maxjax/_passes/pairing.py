@@ -11,6 +11,7 @@ from maxjax._passes.pruning import prune
 
 def join_pairs(program: Program) -> Program:
     """Applies each op's `pairing`, where nothing else reads the result of the first op."""
+    # A branch's value may equal an outer one. Counting both only leaves a pair as it is.
     uses = collections.Counter[Use](x for node in program.walk() for x in node.values)
     uses.update(program.outputs)
 

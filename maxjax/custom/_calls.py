@@ -1,5 +1,6 @@
 """`F.custom` and `F.inplace_custom`."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ from maxjax.custom._forms import Form, Outputs, OutType, Prepared, as_sequence, 
 from maxjax.custom._registry import look_up
 from maxjax.errors import ArgumentError, DeviceError, MaxjaxError, UsageError, at_the_call, blame
 from maxjax.ops.stores import check_destination
+from maxjax.tensor import Tensor
 
 
 def custom(
@@ -91,24 +93,33 @@ def _call(
     load_extensions(custom_extensions)
     registration = look_up(name)
     try:
-        values = with_scalars_typed(unwrapped(as_sequence("values", values)))
+        values = as_sequence("values", values)
+        if not (are_plain := _are_plain(*map(type, values))):
+            values = with_scalars_typed(unwrapped(values))
         is_open = device is None or isinstance(device, jax.sharding.Sharding)  # a sharded array's
         device = None if is_open else DeviceRef.from_device(device)
         frozen, out_types = _forms.freeze_parameters(parameters), _forms.check_out_types(out_types)
         counts = len(values), len(out_types)
         form = Form(registration, frozen, counts, device, jax.enable_x64.value)
         call = prepare(form, out_types)
-        writes = find_writes(form, call, values)
+        only_reads = are_plain and find_writes is _no_writes and not registration.writes
+        writes = () if only_reads else find_writes(form, call, values)
         if call.misplaced and mode.current_trace() is None:
             raise DeviceError(f"{call.misplaced}\nMove the result afterwards, with F.transfer_to.")
         if writes:
             buffers = [values[position] for position in writes]
             others = [x for position, x in enumerate(values) if position not in writes]
             return call_op(op_for(form, writes), buffers, others, call.outputs, None)
-        is_spread = any(is_sharded(described(x)) for x in values)
+        is_spread = device and any(map(is_sharded, map(described, values)))
         return call_op(call.op, [], list(values), call.outputs, None if is_spread else device)
     except MaxjaxError as error:
         raise at_the_call(blame(error, name, overrule=True))  # noqa: B904
+
+
+@functools.lru_cache(maxsize=256)
+def _are_plain(*kinds: type) -> bool:
+    """Whether operands of these classes need no converting, and none is a graph's buffer."""
+    return all(issubclass(kind, Tensor | jax.Array) for kind in kinds)
 
 
 def with_scalars_typed(values: Sequence[object]) -> Sequence[object]:

@@ -19,6 +19,7 @@ from maxjax._kit.padding import true_sizes
 from maxjax._kit.signature import dims_in
 from maxjax._passes.batching import split_batch
 from maxjax._passes.padding import Demands, exact_dims, pad, with_room
+from maxjax._passes.proving import prove_indices
 from maxjax._types.defaults import setting
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax._types.dim import evaluate, names_in
@@ -123,7 +124,8 @@ class Compiled:
         If some are `padded`, it takes their true sizes as one more argument. `in_parts` lets it
         split a large batch.
         """
-        named = split_batch(self.program, sizes, padded) if in_parts else self.program
+        named = prove_indices(self.program)
+        named = split_batch(named, sizes, padded) if in_parts else named
         named = pad(named, padded) if padded else named
         sized, twins = with_room(named, sizes, padded), find_twins(named)
 
@@ -145,7 +147,7 @@ class Compiled:
         )
 
     @property
-    def _compiler_options(self) -> Mapping[str, object]:
+    def _compiler_options(self) -> dict[str, object]:
         is_long = sum(node.op.is_unrolled for node in self.program.walk()) >= _MANY_UNROLLED
         return {**eager.COMPILER_OPTIONS, **(_KEEP_CALLS if is_long else {})}
 

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from maxjax._dispatch import eager
 from maxjax._ir.program import Program, Value
 from maxjax._kit.body import Data
 from maxjax._kit.checks import Report

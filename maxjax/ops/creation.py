@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from maxjax._dispatch.define import composite, op_with, settle_size
+from maxjax._ir.program import Literal
 from maxjax._kit.checks import require
 from maxjax._kit.dtypes import (
     allowed_dtype,
@@ -190,7 +191,14 @@ def _arange_rule(
     return Spec((out_dim,), dtype)
 
 
-@op_with(rule=_arange_rule, axes=SIZED)
+def _count_from_zero(
+    start: object, step: object, out_dim: Length, dtype: np.dtype, **_: object
+) -> Length | None:
+    known = [x.evaluate().item() for x in (start, step) if isinstance(x, Literal)]
+    return out_dim if known == [0, 1] and dtype.itemsize >= 4 else None  # a narrower one may wrap
+
+
+@op_with(rule=_arange_rule, axes=SIZED, index_bound=_count_from_zero)
 def _arange(
     start: Exact,
     step: Exact,

@@ -36,7 +36,11 @@ def _picks_within_rows(input: Shaped, indices: Shaped, axis: int) -> bool:
     return axis % len(input.shape) > 0 or input.shape[:1] != indices.shape[:1]
 
 
-@op_with(axes=SIZED, rowwise=_picks_within_rows)
+@op_with(
+    axes=SIZED,
+    rowwise=_picks_within_rows,
+    indexed_size=lambda input, indices, axis: input.shape[axis],
+)
 def gather(input: Operand, indices: Indices, axis: int) -> Array:
     """Picks whole slices along an axis, which the shape of `indices` replaces.
 
@@ -99,7 +103,7 @@ def gather_nd(input: Operand, indices: Indices, batch_dims: int = 0) -> Array:
     return partitioned(result, take, input, coordinates)
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, indexed_size=lambda x, indices, axis: x.shape[axis])
 def take_along_axis(x: Operand, indices: Indices, axis: int = -1) -> Array:
     """Picks one element along an axis for each index.
 

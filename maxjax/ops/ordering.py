@@ -19,7 +19,7 @@ from maxjax.ops._shared.sharding import partitioned, splits, without
 from maxjax.ops._tuned.ordering import argsort_by_radix, top_k_by_blocks
 
 
-@op_with(axes=SIZED)
+@op_with(axes=SIZED, index_bound=lambda x, ascending, axis: x.shape[axis])
 def argsort(x: Operand, ascending: bool = True, *, axis: int = -1) -> Array:
     """Returns the int64 indices that sort `x` along an axis.
 
@@ -73,7 +73,12 @@ def _selection_rule(input: Shaped, k: Length, axis: int = -1) -> list[Spec]:
     return [Spec(shape, input.dtype), Spec(shape, index_dtype())]
 
 
-@op_with(rule=_selection_rule, axes=SIZED)
+_selection = op_with(
+    rule=_selection_rule, axes=SIZED, index_bound=lambda input, k, axis: input.shape[axis]
+)
+
+
+@_selection
 def top_k(input: Operand, k: Size, axis: int = -1) -> list[Array]:
     """Returns the `k` largest elements along an axis, largest first, and their int64 indices.
 
@@ -90,7 +95,7 @@ def top_k(input: Operand, k: Size, axis: int = -1) -> list[Array]:
     return _select(input, k, axis, largest=True)
 
 
-@op_with(rule=_selection_rule, axes=SIZED)
+@_selection
 def bottom_k(input: Operand, k: Size, axis: int = -1) -> list[Array]:
     """Returns the `k` smallest elements along an axis, smallest first, and their int64 indices.
 

@@ -135,7 +135,11 @@ def _extreme(choose: Callable[..., Array], x: Array, reduction: Reduction) -> Ar
     return reduction.finish(reduction.extreme(choose, at_least_float32(x)), x.dtype)
 
 
-@op_with(axes=SIZED, rowwise=True)
+def _searched_size(x: Shaped, axis: Axes, keepdims: bool) -> Length | None:
+    return x.shape[axis] if isinstance(axis, int) else None
+
+
+@op_with(axes=SIZED, rowwise=True, index_bound=_searched_size)
 def argmax(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns the int64 index of the first largest element, or of the first NaN.
 
@@ -151,7 +155,7 @@ def argmax(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     return _index_of_extreme(lax.argmax, x, Reduction(x, axis, keepdims))
 
 
-@op_with(axes=SIZED, rowwise=True)
+@op_with(axes=SIZED, rowwise=True, index_bound=_searched_size)
 def argmin(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
     """Returns the int64 index of the first smallest element, or of the first NaN.
 
