@@ -39,7 +39,8 @@ def trace(program: Program, arguments: Sequence[Stored], twins: Twins = ()) -> l
             with named_scope(node.origin):
                 results = _run(node, operands) if twin is None else bodies[twin].run(operands)
         except MaxjaxError as error:
-            error.args = (f"{error.args[0]}\nThe call was recorded at {node.origin}.",)
+            if node.origin:
+                error.args = (f"{error.args[0]}\nThe call was recorded at {node.origin}.",)
             raise
         arrays.update(zip([x.id for x in node.outputs], results, strict=True))
     return [arrays[value.id] for value in program.outputs]

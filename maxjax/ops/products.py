@@ -41,6 +41,8 @@ def _softmax_product(scores: Operand, axis: int, values: Operand) -> Array:
     if scores.shape[axis] == 0:
         return _matmul(scores, values)
     weights = jnp.exp(scores - lax.stop_gradient(scores.max(axis, keepdims=True)))
+    # Exactly, so that they add up to 1 at most and the product overflows no sooner than it would.
+    weights *= 2.0 ** -(scores.shape[axis].bit_length() if is_static(scores.shape[axis]) else 31)
     return _matmul(weights, values) / weights.sum(axis, keepdims=True)
 
 

@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import jax
 import numpy as np
 import pytest
 
@@ -136,3 +137,22 @@ def test_a_dropped_block_frees_its_operands_at_once():
         assert array() is None
     finally:
         gc.enable()
+
+
+def test_nothing_runs_on_what_a_failed_check_gave():
+    seen = []
+    report = F.from_jax(lambda x: jax.pure_callback(lambda y: seen.append(y) or y, x, x))
+
+    def block(index):
+        return report(F.gather(Tensor(A) * 1 + 0, Tensor([index], dtype=DType.int64), axis=0) * 1)
+
+    assert [lazily(block, 2).item() for _ in range(2)] == [3, 3]
+    with pytest.raises(IndexError, match="holds 7"):
+        lazily(block, 7).item()
+    assert np.ravel(seen).tolist() == [3, 3]
+
+
+def test_debug_nans_names_the_op_each_time():
+    for _ in range(3):
+        with jax.debug_nans(True), pytest.raises(FloatingPointError, match="in log"):
+            lazily(lambda x: F.log(x * 2 - 9) + 1, Tensor(A)).tolist()

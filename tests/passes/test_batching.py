@@ -48,6 +48,7 @@ MIXING = {
     "size as a number": lambda x: x / x.shape[0],
     "size as an index": lambda x: x[:, x.shape[0] - 1],
     "rows of a weight": lambda x: x + F.constant(TABLE)[: x.shape[0], None],
+    "a weight taken for rows": lambda x: x + F.constant(TABLE).reshape([x.shape[0], 1, 8]),
     "all pairs": lambda x: F.sum(x[:, 0] @ x[:, 0].T),
     "norm of the batch": lambda x: F.layer_norm(x[:, 0, 0], x[:, 0, 1], x[:, 0, 2], 1e-5),
     "diagonal": lambda x: F.tril(x[:, 0]),
@@ -89,3 +90,12 @@ def test_parts_give_the_whole_result_and_its_errors_at_any_length(monkeypatch):
         with pytest.raises(IndexError, match="holds 11"):
             model(tokens)
     assert set(loops) == {3}
+
+
+def test_the_error_is_that_of_the_first_op_and_not_of_the_first_part():
+    indices = tensor_type(DType.int64, ["n"])
+    model = compile_graph(
+        lambda i, j: F.gather(TABLE, i, axis=0) + F.gather(TABLE[:4], j, axis=0), indices, indices
+    )
+    with pytest.raises(IndexError, match="holds 99"):
+        model(np.array([0, 0, 0, 99]), np.array([55, 0, 0, 0]))

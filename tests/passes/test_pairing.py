@@ -42,3 +42,9 @@ def test_the_result_is_that_of_the_two_ops_at_any_size():
         with np.errstate(invalid="ignore"):
             weights = scipy.special.softmax(scores.astype(np.float64), -1) if keys else scores
         np.testing.assert_allclose(model(scores, values)[0].to_numpy(), weights @ values, atol=1e-5)
+
+
+def test_huge_values_do_not_overflow():
+    values = np.full((2, 64, 3), 3e38, np.float32)
+    (result,) = compile_graph(attention, *TYPES)(np.zeros((2, 16, 64), np.float32), values)
+    np.testing.assert_allclose(result.to_numpy(), values[:, :16], 1e-6)

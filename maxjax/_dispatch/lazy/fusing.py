@@ -17,7 +17,7 @@ from maxjax._dispatch import eager, mode
 from maxjax._dispatch.lazy.symbols import LazySymbol, Step
 from maxjax._dispatch.storage import is_sharded
 from maxjax._kit.body import Data, as_list
-from maxjax._kit.checks import Report, absorb, collecting
+from maxjax._kit.checks import Report, absorb, collecting, none_failed
 from maxjax._kit.fences import apart
 from maxjax._kit.packed import Stored
 from maxjax._types.defaults import jax_default_device
@@ -59,7 +59,7 @@ def run_as_one(pending: Iterable[LazySymbol], count: int, reveal: bool) -> bool:
     Returns False, with nothing changed, if the calls are to run one by one. So they are after a
     failed check, to leave what an eager run would.
     """
-    if count < _FEWEST_CALLS or not mode.no_mesh():
+    if count < _FEWEST_CALLS or not mode.no_mesh() or jax.debug_nans.value or jax.debug_infs.value:
         return False
     wiring: list[Step | int | np.dtype] = []
     numbers: dict[LazySymbol, int] = {}
@@ -146,4 +146,4 @@ def _fuse(wiring: _Wiring, kept: tuple[int, ...], dtypes: tuple[np.dtype, ...]) 
 def _run_alone(step: Step, operands: list[Stored]) -> eager.Outcome:
     """XLA would otherwise round `a * b + c` once, or add up a row in another order."""
     run = eager.executable_for(step.op, step.statics, operands, None, True, False).run
-    return apart(run, *operands)
+    return apart(run, *operands, only_if=none_failed())  # a loop on garbage might never end

@@ -169,11 +169,15 @@ def _by_parts(
     parts = {i: operands[i].reshape(count, *body.inputs[i].value.shape) for i in cut}
 
     def control(status: _Status, checked: _Checked[_R]) -> tuple[_Status, _R]:
-        def step(status: _Status, part: dict[int, Array]) -> tuple[_Status, _R]:
+        def step(_: None, part: dict[int, Array]) -> tuple[None, object]:
             arguments = [part.get(i, whole) for i, whole in enumerate(operands)]
-            return checked(status, trace, body, arguments, twins)
+            return None, checked(status, trace, body, arguments, twins)
 
-        return lax.scan(step, status, parts, count)
+        statuses, results = cast(tuple[_Status, _R], lax.scan(step, None, parts, count)[1])
+        if statuses is None:
+            return None, results
+        numbers = jnp.where(statuses[:, 0] == 0, jnp.iinfo(statuses.dtype).max, statuses[:, 0])
+        return statuses[numbers.argmin()], results  # the first op that failed, in any part
 
     return [lax.collapse(x, 0, 2) for x in cast(list[Array], _threading_checks(control))]
 
