@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import jax
 from jax import Array
 
 from maxjax._kit.op import Op
@@ -28,8 +29,18 @@ _Forms = dict[object, list[weakref.ref[Array]]]
 _forms: dict[int, _Forms] = {}  # by the identity of a live array
 
 
-def repacked_forms(matrix: Array) -> _Forms:
-    """Returns what a matrix was repacked into, by options, so that models of it need one copy."""
+def repacked_once(matrix: Array, form: object, repack: Callable[[], list[Array]]) -> list[Array]:
+    """Returns what a matrix is repacked into, of which all its models share one copy."""
+    known = _forms_of(matrix)
+    alive = [array for part in known.get(form, ()) if (array := part()) is not None]
+    if alive and len(alive) == len(known[form]):
+        return alive
+    made = jax.block_until_ready(repack())
+    known[form] = list(map(weakref.ref, made))
+    return made
+
+
+def _forms_of(matrix: Array) -> _Forms:
     if id(matrix) not in _forms:
         _keep(matrix, {})
     return _forms[id(matrix)]
@@ -37,7 +48,7 @@ def repacked_forms(matrix: Array) -> _Forms:
 
 def share_repacked(array: Array, alias: Array) -> None:
     """Says that a new array has the values and the device of another."""
-    _keep(alias, repacked_forms(array))
+    _keep(alias, _forms_of(array))
 
 
 def _keep(array: Array, forms: _Forms) -> None:

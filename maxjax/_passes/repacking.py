@@ -26,5 +26,6 @@ def repack_weights(program: Program, precompute: Precompute) -> Program:
             repacked[key] = builder.call(op.repack, matrix, *options, origin=node.origin)
         return builder.call(op.repacked, x, repacked[key], *options, origin=node.origin)
 
-    program = rewrite(program, by_repacked)
-    return fold(program, [part for parts in repacked.values() for part in parts], precompute)
+    rewritten = rewrite(program, by_repacked)
+    folded = fold(rewritten, [part for parts in repacked.values() for part in parts], precompute)
+    return program if folded is rewritten else folded  # never repack in each run

@@ -38,9 +38,9 @@ def passes(precompute: Precompute) -> list[Callable[[Program], Program]]:
         functools.partial(fold_moves, precompute=precompute),
         functools.partial(fold_constants, precompute=precompute),
         functools.partial(fold_moves, precompute=precompute),  # of what was just folded
-        functools.partial(repack_weights, precompute=precompute),
         join_pairs,
         settle_layouts,
+        functools.partial(repack_weights, precompute=precompute),
         copy_outputs,
     ]
 

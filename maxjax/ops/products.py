@@ -11,7 +11,8 @@ from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import at_least_float32, promote
 from maxjax._kit.op import Op, Pairing, Spec
 from maxjax._kit.padding import raveled, with_tail
-from maxjax._kit.roles import Ints, Operand
+from maxjax._kit.repacking import RepackingOp, repacked_once
+from maxjax._kit.roles import Exact, Exacts, Ints, Operand
 from maxjax._kit.shapes import (
     broadcast_shapes,
     check_axes,
@@ -35,6 +36,39 @@ def _stored_product(x: Operand, matrix: Operand, axis: int) -> Array:
     return _contract_axes(x, matrix, (x.ndim - 1,), (1,)) if axis else _times_stored(x, matrix)
 
 
+def _suits_transposing(x: Spec, matrix: Spec, axis: int) -> bool:
+    """One row reads a weight as fast either way, and many repay XLA's own copy of it."""
+    rows, size = math.prod(x.shape[:-1]), math.prod(matrix.shape)
+    is_large = is_static(size) and size >= 2**19 and min(map(int, matrix.shape)) >= 128
+    is_few = is_large and is_static(rows) and 1 < rows <= row_product.most_columns(int(size))
+    return is_few and axis == 0 and x.dtype == matrix.dtype == jnp.float32
+
+
+def _transposed(matrix: Exact, axis: int) -> list[Array]:
+    return repacked_once(matrix, "transposed", lambda: [matrix.T])
+
+
+def _transposed_product(x: Operand, matrices: Exacts, axis: int) -> Array:
+    return _stored_product(x, matrices[0], 1)
+
+
+_STORED_PRODUCT = RepackingOp(
+    _stored_product,
+    "matmul",
+    axes=SIZED,
+    rowwise=True,
+    suits=_suits_transposing,
+    repack=Op(
+        _transposed,
+        "repack",
+        rule=lambda matrix, axis: [matrix._replace(shape=matrix.shape[::-1])],
+        spans_devices=True,
+    ),
+    repacked=Op(_transposed_product, "matmul", axes=SIZED, id="transposed_product"),
+    id="stored_product",
+)
+
+
 def _softmax_product(scores: Operand, axis: int, values: Operand) -> Array:
     """Divides after the product, so that XLA makes one kernel that never stores the weights."""
     scores, values = with_tail(scores, -math.inf, [axis]), with_tail(values, 0, [-2])
@@ -56,7 +90,7 @@ def _is_attention(scores: Spec, axis: int, values: Spec) -> bool:
 @op_with(
     axes=SIZED,
     rowwise=True,
-    by_stored_matrix=Op(_stored_product, "matmul", axes=SIZED, rowwise=True, id="stored_product"),
+    by_stored_matrix=_STORED_PRODUCT,
     pairing=Pairing(
         inspect.unwrap(softmax),
         Op(_softmax_product, "softmax_matmul", axes=SIZED, rowwise=True, id="softmax_product"),

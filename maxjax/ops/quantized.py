@@ -2,9 +2,8 @@
 
 import inspect
 import math
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from jax import Array
 from maxjax._dispatch.define import call_op, composite, op_with
 from maxjax._kit.dtypes import at_least_float32, is_float
 from maxjax._kit.op import Op, Spec
-from maxjax._kit.repacking import RepackingOp, repacked_forms
+from maxjax._kit.repacking import RepackingOp, repacked_once
 from maxjax._kit.roles import Exact, Exacts, Operand
 from maxjax._kit.shapes import check_min_rank, is_static, show
 from maxjax._kit.traits import PARALLEL, SIZED
@@ -169,14 +168,7 @@ def _by_planes(lhs: Exact, parts: Exacts, encoding: QuantizationEncoding | None 
 
 
 def _repack(matrix: Exact, encoding: QuantizationEncoding | None = None) -> Sequence[Array]:
-    known = repacked_forms(matrix)
-    if (parts := [part() for part in known.get(encoding, ())]) and all(
-        x is not None for x in parts
-    ):
-        return cast(list[Array], parts)
-    made = jax.block_until_ready(_planes_of(matrix, encoding))
-    known[encoding] = list(map(weakref.ref, made))
-    return made
+    return repacked_once(matrix, encoding, lambda: _planes_of(matrix, encoding))
 
 
 def _planes_of(matrix: Array, encoding: QuantizationEncoding | None) -> list[Array]:

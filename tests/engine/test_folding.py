@@ -145,3 +145,16 @@ def test_a_product_learns_how_its_weight_lies(view, want, axis):
     axes = [node.attrs["axis"] for node in steps(model) if "axis" in node.attrs]
     assert axes == ([] if axis is None else [axis])
     np.testing.assert_array_equal(model(X)[0], X @ want)
+
+
+@pytest.mark.parametrize(("rows", "stored"), [(4, (1024, 512)), (1, (512, 1024))])
+def test_a_weight_is_transposed_for_a_few_rows(rows, stored, tmp_path):
+    weight, x = (np.random.default_rng(n).integers(-4, 5, (512, n)) for n in (1024, rows))
+    weight, x = weight.astype(np.float32), x.T.astype(np.float32)
+    types = [Tensor(x).type]
+    model = InferenceSession().load(Graph("g", lambda x: x @ weight, types))
+    assert [array.shape for array in model._plan.constants if array is not None] == [stored]
+    np.testing.assert_array_equal(model(x)[0].to_numpy(), x @ weight)
+    model.save(tmp_path / "model")
+    loaded = InferenceSession().load(tmp_path / "model")
+    np.testing.assert_array_equal(loaded(x)[0].to_numpy(), x @ weight)

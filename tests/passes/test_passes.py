@@ -223,3 +223,9 @@ def test_verify_refuses_a_malformed_program():
     ]:
         with pytest.raises(CompileError, match=problem):
             verify(Program(program.inputs, nodes, program.outputs))
+
+
+def test_a_weight_that_cannot_be_repacked_at_load_is_left_as_it_is():
+    program = settle_layouts(program_of(lambda x: x @ weight("w", 512, 1024), floats(4, 512)))
+    assert repack_weights(program, lambda part: False) == program
+    assert repack_weights(program, lambda part: True) != program

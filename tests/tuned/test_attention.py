@@ -56,3 +56,10 @@ def test_transforms(both):
 
     for tuned, plain in zip(*both(transformed, *operands()), strict=True):
         np.testing.assert_allclose(tuned, plain, atol=2e-6)
+
+
+def test_long_sequences_of_several_samples_and_heads(both):
+    query, key, value = rng.normal(size=(3, 2, 1200, 3, 2)).astype(np.float32)
+    bias = rng.normal(size=(2, 1, 1, 1200)).astype(np.float32)
+    tuned, plain = both(lambda *x: F.scaled_dot_product_attention(*x, mask=bias), query, key, value)
+    np.testing.assert_allclose(tuned, plain, atol=2e-6)

@@ -22,7 +22,7 @@ def spoiled(x):
     return x
 
 
-DEPTHWISE_OR_POINTWISE = [
+BY_TAPS = [
     (F.conv2d, (2, 9, 7, 5), (3, 3, 1, 5), {"padding": 1}),
     (F.conv2d, (1, 11, 12, 3), (2, 5, 1, 6), {"stride": (2, 3), "padding": (0, 3, 2, 1)}),
     (F.conv2d, (1, 11, 8, 4), (3, 1, 1, 4), {"stride": 2, "dilation": 3}),
@@ -32,6 +32,7 @@ DEPTHWISE_OR_POINTWISE = [
     (F.conv3d, (2, 9, 15, 16, 32), (2, 3, 1, 1, 32), {"dilation": (1, 2, 1), "padding": 1}),
     (F.conv2d, (2, 9, 7, 5), (1, 1, 5, 3), {"stride": (2, 1), "padding": (0, 3, 2, 1)}),
     (F.conv3d, (1, 3, 4, 5, 2), (1, 1, 1, 2, 3), {"dilation": 2}),
+    (F.conv2d, (2, 7, 6, 400), (3, 2, 400, 450), {"stride": (2, 1), "padding": (0, 3, 2, 1)}),
 ]
 TRANSPOSED = [
     ((4, 4), {"stride": 2, "padding": 1}),
@@ -44,8 +45,8 @@ TRANSPOSED = [
 ]
 
 
-@pytest.mark.parametrize(("convolve", "image", "kernel", "options"), DEPTHWISE_OR_POINTWISE)
-def test_depthwise_and_pointwise(both, convolve, image, kernel, options):
+@pytest.mark.parametrize(("convolve", "image", "kernel", "options"), BY_TAPS)
+def test_depthwise_pointwise_and_mostly_filter(both, convolve, image, kernel, options):
     call = functools.partial(convolve, groups=image[-1] // kernel[-2], **options)
     np.testing.assert_array_equal(
         *both(call, spoiled(whole_numbers(*image)), whole_numbers(*kernel))

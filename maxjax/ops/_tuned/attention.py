@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -50,6 +51,23 @@ def by_heads(
 
 
 def _attend(query: Array, key: Array, bias: Bias, keep: Keep = None, *, value: Array) -> Array:
+    """JAX 0.10 stores the scores after all, and takes fresh pages for them if they are many."""
+    batch, heads, length, _ = query.shape
+    scores = length * key.shape[3]
+    if jax.__version_info__ >= (0, 11) or scores < 2**18 or batch * heads * scores < 2**23:
+        return _attend_at_once(query, key, bias, keep, value)
+
+    def attend_one(place: Array) -> Array:
+        def own(x: Array) -> Array:
+            sample, head = jnp.divmod(place, heads)
+            return x[sample % x.shape[0], head % x.shape[1]][None, None]
+
+        return _attend_at_once(*jax.tree.map(own, (query, key, bias, keep, value)))
+
+    return lax.map(attend_one, jnp.arange(batch * heads)).reshape(batch, heads, length, -1)
+
+
+def _attend_at_once(query: Array, key: Array, bias: Bias, keep: Keep, value: Array) -> Array:
     scores = jnp.einsum("bhqd,bhdk->bhqk", query, key, precision=precision())
     if bias is not None:
         scores += bias.astype(scores.dtype)
