@@ -144,14 +144,14 @@ def test_repack_weights_lays_a_shared_matrix_out_once():
         return F.qmatmul("q4_0", None, F.qmatmul("q4_0", None, x, matrix), matrix)
 
     assert_prints(
-        repack_weights(program_of(forward, floats(1, 256)), lambda part: False),
+        repack_weights(program_of(forward, floats(1, 256)), lambda part: True),
         """
         graph g(%0: float32[1, 256] on cpu:0):
-          %1: uint8[256, 144] = weight('w')
-          %2: int32[4, 8, 256], %3: float32[1, 8, 256] = repack(%1, encoding=q4_0)
-          %4: float32[1, 256] = qmatmul(%0, %2, %3, encoding=q4_0)
-          %5: float32[1, 256] = qmatmul(%4, %2, %3, encoding=q4_0)
-          return %5
+          %1: int32[4, 8, 256] = constant
+          %2: float32[1, 8, 256] = constant
+          %3: float32[1, 256] = qmatmul(%0, %1, %2, encoding=q4_0)
+          %4: float32[1, 256] = qmatmul(%3, %1, %2, encoding=q4_0)
+          return %4
         """,
     )
 
