@@ -60,9 +60,8 @@ class Checkpoint:
 
 
 def linear(weight: np.ndarray, bias: np.ndarray, device: Device) -> Any:
-    """Stores the checkpoint's `[in, out]` matrix as `[out, in]`, which a prompt reads faster."""
-    matrix, offset = Tensor(weight.T, device=device), Tensor(bias, device=device)
-    return lambda x: F.tensordot(x, matrix, (-1, 1)) + offset
+    matrix, offset = Tensor(weight, device=device), Tensor(bias, device=device)
+    return lambda x: F.matmul(x, matrix) + offset
 
 
 class Block:
