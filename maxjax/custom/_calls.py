@@ -9,6 +9,7 @@ import numpy as np
 
 from maxjax._dispatch import host, mode
 from maxjax._dispatch.define import call_op
+from maxjax._dispatch.dispatcher import dispatch
 from maxjax._dispatch.handles import (
     Handle,
     described,
@@ -21,12 +22,13 @@ from maxjax._dispatch.handles import (
 from maxjax._dispatch.operands import convert_operands
 from maxjax._dispatch.storage import Storage, is_sharded, location
 from maxjax._kit.dtypes import is_float
+from maxjax._kit.op import Op, Statics
 from maxjax._kit.signature import signature_of
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax.custom import _forms
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
 from maxjax.custom._forms import Form, Outputs, OutType, Prepared, as_sequence, op_for, prepare
-from maxjax.custom._registry import look_up
+from maxjax.custom._registry import Registration, look_up
 from maxjax.errors import ArgumentError, DeviceError, MaxjaxError, UsageError, at_the_call, blame
 from maxjax.ops.stores import check_destination
 from maxjax.tensor import Tensor
@@ -55,7 +57,56 @@ def custom(
         >>> F.custom("maxjax.softmax", x.device, [x], [x.type])[0].tolist()
         [[0.5, 0.5]]
     """
-    return _call(_no_writes, name, device, values, out_types, parameters, custom_extensions)
+    arguments = name, device, values, out_types, parameters, custom_extensions
+    if usual := _as_usual(*arguments):
+        try:
+            return dispatch(usual[0], tuple(values), {}, usual[1])
+        except MaxjaxError as error:
+            raise at_the_call(blame(error, name, overrule=True))  # noqa: B904
+    return _call(_no_writes, *arguments)
+
+
+def _as_usual(
+    name: str,
+    device: DeviceLike | None,
+    values: Sequence[object],
+    out_types: Sequence[OutType],
+    parameters: Mapping[str, object] | None,
+    custom_extensions: CustomExtensionsType | None,
+) -> tuple[Op, Statics] | None:
+    """Returns the op and its statics in a few steps, unless the call needs any care."""
+    if custom_extensions is not None or type(values) is not list or type(out_types) is not list:
+        return None
+    for x in values:
+        if not isinstance(x, (Tensor, jax.Array)) or is_sharded(described(x)):
+            return None
+    try:
+        frozen, x64 = _forms.freeze_parameters(parameters), jax.enable_x64.value
+        return _usual(look_up(name), frozen, len(values), device, x64, *out_types)
+    except (MaxjaxError, TypeError):  # the full route names the cause
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _usual(
+    registration: Registration,
+    parameters: _forms.Parameters,
+    count: int,
+    device: DeviceLike | None,
+    x64: bool,
+    *out_types: OutType,
+) -> tuple[Op, Statics] | None:
+    device = _named_device(device)
+    form = Form(registration, parameters, (count, len(out_types)), device, x64)
+    call = prepare(form, _forms.check_out_types(out_types))
+    is_usual = not (call.misplaced or registration.writes)
+    return (call.op, (0, count, call.outputs, device)) if is_usual else None
+
+
+def _named_device(device: DeviceLike | None) -> DeviceRef | None:
+    if device is None or isinstance(device, jax.sharding.Sharding):  # a sharded array's
+        return None
+    return DeviceRef.from_device(device)
 
 
 def inplace_custom(
@@ -93,17 +144,13 @@ def _call(
     load_extensions(custom_extensions)
     registration = look_up(name)
     try:
-        values = as_sequence("values", values)
-        if not (are_plain := _are_plain(*map(type, values))):
-            values = with_scalars_typed(unwrapped(values))
-        is_open = device is None or isinstance(device, jax.sharding.Sharding)  # a sharded array's
-        device = None if is_open else DeviceRef.from_device(device)
+        values = with_scalars_typed(unwrapped(as_sequence("values", values)))
+        device = _named_device(device)
         frozen, out_types = _forms.freeze_parameters(parameters), _forms.check_out_types(out_types)
         counts = len(values), len(out_types)
         form = Form(registration, frozen, counts, device, jax.enable_x64.value)
         call = prepare(form, out_types)
-        only_reads = are_plain and find_writes is _no_writes and not registration.writes
-        writes = () if only_reads else find_writes(form, call, values)
+        writes = find_writes(form, call, values)
         if call.misplaced and mode.current_trace() is None:
             raise DeviceError(f"{call.misplaced}\nMove the result afterwards, with F.transfer_to.")
         if writes:
@@ -114,12 +161,6 @@ def _call(
         return call_op(call.op, [], list(values), call.outputs, None if is_spread else device)
     except MaxjaxError as error:
         raise at_the_call(blame(error, name, overrule=True))  # noqa: B904
-
-
-@functools.lru_cache(maxsize=256)
-def _are_plain(*kinds: type) -> bool:
-    """Whether operands of these classes need no converting, and none is a graph's buffer."""
-    return all(issubclass(kind, Tensor | jax.Array) for kind in kinds)
 
 
 def with_scalars_typed(values: Sequence[object]) -> Sequence[object]:
