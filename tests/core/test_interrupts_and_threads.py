@@ -33,13 +33,16 @@ def set_lazily(x):
 
 
 def repeat_until_interrupted(step, delay):
+    def repeat():  # apart, since on Python 3.13.0 an interrupt at a loop's jump escapes its `with`
+        end = time.monotonic() + 0.1  # a collector's callback may swallow the interrupt
+        signal.setitimer(signal.ITIMER_REAL, delay)
+        while time.monotonic() < end:
+            step()
+
     handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with contextlib.suppress(KeyboardInterrupt), jax.enable_x64(False):
-            end = time.monotonic() + 0.1  # a collector's callback may swallow the interrupt
-            signal.setitimer(signal.ITIMER_REAL, delay)
-            while time.monotonic() < end:
-                step()
+            repeat()
     except ValueError as error:  # JAX's caches wrap an interrupt that comes as they compare keys
         if "KeyboardInterrupt" not in str(error):
             raise
