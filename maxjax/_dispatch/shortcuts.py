@@ -20,7 +20,7 @@ from maxjax._types.device import DeviceRef
 
 Key: TypeAlias = tuple[object, ...]
 
-# Of each Python scalar among a call's operands: its position, its dtype, and that's safe range.
+# Of each Python scalar among a call's operands: its position, its dtype, and its safe range.
 Scalars: TypeAlias = tuple[tuple[int, np.dtype, float, float], ...]
 
 MOST_SHORTCUTS = 1024

@@ -11,7 +11,6 @@ from maxjax._ir.program import Literal, Node, Program, SizeOperand, Value
 from maxjax._kit.op import ops_by_id
 from maxjax._kit.records import records
 from maxjax._kit.shapes import as_size
-from maxjax._kit.signature import signature_of
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import Dim, Length
 from maxjax.dtype import DType
@@ -43,7 +42,7 @@ def _value(value: Value) -> Json:
 
 
 def _node(node: Node) -> Json:
-    arguments = signature_of(node.op.function).arguments(node.statics, node.inputs)
+    arguments = node.arguments
     encoded = {
         "op": node.op.id,
         "arguments": {name: _argument(x) for name, x in arguments.items()},

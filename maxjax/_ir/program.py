@@ -109,6 +109,11 @@ class Node:
         return signature_of(self.op.function).options(self.statics)
 
     @property
+    def arguments(self) -> dict[str, object]:
+        """All the arguments, by name."""
+        return signature_of(self.op.function).arguments(self.statics, self.inputs)
+
+    @property
     def device(self) -> DeviceRef:
         return self.outputs[0].device
 

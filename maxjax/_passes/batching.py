@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from maxjax._ir.program import Node, Program, SizeOperand, Value
 from maxjax._ir.tracing import find_twins
 from maxjax._kit.shapes import as_size
-from maxjax._kit.signature import dims_in, map_sizes, signature_of
+from maxjax._kit.signature import dims_in, map_sizes
 from maxjax._kit.traits import Sized
 from maxjax._types.dim import Dim, evaluate, names_in
 from maxjax.ops._shared.branching import BY_PARTS
@@ -71,10 +71,8 @@ def _keeps_rows_apart(program: Program, batch: Dim) -> bool:
             return False
         if isinstance(node.op.axes, Sized) and not any(map(has_rows, node.values)):
             return False  # it takes another size to be the batch's, as a reshape may
-        if not callable(node.op.rowwise):
-            return node.op.rowwise
-        arguments = signature_of(node.op.function).arguments(node.statics, node.inputs)
-        return node.op.rowwise(**arguments)
+        rowwise = node.op.rowwise
+        return rowwise(**node.arguments) if callable(rowwise) else rowwise
 
     inputs = filter(mentions, (input.value for input in program.inputs))
     return (

@@ -30,8 +30,7 @@ def exact_dims(program: Program) -> dict[str, str]:
         "it is a size of a buffer, which is updated in place",
     )
     for node in program.walk():
-        arguments = signature_of(node.op.function).arguments(node.statics, node.inputs)
-        for name in names_in(dims_in(node.op.axes.exact_parts(arguments))):
+        for name in names_in(dims_in(node.op.axes.exact_parts(node.arguments))):
             reasons.setdefault(name, f"{node.op.name} at {node.origin} needs its true size")
         for dim in dims_in(node.outputs):
             for name in _falls_with(dim):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from maxjax._ir.building import Builder, rewrite
 from maxjax._ir.program import Node, Program, Use, Value
-from maxjax._kit.signature import signature_of
 from maxjax._passes.pruning import prune
 
 
@@ -24,7 +23,7 @@ def join_pairs(program: Program) -> Program:
         first = builder.source(between)
         if not (isinstance(first, Node) and first.op.function is pairing.first):
             return None
-        arguments = signature_of(pairing.first).arguments(first.statics, first.inputs).values()
+        arguments = first.arguments.values()
         if not pairing.suits(*arguments, *others):
             return None
         return builder.call(pairing.both, *arguments, *others, origin=node.origin)

@@ -2,18 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
 from maxjax._ir.building import Builder, rewrite
 from maxjax._ir.program import Literal, Node, Program, Use, Value
 from maxjax._kit.checks import collecting
 from maxjax._kit.op import Op
 from maxjax._kit.shapes import is_static
-from maxjax._kit.signature import signature_of
 from maxjax._types.dim import Length
-
-_T = TypeVar("_T")
 
 
 def prove_indices(program: Program) -> Program:
@@ -24,7 +20,7 @@ def prove_indices(program: Program) -> Program:
 def _proven(builder: Builder, node: Node) -> Sequence[Value] | None:
     if node.op.indexed_size is None:
         return None
-    size, bound = _ask(node.op.indexed_size, node), _bound(builder, node.inputs[-1])
+    size, bound = node.op.indexed_size(**node.arguments), _bound(builder, node.inputs[-1])
     if bound is None or not (
         bound == size or (is_static(bound) and is_static(size) and bound < size)
     ):
@@ -39,15 +35,11 @@ def _bound(builder: Builder, x: Use) -> Length | None:
         return max((max(i + 1, -i) for i in indices), default=0)
     while isinstance(x, Value) and isinstance(source := builder.source(x), Node):
         if source.op.index_bound and x == source.outputs[-1]:
-            return _ask(source.op.index_bound, source)
+            return source.op.index_bound(**source.arguments)
         if not source.op.axes.is_view:
             break
         x = source.inputs[0]
     return None
-
-
-def _ask(question: Callable[..., _T], node: Node) -> _T:
-    return question(**signature_of(node.op.function).arguments(node.statics, node.inputs))
 
 
 @functools.cache

@@ -57,56 +57,7 @@ def custom(
         >>> F.custom("maxjax.softmax", x.device, [x], [x.type])[0].tolist()
         [[0.5, 0.5]]
     """
-    arguments = name, device, values, out_types, parameters, custom_extensions
-    if usual := _as_usual(*arguments):
-        try:
-            return dispatch(usual[0], tuple(values), {}, usual[1])
-        except MaxjaxError as error:
-            raise at_the_call(blame(error, name, overrule=True))  # noqa: B904
-    return _call(_no_writes, *arguments)
-
-
-def _as_usual(
-    name: str,
-    device: DeviceLike | None,
-    values: Sequence[object],
-    out_types: Sequence[OutType],
-    parameters: Mapping[str, object] | None,
-    custom_extensions: CustomExtensionsType | None,
-) -> tuple[Op, Statics] | None:
-    """Returns the op and its statics in a few steps, unless the call needs any care."""
-    if custom_extensions is not None or type(values) is not list or type(out_types) is not list:
-        return None
-    for x in values:
-        if not isinstance(x, (Tensor, jax.Array)) or is_sharded(described(x)):
-            return None
-    try:
-        frozen, x64 = _forms.freeze_parameters(parameters), jax.enable_x64.value
-        return _usual(look_up(name), frozen, len(values), device, x64, *out_types)
-    except (MaxjaxError, TypeError):  # the full route names the cause
-        return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _usual(
-    registration: Registration,
-    parameters: _forms.Parameters,
-    count: int,
-    device: DeviceLike | None,
-    x64: bool,
-    *out_types: OutType,
-) -> tuple[Op, Statics] | None:
-    device = _named_device(device)
-    form = Form(registration, parameters, (count, len(out_types)), device, x64)
-    call = prepare(form, _forms.check_out_types(out_types))
-    is_usual = not (call.misplaced or registration.writes)
-    return (call.op, (0, count, call.outputs, device)) if is_usual else None
-
-
-def _named_device(device: DeviceLike | None) -> DeviceRef | None:
-    if device is None or isinstance(device, jax.sharding.Sharding):  # a sharded array's
-        return None
-    return DeviceRef.from_device(device)
+    return _call(_no_writes, name, device, values, out_types, parameters, custom_extensions)
 
 
 def inplace_custom(
@@ -144,6 +95,11 @@ def _call(
     load_extensions(custom_extensions)
     registration = look_up(name)
     try:
+        if find_writes is _no_writes and (
+            usual := _as_usual(registration, device, values, out_types, parameters)
+        ):
+            op, statics = usual
+            return dispatch(op, tuple(values), {}, statics)
         values = with_scalars_typed(unwrapped(as_sequence("values", values)))
         device = _named_device(device)
         frozen, out_types = _forms.freeze_parameters(parameters), _forms.check_out_types(out_types)
@@ -161,6 +117,48 @@ def _call(
         return call_op(call.op, [], list(values), call.outputs, None if is_spread else device)
     except MaxjaxError as error:
         raise at_the_call(blame(error, name, overrule=True))  # noqa: B904
+
+
+def _as_usual(
+    registration: Registration,
+    device: DeviceLike | None,
+    values: Sequence[object],
+    out_types: Sequence[OutType],
+    parameters: Mapping[str, object] | None,
+) -> tuple[Op, Statics] | None:
+    """Returns the op and its statics in a few steps, unless the call needs any care."""
+    if type(values) is not list or type(out_types) is not list:
+        return None
+    for x in values:
+        if not isinstance(x, (Tensor, jax.Array)) or is_sharded(described(x)):
+            return None
+    try:
+        frozen, x64 = _forms.freeze_parameters(parameters), jax.enable_x64.value
+        return _usual(registration, frozen, len(values), device, x64, *out_types)
+    except (MaxjaxError, TypeError):  # the full route names the cause
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _usual(
+    registration: Registration,
+    parameters: _forms.Parameters,
+    count: int,
+    device: DeviceLike | None,
+    x64: bool,
+    *out_types: OutType,
+) -> tuple[Op, Statics] | None:
+    device = _named_device(device)
+    form = Form(registration, parameters, (count, len(out_types)), device, x64)
+    call = prepare(form, _forms.check_out_types(out_types))
+    is_usual = not (call.misplaced or registration.writes)
+    return (call.op, (0, count, call.outputs, device)) if is_usual else None
+
+
+def _named_device(device: DeviceLike | None) -> DeviceRef | None:
+    if device is None or isinstance(device, jax.sharding.Sharding):  # a sharded array's
+        return None
+    return DeviceRef.from_device(device)
 
 
 def with_scalars_typed(values: Sequence[object]) -> Sequence[object]:

@@ -37,7 +37,7 @@ def _stored_product(x: Operand, matrix: Operand, axis: int) -> Array:
 
 
 def _suits_transposing(x: Spec, matrix: Spec, axis: int) -> bool:
-    """One row reads a weight as fast either way, and many repay XLA's own copy of it."""
+    """One row reads an `[in, out]` weight faster, and many repay XLA's own copy of it."""
     rows, size = math.prod(x.shape[:-1]), math.prod(matrix.shape)
     is_large = is_static(size) and size >= 2**19 and min(map(int, matrix.shape)) >= 128
     is_few = is_large and is_static(rows) and 1 < rows <= row_product.most_columns(int(size))

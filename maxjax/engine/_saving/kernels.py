@@ -20,7 +20,7 @@ from maxjax._kit.op import Op, Spec, variant
 from maxjax._kit.padding import rooms
 from maxjax._kit.records import record
 from maxjax._kit.roles import Exacts, Sizes
-from maxjax._kit.signature import MapsSizes, dims_in, map_sizes, signature_of
+from maxjax._kit.signature import MapsSizes, dims_in, map_sizes
 from maxjax._kit.traits import Parallel
 from maxjax._types.dim import Dim, Length, evaluate, names_in
 from maxjax.engine._saving.constraints import Assumptions, Constraint
@@ -86,7 +86,7 @@ def _numbered(node: Node) -> Node:
 
 def _export(node: Node) -> Kernel:
     program = Program(tuple(Input(x, Kind.ARGUMENT) for x in node.values), (node,), node.outputs)
-    arguments = signature_of(node.op.function).arguments(node.statics, node.inputs)
+    arguments = node.arguments
 
     def attempt(assumptions: Assumptions) -> Kernel:
         sized = map_sizes(program, lambda dim: evaluate(dim, assumptions.dims))
