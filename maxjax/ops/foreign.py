@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any, overload
@@ -24,6 +23,7 @@ from maxjax._types.arrays import Shaped
 from maxjax._types.defaults import setting
 from maxjax._types.dim import Dim, SymbolicDim, names_in
 from maxjax.errors import DTypeError, UsageError, blame
+from maxjax.ops._shared.freezing import Frozen, as_key, freeze
 
 _Function = Callable[..., Any]
 _Names = str | Dim | Iterable[str | Dim]
@@ -41,6 +41,9 @@ def from_jax(fn: _Function | None = None, *, parallel: _Names = ()) -> _Function
     itself be a pytree, as Flax's and Equinox's layers are, and then its arrays are read at each
     call. As under `jax.jit`, it must be pure. 64-bit types are on within it only if an argument
     has one, or the user's setting is on.
+
+    A graph keeps what `fn` closes over as it was at the call. Those values are static too, so pass
+    an array that often changes as an argument.
 
     Args:
         parallel: The names of the dims whose rows do not affect each other, which a compiled
@@ -82,7 +85,9 @@ class _Wrapped:
         statics = tuple(_set_aside(leaf, operands) for leaf in map(unwrapped, leaves))
         types = tuple((shape_of(x), described(x).dtype) for x in operands)
         name = getattr(self._fn, "__name__", type(self._fn).__name__)
-        call = _call(name, _hashable(form), statics, self._parallel, jax.enable_x64.value, types)
+        call = _call(
+            name, _Form(as_key(form), form), statics, self._parallel, jax.enable_x64.value, types
+        )
         *results, _ = call_op(FOREIGN, operands, call)
         return jax.tree.unflatten(call.result_form[0], results)
 
@@ -95,32 +100,11 @@ class _Operand:
 
 
 @dataclass(frozen=True)
-class _ByIdentity:
-    identity: int
-    contents: Hashable  # since what cannot be hashed can usually be changed
-    value: object = dataclasses.field(compare=False)
+class _Form:
+    """The pytree structure of the function and its arguments, which may not be hashable."""
 
-
-def _hashable(value: object) -> Hashable:
-    try:
-        hash(value)
-    except TypeError:
-        return _ByIdentity(id(value), _contents(value), value)
-    return type(value), value  # so that 1, 1.0 and True differ
-
-
-def _contents(value: object, depth: int = 4) -> Hashable:
-    if isinstance(value, int | float | complex | str):
-        return repr(value)
-    inner = getattr(value, "__dict__", value) if not isinstance(value, Hashable) else value
-    if depth and isinstance(inner, dict | list | tuple | set):
-        items = itertools.chain(*inner.items()) if isinstance(inner, dict) else inner
-        return tuple(_contents(item, depth - 1) for item in items)
-    return _ByIdentity(id(value), None, value)
-
-
-def _plain(static: Any) -> Any:
-    return static.value if isinstance(static, _ByIdentity) else static[1]
+    key: Hashable
+    tree: jax.tree_util.PyTreeDef = dataclasses.field(compare=False)
 
 
 def _set_aside(leaf: Any, operands: list[object]) -> Hashable:
@@ -128,7 +112,7 @@ def _set_aside(leaf: Any, operands: list[object]) -> Hashable:
         operands.append(jax.random.key_data(leaf))
         return _Operand(str(jax.random.key_impl(leaf)))
     if isinstance(leaf, type) or not (isinstance(leaf, Handle) or host.is_host_array(leaf)):
-        return _hashable(leaf)
+        return leaf if isinstance(leaf, Dim) else freeze(leaf)
     operands.append(leaf if isinstance(leaf, Handle | Array) else host.as_numpy(leaf))
     return _Operand()
 
@@ -142,7 +126,7 @@ class JaxCall:
     """
 
     name: str
-    form: Hashable
+    form: _Form
     leaves: tuple[Hashable, ...]
     parallel: tuple[str, ...]
     x64: bool
@@ -159,7 +143,7 @@ class JaxCall:
 @functools.lru_cache(maxsize=1024)
 def _call(
     name: str,
-    form: Hashable,
+    form: _Form,
     leaves: tuple[Hashable, ...],
     parallel: tuple[str, ...],
     x64: bool,
@@ -173,18 +157,30 @@ def _apply(operands: Exacts, fn: JaxCall) -> list[Array]:
     arrays = iter(operands)
 
     def leaf(static: Hashable) -> object:
+        if isinstance(static, Frozen):
+            return _thawed(static)
         if not isinstance(static, _Operand):
-            return _plain(static)
+            return static
         x = next(arrays)
         return jax.random.wrap_key_data(x, impl=static.generator) if static.generator else x
 
     # Tensors run with 64-bit types on, where jnp.ones(n) would make float32 code float64.
     x64 = fn.x64 or any(x.dtype.itemsize == (16 if x.dtype.kind == "c" else 8) for x in operands)
     with jax.enable_x64(x64), setting(mode.current, None):
-        function, args, kwargs = jax.tree.unflatten(_plain(fn.form), map(leaf, fn.leaves))
+        function, args, kwargs = jax.tree.unflatten(fn.form.tree, map(leaf, fn.leaves))
         results, form = jax.tree.flatten(function(*args, **kwargs), lambda x: isinstance(x, Handle))
         fn.result_form[:] = [form]
         return [*map(_as_result, results), jnp.zeros(0, bool)]  # so that there is always one
+
+
+def _thawed(frozen: Frozen) -> object:
+    if changed := frozen.changed_names():
+        raise UsageError(
+            f"fn reads a value that has changed since the call, through {', '.join(changed)}.\n"
+            "What a class, a Python module or jax.jit holds cannot be copied: pass it to fn as "
+            "an argument."
+        )
+    return frozen.value
 
 
 def _as_result(x: Any) -> Array:

@@ -115,6 +115,109 @@ def test_errors():
             call()
 
 
+SCALE = 2.0
+
+
+class Settings:
+    shared = 2.0
+
+    def __init__(self):
+        self.scale, self.inner = 2.0, {"scales": [np.float32([2])]}
+
+    def apply(self, x):
+        return x * self.scale
+
+
+def number_in_a_closure():
+    scale = 2.0
+
+    def change():
+        nonlocal scale
+        scale = 5.0
+
+    return F.from_jax(lambda x: x * scale), change
+
+
+def global_of_a_helper():
+    def helper(x):
+        return x * SCALE
+
+    globals().update(SCALE=2.0)
+    return F.from_jax(jax.vmap(lambda x: helper(x))), lambda: globals().update(SCALE=5.0)
+
+
+def array_that_is_refilled():
+    settings = Settings()
+    op = F.from_jax(lambda x: x * settings.inner["scales"][0])
+    return op, lambda: settings.inner["scales"][0].fill(5)
+
+
+def tensor_that_is_stored_into():
+    scale = Tensor([2])
+    return F.from_jax(lambda x: x * jnp.asarray(scale)), lambda: scale.__setitem__(..., 5)
+
+
+def parameter_that_is_loaded():
+    layer = nn.Linear(1, 1, bias=False)
+    layer.load_state_dict({"weight": np.float32([[2]])})
+    op = F.from_jax(lambda x: layer(x[:, None])[:, 0])
+    return op, lambda: layer.load_state_dict({"weight": np.float32([[5]])})
+
+
+def owner_of_a_method():
+    settings = Settings()
+    return F.from_jax(settings.apply), lambda: setattr(settings, "scale", 5.0)
+
+
+def static_argument():
+    settings, op = Settings(), F.from_jax(lambda x, settings: x * settings.scale)
+    return lambda x: op(x, settings), lambda: setattr(settings, "scale", 5.0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        number_in_a_closure,
+        global_of_a_helper,
+        array_that_is_refilled,
+        tensor_that_is_stored_into,
+        parameter_that_is_loaded,
+        owner_of_a_method,
+        static_argument,
+    ],
+)
+def test_a_call_keeps_the_values_that_it_was_made_with(make, tmp_path):
+    op, change = make()
+    with F.lazy():
+        pending = op(Tensor([1]))
+    compiled = maxjax.compile(op, TensorType("float32", ["n"]))
+    assert op(Tensor([1, 1])).tolist() == [2, 2]
+    change()
+    compiled.save(tmp_path / "model")
+    for model in (compiled, maxjax.load(tmp_path / "model")):
+        assert model(np.ones(3, "f4")).tolist() == [2, 2, 2]
+    assert pending.tolist() == [2]
+    assert op(Tensor([1, 1])).tolist() == [5, 5]
+
+
+def test_each_turn_of_a_loop_keeps_its_weights():
+    def layers(x):
+        for weight in np.float32([[2], [3]]):
+            x = F.from_jax(lambda x: x * weight)(x)  # noqa: B023
+        return x
+
+    assert_matches(layers, [B], B * 6)
+
+
+def test_a_change_to_what_cannot_be_copied_is_refused(monkeypatch):
+    op = F.from_jax(lambda x: x * Settings.shared)
+    compiled = maxjax.compile(op, TensorType("float32", ["n"]))
+    monkeypatch.setattr(Settings, "shared", 5.0)
+    with pytest.raises(MaxjaxError, match="changed since the call, through shared"):
+        compiled(B)
+    assert op(Tensor([1])).tolist() == [5]
+
+
 def test_a_static_argument_that_has_changed_compiles_again():
     @dataclasses.dataclass
     class Settings:
