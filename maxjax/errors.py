@@ -83,6 +83,8 @@ _E = TypeVar("_E", bound=MaxjaxError)
 def blame(error: _E, op: str, operands: Iterable[str] = (), *, overrule: bool = False) -> _E:
     """Tells an error its op, and that op's operands. The innermost op is kept unless overruled."""
     error._op = op if overrule or not error._op else error._op
+    if error.args and isinstance(error.args[0], str):  # a shared check may have named it already
+        error.args = error.args[0].removeprefix(f"{error._op}: "), *error.args[1:]
     error._operands = error._operands or tuple(operands)
     return error
 

@@ -30,14 +30,16 @@ class Storage:
 
     Attributes:
         trace: The user's JAX transform that this was made under. Only there may it be stored to.
+        shares: How many times the array has been handed out, as it is to each JAX transform.
         lock: Held by a store, and by a read whose array must not be donated under it.
     """
 
-    __slots__ = ("__weakref__", "_hold", "lock", "trace", "value")
+    __slots__ = ("__weakref__", "_hold", "lock", "shares", "trace", "value")
 
     def __init__(self, value: Any, hold: Hold = Hold.SHARED, trace: object = None) -> None:
         self.value = value
         self.trace = trace
+        self.shares = 0
         self.lock = _new_lock()
         self._hold = hold
 
@@ -87,11 +89,16 @@ class Storage:
         """Returns the array itself, to be kept."""
         with self.lock:
             value = self.read()
+            self.shares += 1
             if isinstance(value, Packed):
                 return unpack(value)
             if self._hold is Hold.OWNED:
                 self._hold = Hold.SHARED
             return value
+
+    def share_from(self, other: Storage) -> None:
+        """Takes the value of another storage, which keeps it too."""
+        self.value, self._hold = other.snapshot(), Hold.SHARED
 
     def claim(self, beside: Sequence[object]) -> Stored:
         """Returns the value in a form that may be donated to a call with these operands."""

@@ -21,7 +21,7 @@ from maxjax.tensor import Tensor
 
 __all__ = ["generate"]
 
-Step: TypeAlias = Callable[[Tensor, KVCache], ArrayLike]
+Step: TypeAlias = Callable[[Tensor, KVCache], ArrayLike | tuple[ArrayLike, KVCache]]
 
 
 @named_in_errors
@@ -42,7 +42,8 @@ def generate(
     """Yields lists that hold each row's next token, or None once the row has stopped.
 
     The prompts follow whatever the cache holds. A token enters the cache only when the next is
-    asked for, so to go on later, start the next prompt with the last token.
+    asked for, so to go on later, start the next prompt with the last token. After an error the
+    cache is as the last yield left it.
 
     Args:
         step: A function of `[batch, length]` tokens and the cache, usually compiled. It returns
@@ -79,12 +80,20 @@ def generate(
     check_room(cache, list(map(len, rows)))
     root = None if key is None else _typed(key)
 
-    def stream(rows: list[list[int]]) -> Iterator[list[int | None]]:
-        for number in itertools.islice(itertools.count(), limit):
+    def draw(rows: list[list[int]], number: int) -> list[int]:
+        lengths = cache.lengths
+        try:
             logits = _read(step, rows, cache, chunk_size)
             own = None if root is None else jax.random.fold_in(root, number)
             drawn = sample(logits, temperature, top_k=top_k, top_p=top_p, min_p=min_p, key=own)
-            pairs = zip(host.as_numpy(drawn).tolist(), rows, strict=True)
+            return host.as_numpy(drawn).tolist()
+        except BaseException:
+            cache.truncate(lengths)  # or a second try would read the same tokens twice
+            raise
+
+    def stream(rows: list[list[int]]) -> Iterator[list[int | None]]:
+        for number in itertools.islice(itertools.count(), limit):
+            pairs = zip(draw(rows, number), rows, strict=True)
             tokens = [token if row else None for token, row in pairs]
             rows = [[] if token is None or token in stops else [token] for token in tokens]
             yield tokens
@@ -107,18 +116,17 @@ def _each(tokens: object) -> Iterable[object]:
 
 def _read(step: Step, rows: list[list[int]], cache: KVCache, chunk_size: int) -> ArrayLike:
     """Chunks are counted from the rows' ends, so that the last one has the logits of all."""
-    lengths = cache.lengths
-    try:
-        for after in reversed(range(0, max(map(len, rows)), chunk_size)):
-            chunks = [row[-after - chunk_size : -after or None] for row in rows]
-            logits = cache.feed(step, chunks)
-        if not is_tensor(logits) or len(shape := shape_of(logits)) != 2 or shape[0] != len(rows):
-            got = show(shape_of(logits)) if is_tensor(logits) else type(logits).__name__
-            raise ShapeError(
-                f"generate: the step must return logits of shape [{len(rows)}, vocabulary], "
-                f"got {got}.\ncache.last(x) takes each row's last token."
-            )
-    except BaseException:
-        cache.truncate(lengths)  # or a second try would follow half a prompt
-        raise
+    for after in reversed(range(0, max(map(len, rows)), chunk_size)):
+        result = cache.feed(step, [row[-after - chunk_size : -after or None] for row in rows])
+    match result:
+        case [logits, KVCache()]:
+            pass
+        case _:
+            logits = result
+    if not is_tensor(logits) or len(shape := shape_of(logits)) != 2 or shape[0] != len(rows):
+        got = show(shape_of(logits)) if is_tensor(logits) else type(logits).__name__
+        raise ShapeError(
+            f"generate: the step must return logits of shape [{len(rows)}, vocabulary], "
+            f"got {got}.\ncache.last(x) takes each row's last token."
+        )
     return logits

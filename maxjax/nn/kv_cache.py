@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Self, SupportsIndex, TypeAlias, TypeVar, cast
 
@@ -11,7 +12,8 @@ import numpy as np
 
 from maxjax._dispatch import host, mode
 from maxjax._dispatch.define import call_op, named_in_errors
-from maxjax._dispatch.handles import device_of, shape_of
+from maxjax._dispatch.handles import described, device_of, shape_of, storage_of
+from maxjax._dispatch.storage import location
 from maxjax._kit.shapes import is_static, is_tensor, show
 from maxjax._types.arrays import ArrayLike
 from maxjax._types.defaults import resolve_device, resolve_dtype
@@ -40,6 +42,7 @@ Counts: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | ArrayLike
 _Layout: TypeAlias = tuple[tuple[DeviceRef, ...], tuple[int, ...]]
 
 _ALL = np.iinfo(np.int32).max
+_JITTED = type(jax.jit(abs))
 
 
 class CacheFullError(OutOfRangeError):
@@ -160,7 +163,7 @@ class KVCache:
         span, part = self._span_for(query), self._part_of(query)
         if (layer := count(self, "layer", layer)) >= (layers := len(self._buffers[part]) // 2):
             raise OutOfRangeError(f"layer is {layer}, but the cache has {layers} layers.")
-        window = None if window is None else count(self, "window", window, 1)
+        window = None if window is None else min(count(self, "window", window, 1), _ALL)
         keys, values = self._buffers[part][2 * layer : 2 * layer + 2]
         _check_operands(query, key, value, self._heads[part], int(keys.shape[1]))
         # The room is checked once in a step: a check in each layer doubles the time to compile.
@@ -177,6 +180,9 @@ class KVCache:
 
         Rows may differ in length, and some may be empty. If the step raises, `lengths` stay.
 
+        JAX's transforms work on a copy of the cache. A step that is `jax.jit(function)` is seen to.
+        Any other that hands the cache to a transform must return `(result, cache)`.
+
         Raises:
             CacheFullError: If a row lacks the room. The step is not run.
         """
@@ -189,7 +195,7 @@ class KVCache:
             padded[: len(row)] = row
         self._set(lengths := self._lengths(), counts)
         try:
-            result = step(Tensor(tokens, device=self._devices[0]), self)
+            result = self._run(step, Tensor(tokens, device=self._devices[0]))
             lengths = lengths + counts
         finally:
             self._set(lengths)
@@ -219,13 +225,41 @@ class KVCache:
         if capacity != self.capacity:
             self._buffers = [list(map(resized, own)) for own in self._buffers]
 
+    def _run(self, step: Callable[[Tensor, Self], _R], tokens: Tensor) -> _R:
+        """Calls a step, and makes sure that what it stores reaches this cache."""
+        storages = [storage_of(buffer) for own in self._buffers for buffer in own]
+        before = [(storage.value, storage.shares) for storage in storages]
+        returned: object
+        if type(step) is _JITTED:
+            result, returned = _returning_the_cache(step)(tokens, self)
+        else:
+            result = step(tokens, self)
+            returned = result[-1] if isinstance(result, tuple | list) and result else None
+        if isinstance(returned, KVCache):
+            buffers = (buffer for own in returned._buffers for buffer in own)
+            for storage, buffer in zip(storages, buffers, strict=True):
+                if storage is not storage_of(buffer):
+                    storage.share_from(storage_of(buffer))
+            return result
+        for storage, (value, shares) in zip(storages, before, strict=True):
+            if storage.value is value and storage.shares > shares:
+                raise UsageError(
+                    "the step gave the cache to jax.jit or the like, which stored into a copy.\n"
+                    "Return that copy from the transform, and (logits, cache) from the step."
+                )
+        return result
+
+    def _knows_lengths(self) -> bool:
+        span = self._spans[0]
+        return isinstance(span, np.ndarray | jax.Array) and not isinstance(span, jax.core.Tracer)
+
     def _lengths(self) -> np.ndarray:
-        if not isinstance(span := self._spans[0], np.ndarray):
+        if not self._knows_lengths():
             raise UsageError(
                 "a cache's lengths are not known while a step is compiled.\n"
                 "Use cache.positions(tokens) in the step, and feed the cache outside it."
             )
-        return cast(np.ndarray, span[0])
+        return cast(np.ndarray, np.asarray(self._spans[0])[0])
 
     def _set(self, lengths: np.ndarray, counts: Sequence[int] | None = None) -> None:
         span = np.array([lengths, counts or [_ALL] * len(lengths)], np.int32)
@@ -261,15 +295,33 @@ class KVCache:
         cache = object.__new__(cls)
         cache._devices, cache._heads = layout
         vars(cache).update(zip(("_buffers", "_spans"), children, strict=True))
+        if all(isinstance(span, jax.Array) for span in cache._spans) and cache._knows_lengths():
+            # `jax.device_put` may have moved it.
+            pairs = zip(cache._buffers, cache._devices, strict=True)
+            cache._devices = tuple(location(described(own[0])) or old for own, old in pairs)
         return cache
 
     def __repr__(self) -> str:
         like = self._buffers[0][0]
-        known = f", lengths={self.lengths}" if isinstance(self._spans[0], np.ndarray) else ""
+        known = f", lengths={self.lengths}" if self._knows_lengths() else ""
         return (
             f"KVCache(layers={len(self._buffers[0]) // 2}, heads={sum(self._heads)}, "
             f"dim={like.shape[1]}, capacity={like.shape[2]}{known})"
         )
+
+
+_Jitted: TypeAlias = Callable[[Tensor, KVCache], tuple[object, KVCache]]
+_returning = weakref.WeakKeyDictionary[object, _Jitted]()
+
+
+def _returning_the_cache(
+    step: Callable[[Tensor, KVCache], _R],
+) -> Callable[..., tuple[_R, KVCache]]:
+    """Jits the function of a jitted step again, with the cache as a further result."""
+    if step not in _returning:
+        function = weakref.ref(step.__wrapped__)  # type: ignore[attr-defined]
+        _returning[step] = jax.jit(lambda tokens, cache: (cache._run(function(), tokens), cache))
+    return cast(Callable[..., tuple[_R, KVCache]], _returning[step])
 
 
 def _check_operands(query: Tensor, key: Tensor, value: Tensor, heads: int, dim: int) -> None:

@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from maxjax._dispatch.define import op_with
 from maxjax._kit.checks import none_failed, require
-from maxjax._kit.dtypes import index_dtype
+from maxjax._kit.dtypes import at_least_float32, index_dtype, precision
 from maxjax._kit.op import Op, Spec
 from maxjax._kit.packed import Stored, in_form_of
 from maxjax._kit.padding import true_shape, true_size
@@ -112,12 +112,37 @@ def cached_attention(
     own = span[0, :, None, None] + jnp.arange(length, dtype=np.int32)[:, None]
     behind = own - jnp.arange(keys.shape[2], dtype=np.int32)
     visible = behind >= 0 if window is None else (behind >= 0) & (behind < window)
-    if not (is_static(batch) and batch == 1):
-        visible = jnp.repeat(visible, heads, 0)
+    is_one_row = is_static(batch) and batch == 1
     mixed = inspect.unwrap(scaled_dot_product_attention)(
         query.swapaxes(0, 1).reshape(1, length, batch * heads, dim),
         *(x.transpose(2, 0, 1)[None] for x in (keys, values)),
-        mask=visible[None],
+        mask=(visible if is_one_row else jnp.repeat(visible, heads, 0))[None],
         scale=scale,
     )
-    return mixed.reshape(length, batch, heads, values.shape[1]).swapaxes(0, 1).astype(query.dtype)
+    mixed = mixed.reshape(length, batch, heads, values.shape[1]).swapaxes(0, 1).astype(query.dtype)
+    # A hidden position has the weight 0, but 0 times an infinity that was left there is NaN.
+    return lax.cond(
+        jnp.isnan(mixed).any(),
+        lambda: _of_visible_alone(query, keys, values, visible, scale),
+        lambda: mixed,
+    )
+
+
+def _of_visible_alone(
+    query: Array, keys: Array, values: Array, visible: Array, scale: float | None
+) -> Array:
+    """Attention that hidden positions do not reach, whatever they hold. It copies the buffers."""
+    batch, length, heads, dim = query.shape
+    dtype = jnp.result_type(*map(at_least_float32, (query, keys)))
+    keys, values = (x.astype(dtype).reshape(batch, -1, *x.shape[1:]) for x in (keys, values))
+    groups = query.astype(dtype).reshape(batch, length, keys.shape[1], -1, dim)
+    scores = jnp.einsum("blhgd,bhdc->blhgc", groups, keys, precision=precision())
+    scores *= dim**-0.5 if scale is None else scale
+    weights = jax.nn.softmax(jnp.where(visible[:, :, None, None], scores, -jnp.inf))
+    finite = jnp.where(jnp.isfinite(values), values, 0)
+    mixed = jnp.einsum("blhgc,bhdc->blhgd", weights, finite, precision=precision())
+    for infinity in (jnp.inf, -jnp.inf):  # a NaN counts as both, whose sum it is
+        is_it = (values == infinity) | jnp.isnan(values)
+        seen = jnp.einsum("blc,bhdc->blhd", visible.astype(dtype), is_it.astype(dtype))
+        mixed += jnp.where(seen > 0, infinity, 0)[:, :, :, None]
+    return mixed.reshape(batch, length, heads, -1).astype(query.dtype)
