@@ -1,11 +1,13 @@
-"""Minds what subclasses of `Module` do: reuse its members' names, or hide modules in lists."""
+"""Minds what subclasses of `Module` do: build parameters, reuse names, or hide modules."""
 
 import contextlib
+import functools
 import inspect
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from maxjax._dispatch import mode
 from maxjax.nn import _tree
 
 # MAX's `Module` has none of these, so a subclass may mean something else by them.
@@ -37,6 +39,25 @@ def yield_free_names(cls: type, base: type) -> None:
             setattr(cls, name, vars(later[0])[name])
         elif first is base and name in fields:
             setattr(cls, name, _NoDefault(vars(base)[name]))
+
+
+def build_with_tensors(cls: type) -> None:
+    """Has the ops in a constructor give Tensors under `jax.jit` and the like, as they do outside.
+
+    They would give JAX arrays there, which are no parameters.
+    """
+
+    def wrapped(constructor: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(constructor)
+        def build(*args: object, **kwargs: object) -> None:
+            if mode.current_trace() is None:
+                return constructor(*args, **kwargs)
+            return mode.giving_tensors(constructor, *args, **kwargs)
+
+        return build
+
+    for name in vars(cls).keys() & {"__init__", "__post_init__"}:
+        setattr(cls, name, wrapped(vars(cls)[name]))
 
 
 def _modules_in(value: object, depth: int = 3) -> Iterator[_tree.Branch]:

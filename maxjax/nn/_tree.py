@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from maxjax._dispatch import mode
 from maxjax._dispatch.handles import Handle
+from maxjax._dispatch.storage import DTYPES
 from maxjax.tensor import Tensor
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
@@ -146,8 +148,19 @@ class Skeleton(NamedTuple):
     members: tuple[tuple[tuple[str, _Frozen], ...], ...]
 
 
+def _adopt_tracers(branch: Branch) -> None:
+    """Makes parameters of traced arrays, which as static attributes would leak from the trace."""
+    for name, value in members(branch):
+        if isinstance(value, Branch):
+            _adopt_tracers(value)
+        elif isinstance(value, jax.core.Tracer) and value.dtype in DTYPES:
+            assign(branch, name, Tensor(value))
+
+
 def take_apart(root: Branch) -> tuple[dict[str, Tensor], Skeleton]:
     """Returns each distinct parameter under its first name, and the rest."""
+    if mode.current_trace() is not None:
+        _adopt_tracers(root)
     branches, tensors = {id(root): root}, dict[int, tuple[str, Tensor]]()
     for place in places(root):
         if isinstance(place.value, Tensor):

@@ -135,3 +135,37 @@ def test_a_key_passes_through_a_module():
 
     key, x = jax.random.key(0), jnp.zeros(3)
     np.testing.assert_allclose(Noise()(x, key), jax.random.uniform(key, [3]))
+
+
+@nn.module_dataclass
+class Given(nn.Module):
+    scale: Tensor
+
+    def __post_init__(self):
+        self.inner = nn.Linear(4, 2)
+        self.shift = F.zeros([2]).cast("float16")
+
+
+def build(key):
+    with random.using_key(key):
+        return Given(random.normal([3]))
+
+
+def test_a_module_built_under_a_transform_has_its_parameters():
+    keys, shapes = jax.random.split(jax.random.key(0), 5), [(3,), (2,), (2, 4), (2,)]
+    want = build(keys[0]).state_dict()
+    assert list(want) == ["scale", "shift", "inner.weight", "inner.bias"]
+    for name, x in jax.jit(build)(keys[0]).state_dict().items():
+        np.testing.assert_allclose(x, want.pop(name), rtol=1e-6)
+    assert not want
+    assert [x.shape for x in jax.tree.leaves(jax.eval_shape(build, keys[0]))] == shapes
+    assert [x.shape for x in jax.tree.leaves(jax.vmap(build)(keys))] == [(5, *x) for x in shapes]
+
+
+def test_a_later_store_does_not_reach_the_state_of_a_lazy_module():
+    with F.lazy():
+        layer = nn.RMSNorm(2)
+    state = layer.state_dict()
+    assert not state["weight"].real
+    layer.weight[...] = 5
+    assert state["weight"].tolist() == [1, 1]
