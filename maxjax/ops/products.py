@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import at_least_float32, promote
@@ -27,6 +27,7 @@ from maxjax.ops._shared.elementwise import aligned
 from maxjax.ops._shared.reducing import countable
 from maxjax.ops._shared.rereading import rereading
 from maxjax.ops._tuned import row_product, vector_product
+from maxjax.ops._tuned.attention import softmax_times
 from maxjax.ops.normalization import softmax
 
 
@@ -70,14 +71,10 @@ _STORED_PRODUCT = RepackingOp(
 
 
 def _softmax_product(scores: Operand, axis: int, values: Operand) -> Array:
-    """Divides after the product, so that XLA makes one kernel that never stores the weights."""
     scores, values = with_tail(scores, -math.inf, [axis]), with_tail(values, 0, [-2])
     if scores.shape[axis] == 0:
         return _matmul(scores, values)
-    weights = jnp.exp(scores - lax.stop_gradient(scores.max(axis, keepdims=True)))
-    # Exactly, so that they add up to 1 at most and the product overflows no sooner than it would.
-    weights *= 2.0 ** -(scores.shape[axis].bit_length() if is_static(scores.shape[axis]) else 31)
-    return _matmul(weights, values) / weights.sum(axis, keepdims=True)
+    return softmax_times(scores, values)
 
 
 def _is_attention(scores: Spec, axis: int, values: Spec) -> bool:

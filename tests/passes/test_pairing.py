@@ -48,3 +48,13 @@ def test_huge_values_do_not_overflow():
     values = np.full((2, 64, 3), 3e38, np.float32)
     (result,) = compile_graph(attention, *TYPES)(np.zeros((2, 16, 64), np.float32), values)
     np.testing.assert_allclose(result.to_numpy(), values[:, :16], 1e-6)
+
+
+@pytest.mark.parametrize("size", [1e-35, 3e38])
+def test_softmax_times_values_keeps_their_range(size):
+    scores, values = np.zeros((1, 16, 4096), "f4"), np.full((1, 4096, 2), size, "f4")
+    scores[:, :8, 0] = 100
+    model = compile_graph(
+        lambda s, v: F.softmax(s) @ v, *(tensor_type("f4", x.shape) for x in (scores, values))
+    )
+    np.testing.assert_allclose(model(scores, values)[0], values[:, :16], rtol=1e-4)

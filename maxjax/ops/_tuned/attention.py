@@ -73,6 +73,14 @@ def _attend_at_once(query: Array, key: Array, bias: Bias, keep: Keep, value: Arr
         scores += bias.astype(scores.dtype)
     if keep is not None:
         scores = jnp.where(keep, scores, -jnp.inf)
-    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
-    totals = jnp.einsum("bhqk,bhkd->bhqd", weights, value, precision=precision())
-    return totals / weights.sum(-1, keepdims=True)
+    return softmax_times(scores, value)
+
+
+def softmax_times(scores: Array, values: Array) -> Array:
+    """Divides after the product, so that XLA makes one kernel that never stores the weights."""
+    weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True)))
+    # These weights add up to more than 1, so huge values are scaled down, and back. That is exact.
+    is_huge = jnp.abs(values).max(-2, keepdims=True) > 2.0**96
+    shrink = jnp.where(is_huge, 2.0**-31, 1).astype(values.dtype)
+    totals = jnp.matmul(weights, values * shrink, precision=precision())
+    return totals / weights.sum(-1, keepdims=True) / shrink
