@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import math
 from typing import Any
 
 import jax
@@ -28,11 +29,20 @@ def encode_form(form: object) -> Json:
             return list(children) if kind is list else {"tuple": list(children)}
         if issubclass(kind, tuple) and len(getattr(kind, "_fields", ())) == len(node.children()):
             return {"named": [kind.__name__, getattr(kind, "_fields", ()), list(children)]}
-        if kind in _MAPPINGS and all(type(key) in (str, int) for key in keys):
+        if kind in _MAPPINGS:
+            for key in (key for key in keys if not _is_json(key)):
+                raise CompileError(
+                    f"the model cannot be saved: its inputs or results have the key {key!r}.\n"
+                    "Use strings or numbers for the keys of a dict."
+                )
             return {_MAPPINGS[kind]: list(map(list, zip(keys, children, strict=True)))}
         return list(itertools.islice(numbers, node.num_leaves))
 
     return encoded(form)
+
+
+def _is_json(key: object) -> bool:
+    return type(key) in (str, int, bool, type(None)) or (type(key) is float and math.isfinite(key))
 
 
 def decode_form(data: Json, count: int) -> object:

@@ -303,3 +303,11 @@ def test_inspect_compiles_nothing(path, capsys):
 
 if __name__ == "__main__":
     (TESTS / "saved_ops.txt").write_text("".join(f"{line}\n" for line in contract()))
+
+
+def test_the_keys_of_a_dict_are_kept_or_refused(path):
+    vector = TensorType("float32", ["n"])
+    maxjax.compile(lambda x: {0.5: x * 5, 0.9: {None: x * 9}}, vector).save(path)
+    assert maxjax.load(path)(np.ones(1, "f4"))[0.9][None].tolist() == [9]
+    with pytest.raises(RuntimeError, match=r"the key \(1, 2\)"):
+        maxjax.compile(lambda x: {(1, 2): x}, vector).save(path)
