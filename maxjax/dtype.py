@@ -52,7 +52,14 @@ class DType(enum.Enum):
     def __init__(self, name: DTypeLike) -> None:
         self.dtype: np.dtype = jnp.dtype(str(name))  # NumPy and JAX look for this attribute
 
-    __hash__ = object.__hash__  # Enum's own hash runs in Python
+    def __eq__(self, other: object) -> builtins.bool:
+        """A `DType` equals what NumPy's dtype does, such as `jnp.float16` and `"float16"`."""
+        if isinstance(other, DType):
+            return self is other
+        return isinstance(other, np.dtype | type | str) and self.dtype == other
+
+    def __hash__(self) -> int:
+        return hash(self.dtype)
 
     @classmethod
     def _missing_(cls, value: Any) -> DType:

@@ -24,7 +24,6 @@ from maxjax.errors import UsageError
 Converted: TypeAlias = Handle | jax.Array | np.ndarray | SizeOperand
 
 _SCALARS = (bool, int, float, complex)
-_TYPED = (Handle, jax.Array, np.ndarray)
 _NARROW_FLOATS = {d.dtype for d in DType if d.is_float8() or d is DType.float16}
 
 # The scalars that each dtype surely holds, which nearly all are.
@@ -83,6 +82,8 @@ def convert_operands(
             continue
         elif isinstance(x, np.ndarray) and _kind(x.dtype) <= _kind(target):
             converted[i] = _given_dtype(x, target, name, widens)
+        elif isinstance(x, np.ndarray) and _kind(x.dtype) == 2:  # floats beside integers
+            converted[i] = host.cast_quietly(x, np.dtype(np.float32))
     return converted
 
 
@@ -94,7 +95,9 @@ def narrow_float_exceeded(
     A comparison rounds a tiny scalar as a store would have, unless that gives 0.
     """
     peers = [x for x, parameter in zip(operands, parameters, strict=True) if parameter.is_peer]
-    dtypes = [described(x).dtype for x in peers if isinstance(x, _TYPED)]
+    # A NumPy array may be big-endian, which JAX does not know.
+    dtypes = [DType(x.dtype).dtype for x in peers if isinstance(x, np.ndarray)]
+    dtypes += [described(x).dtype for x in peers if isinstance(x, Handle | jax.Array)]
     dtype = _common_dtype(*dtypes) if dtypes else None
     if dtype is None or dtype not in _NARROW_FLOATS:
         return None

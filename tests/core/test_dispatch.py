@@ -73,7 +73,7 @@ def test_a_torch_array_takes_the_dtype_of_a_tensor():
         (jnp.asarray(A, "f2"), np.float32([2]), A + 2),
         (Tensor(np.int8([1])), np.int64([2]), np.int8([3])),
         (Tensor(np.int64([1])), 0.5, np.float32([1.5])),
-        (Tensor(np.int32([1])), np.float64([0.5]), np.float64([1.5])),
+        (Tensor(np.int32([1])), np.float64([0.5]), np.float32([1.5])),
         (Tensor(np.float16([1])), 1e9, np.float16([np.inf])),
         (Tensor(np.float64([1])), 2**70, np.float64([2.0**70])),
         (Tensor(np.float64([1])), 1j, np.complex128([1 + 1j])),
@@ -229,3 +229,8 @@ jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has starte
 assert len(jax.devices("cpu")) == 3
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+def test_a_host_array_may_be_big_endian():
+    assert F.negate(np.array([1, -2], ">f8")).tolist() == [-1, 2]
+    assert (Tensor([1], dtype=DType.float16) + np.array([2], ">i2")).tolist() == [3]

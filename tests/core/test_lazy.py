@@ -130,3 +130,8 @@ def test_functional_follows_the_rule_for_what_a_call_returns():
 def test_values_cannot_be_read_inside_a_functional_body():
     with pytest.raises(TypeError, match="cannot be read inside"):
         F.functional(lambda x: (x + 1).item())(Tensor(1))
+
+
+def test_an_op_may_have_no_result():
+    with F.lazy():
+        assert F.split(Tensor(np.zeros((0, 3), np.float32)), 4) == []

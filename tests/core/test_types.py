@@ -1,3 +1,4 @@
+import operator
 import pickle
 
 import jax.numpy as jnp
@@ -178,3 +179,11 @@ def test_plain_mlir_type():
     with ir.Context():
         plain = TensorType.from_mlir(ir.Type.parse("tensor<?x4xbf16>"))
     assert plain == TensorType(DType.bfloat16, ["dim0", 4], CPU())
+
+
+def test_a_dtype_equals_the_names_that_an_arrays_dtype_does():
+    for name in (jnp.float16, np.float16, np.dtype("f2"), "float16"):
+        assert name == DType.float16 and operator.eq(DType.float16, name)
+        assert name != DType.bfloat16 and operator.ne(DType.bfloat16, name)
+    assert DType.bfloat16 in (jnp.float16, jnp.bfloat16) and DType.int8 in {np.dtype("i1")}
+    assert DType.float64 not in (None, "no dtype", 64, np.zeros(()).shape)

@@ -83,6 +83,8 @@ class LazyRecorder(Recorder):
 
     def keep(self, call: Call) -> None:
         outputs = cast(list[LazySymbol], call.outputs)
+        if not outputs:  # as when an empty axis is split
+            return
         if call.op.has_effect:
             self.effects.append(outputs[0])
         counts = counts_for(call.names, outputs[0])
