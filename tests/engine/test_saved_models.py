@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import subprocess
@@ -27,7 +28,8 @@ from tests.support import assert_same, compile_graph, counting_compiles, tensor_
 
 pytestmark = pytest.mark.bulk
 
-VERSION_1 = Path(__file__).parents[1] / "data" / "version-1.maxjax"
+DATA = Path(__file__).parents[1] / "data"
+VERSION_1 = DATA / "version-1.maxjax"
 
 
 @pytest.fixture
@@ -41,10 +43,24 @@ def version(request):
 
 
 @pytest.fixture
-def reloaded(path, version):
+def saved(path, version, request):
+    """Saves a model. No release writes version 1 any more, so those files are stored ones."""
+    numbers = itertools.count()
+
+    def save(model):
+        if version == 2:
+            model.save(path)
+            return path
+        name = re.sub(r"\W+", "-", request.node.name[5:].replace("version 1", "")).strip("-")
+        return DATA / "version-1" / f"{name}-{next(numbers)}.maxjax"
+
+    return save
+
+
+@pytest.fixture
+def reloaded(saved):
     def build(call, *types, **options):
-        compile_graph(call, *types, **options).save(path, version)
-        return InferenceSession().load(path)
+        return InferenceSession().load(saved(compile_graph(call, *types, **options)))
 
     return build
 
@@ -107,6 +123,7 @@ def test_named_and_algebraic_dims(reloaded):
             "n = 7",
         ),
     ],
+    ids=["add", "top_k", "slices", "bound", "rebind", "static", "pairs", "rows"],
 )
 def test_sizes_that_ops_need_are_checked(reloaded, version, call, reference, good, bad, message):
     model = reloaded(call, floats("n"), floats("m"))
@@ -162,7 +179,7 @@ def test_index_checks_keep_their_errors(reloaded):
     assert np.isnan(unchecked(counting(3), np.array([7]))[0].item())
 
 
-def test_64_bit_values_and_weights_of_every_dtype(path, version):
+def test_64_bit_values_and_weights_of_every_dtype(saved):
     weights = {d.name: np.array([[1, 2, 4]]).astype(d.dtype) for d in DType}
     weights |= {"scalar": np.array(1 + 2j), "empty": np.zeros((0, 2)), "turned": counting(2, 3).T}
 
@@ -173,7 +190,7 @@ def test_64_bit_values_and_weights_of_every_dtype(path, version):
         return x + 1, *declared
 
     graph = Graph("weights", forward, [tensor_type(np.int64, [])])
-    InferenceSession().load(graph, weights_registry=weights).save(path, version)
+    path = saved(InferenceSession().load(graph, weights_registry=weights))
     total, *loaded = InferenceSession().load(path)(2**60)
     assert total.item() == 2**60 + 1
     for got, want in zip(loaded, weights.values(), strict=True):
@@ -217,8 +234,8 @@ def test_runs_on_the_first_device_of_the_session_and_saves_again(path, reloaded)
     assert_same(result, counting(100) ** 2)
 
 
-def test_runs_in_a_process_without_the_source(path, version):
-    compile_graph(lambda x: x @ counting(40, 2), floats("n", 40)).save(path, version)
+def test_runs_in_a_process_without_the_source(saved):
+    path = saved(compile_graph(lambda x: x @ counting(40, 2), floats("n", 40)))
     assert b".py" not in path.read_bytes()
     script = f"""if True:
         import maxjax, numpy
@@ -243,21 +260,6 @@ def test_a_version_1_file_still_loads():
         model(np.array([2, 3]), cache)
     with pytest.raises(errors.ShapeError, match="needs capacity >= n"):
         model(np.zeros(5, np.int64), cache)
-
-
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda x: F.nonzero(x, "count"), "the size count depends on data"),
-        (lambda x: F.transfer_to(x + 1, DeviceRef.CPU(1)), "spans devices"),
-        (lambda x: (ops.print(x), x)[1], "calls back into Python"),
-        (lambda x: None, "nothing to save"),
-    ],
-)
-def test_refuses_what_version_1_cannot_hold(path, call, message):
-    with pytest.raises(errors.CompileError, match=message):
-        compile_graph(call, floats("n")).save(path, version=1)
-    assert list(path.parent.iterdir()) == []
 
 
 @pytest.mark.parametrize(
@@ -306,7 +308,7 @@ def test_refuses_other_weights():
         InferenceSession().load(VERSION_1, weights_registry={"w": counting(2)})
 
 
-def test_a_custom_op_is_saved_in_the_program(path, version):
+def test_a_custom_op_is_saved_in_the_program(path, saved):
     extension = path.with_name("kernels.py")
     extension.write_text(
         "from maxjax import custom\n"
@@ -318,5 +320,4 @@ def test_a_custom_op_is_saved_in_the_program(path, version):
     graph = Graph(
         "triple", lambda x: F.custom("saved_triple", x.device, [x], [x.type]), [floats(4)]
     )
-    session.load(graph).save(path, version)
-    assert_same(InferenceSession().load(path)(counting(4))[0], 3 * counting(4))
+    assert_same(InferenceSession().load(saved(session.load(graph)))(counting(4))[0], 3 * counting(4))

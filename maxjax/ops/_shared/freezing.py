@@ -11,6 +11,7 @@ import dis
 import enum
 import functools
 import inspect
+import operator
 import os
 import sysconfig
 import types
@@ -210,10 +211,10 @@ class _Copier:
             self.contents.append(len(x))
             for key, item in list(x.items() if isinstance(x, dict) else enumerate(x)):
                 self.contents.append(as_key(key))
-                twin[key] = self.copy(item)
+                operator.setitem(twin, key, self.copy(item))
         state = object.__getstate__(x)  # unlike vars(), it includes slots
         in_dict, in_slots = cast(_State, state if isinstance(state, tuple) else (state, {}))
-        for name, value in (in_dict or {}).items():
+        for name, value in dict(in_dict or {}).items():
             self.contents.append(name)
             vars(twin)[name] = self.copy(value)
         for name, value in in_slots.items():
