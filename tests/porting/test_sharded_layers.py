@@ -57,6 +57,48 @@ def test_a_stacked_bias_is_divided_as_its_weight():
     assert_close(got, (state["weight"] @ x + state["bias"])[[2, 3, 6, 7, 10, 11]])
 
 
+def shards_of_a_linear(strategy, inputs_of):
+    """Returns the results of two shards, and that of the whole layer."""
+    layer, x = nn.Linear(4, 4, F32, CPU, has_bias=True), normal(4)
+    layer.sharding_strategy = strategy
+    shards, state = layer.shard([CPU, CPU]), filled(layer)
+    parts = run(lambda a, b: [shards[0](a), shards[1](b)], state, *inputs_of(x))
+    return parts, state["weight"] @ x + state["bias"]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "columns"),
+    [
+        (S.axiswise(1, 2), [[0, 1], [2, 3]]),
+        (S.axiswise(-1, 2), [[0, 1], [2, 3]]),
+        (S.gate_up(2, axis=1), [[0, 2], [1, 3]]),
+        (S(2, lambda w, i, n: w[:, i::n]), [[0, 2], [1, 3]]),
+    ],
+)
+def test_a_bias_counts_once_where_columns_are_divided(strategy, columns):
+    parts, whole = shards_of_a_linear(strategy, lambda x: x[np.array(columns)])
+    assert_close(sum(parts), whole)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "rows"),
+    [
+        (S.axiswise(-2, 2), [0, 1, 2, 3]),
+        (S.gate_up(2, axis=-2), [0, 2, 1, 3]),
+        (S(2, lambda w, i, n: w[i::n, :]), [0, 2, 1, 3]),
+        (S(2, lambda w, i, n: w), [0, 1, 2, 3] * 2),
+    ],
+)
+def test_a_bias_follows_its_rows(strategy, rows):
+    parts, whole = shards_of_a_linear(strategy, lambda x: [x, x])
+    assert_close(np.concatenate(parts), whole[rows])
+
+
+def test_a_bias_cannot_follow_blocks():
+    with pytest.raises(NotImplementedError, match="both rows and columns"):
+        shards_of_a_linear(S(2, lambda w, i, n: w[i::n, i::n]), lambda x: [x[:2], x[2:]])
+
+
 def test_a_replicated_convolution():
     layer, x = nn.Conv2d(1, 3, 2, F32, has_bias=True), normal(1, 2, 2, 3)
     layer.sharding_strategy = S.replicate(2)

@@ -1,5 +1,6 @@
 """The fully connected layers."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
@@ -26,6 +27,28 @@ from maxjax.nn._checks import check_axis_size
 from maxjax.nn._functions import times_transpose
 
 __all__ = ["MLP", "ColumnParallelLinear", "Linear"]
+
+
+def _divides_columns(strategy: ShardingStrategy) -> bool:
+    axis = getattr(strategy.shard, "keywords", {}).get("axis")  # of axiswise or gate_up
+    return strategy.is_colwise or strategy.is_head_aware_colwise or axis in (1, -1)
+
+
+def _part_of_bias(
+    bias: Weight, i: int, n: int, weight: Weight, strategy: ShardingStrategy
+) -> TensorValue:
+    """For any strategy, a user's own too: the shape of the weight's part shows what it divides."""
+    rows, columns = strategy(weight, i).shape
+    if columns == weight.shape[1]:
+        # As a column, the bias has the weight's axes, however the strategy counts them.
+        column = bias.unsqueeze(1)
+        return bias if rows == weight.shape[0] else strategy(column, i).squeeze(1)
+    if rows != weight.shape[0]:
+        raise UnsupportedError(
+            "Linear: a bias cannot follow a strategy that divides both rows and columns.\n"
+            "Leave it out, and add it once the parts are summed."
+        )
+    return bias if i == 0 else on_values(F.zeros_like)(bias)
 
 
 class Linear(Module, Shardable):
@@ -95,9 +118,14 @@ class Linear(Module, Shardable):
     @sharding_strategy.setter
     def sharding_strategy(self, strategy: ShardingStrategy) -> None:
         self.weight.sharding_strategy = strategy
-        if self.bias is not None:
-            whole = ShardingStrategy.replicate(strategy.num_devices)
-            self.bias.sharding_strategy = strategy if strategy._divides_rows else whole
+        if self.bias is None:
+            return
+        if strategy.is_replicate or _divides_columns(strategy):
+            strategy = ShardingStrategy.replicate(strategy.num_devices)
+        elif not strategy._divides_rows:
+            part = functools.partial(_part_of_bias, weight=self.weight, strategy=strategy)
+            strategy = ShardingStrategy(strategy.num_devices, part)
+        self.bias.sharding_strategy = strategy
 
     def shard(self, devices: Iterable[DeviceLike]) -> list[Self]:
         """Returns a layer for each device. If they divide the columns, only the first has a bias.
@@ -107,7 +135,7 @@ class Linear(Module, Shardable):
         refs, strategy = devices_to_shard(self, devices), self.sharding_strategy
         biases: list[Weight | None] = [None] * len(refs)
         if strategy and self.bias is not None:
-            holders = 1 if strategy.is_colwise or strategy.is_head_aware_colwise else len(refs)
+            holders = 1 if _divides_columns(strategy) else len(refs)
             biases[:holders] = self.bias.shard(refs[:holders])
         return [
             shard_of(self, device, weight=weight, bias=bias)
