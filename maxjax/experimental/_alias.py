@@ -14,7 +14,7 @@ import maxjax
 _OWN_NAMES = {"max.nn": "maxjax.graph.nn", "max": "maxjax"}
 _MAX_NAMES = {"maxjax.graph.nn": "max.nn", "maxjax.experimental": "max.experimental"}
 
-_CACHE = "F.scaled_dot_product_attention, with a cache in a buffer, as in examples/llama.py"
+_CACHE = "maxjax.nn.KVCache, or F.scaled_dot_product_attention with a cache in a buffer"
 _KERNELS = "the ops of max.graph.ops, or a Pallas kernel called by ops.custom"
 _QUANTIZED = "the quantization_encoding of Linear and Embedding"
 # By the start of a name. The first that matches is used.
@@ -28,10 +28,10 @@ _NEAREST = {
     "max.experimental.nn.common_layers.functional_kernels": _KERNELS,
     "max.nn.quant_config": _QUANTIZED,
     "max.nn.moe": "ops.top_k and ops.gather, over stacked weights",
-    "max.nn.sampling": "ops.top_k and ops.random, as in examples/_generation.py",
+    "max.nn.sampling": "maxjax.functional.sample",
     "max.nn.hooks": "max.nn.layer.add_layer_hook",
     "max.nn.comm.ep": "ops.all_to_all",
-    "max.pipelines": "the generation loop of examples/llama.py",
+    "max.pipelines": "the generation loop maxjax.nn.generate, as in examples/llama.py",
     "max.serve": "a saved model, which InferenceSession.load reads into a server of your own",
 }
 

@@ -1,6 +1,8 @@
 import importlib
 import pkgutil
+import re
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -113,11 +115,12 @@ def test_a_submodule_does_not_replace_its_function(alias):
 @pytest.mark.parametrize(
     ("name", "nearest"),
     [
-        ("max.nn.kv_cache", "scaled_dot_product_attention"),
+        ("max.nn.kv_cache", "maxjax.nn.KVCache"),
+        ("max.nn.sampling", "maxjax.functional.sample"),
         ("max.nn.kernels", "Pallas"),
         ("max.nn.transformer.Transformer", "scaled_dot_product_attention"),
         ("max.nn.GPTQLinear", "porting.md"),
-        ("max.pipelines", "generation loop"),
+        ("max.pipelines", "maxjax.nn.generate"),
         ("max.serve", "saved model"),
         ("max.experimental.nn.common_layers.attention", "scaled_dot_product_attention"),
     ],
@@ -129,6 +132,12 @@ def test_what_is_left_out_says_so(alias, name, nearest):
         importlib.import_module(name)
     with pytest.raises(ImportError, match=message):
         __import__(package, fromlist=[member])
+
+
+def test_the_advice_names_only_what_exists():
+    advice, root = " ".join(_alias._NEAREST.values()), Path(__file__).parents[2]
+    assert all((root / name).exists() for name in re.findall(r"examples/\w+\.py", advice))
+    assert all(map(pkgutil.resolve_name, re.findall(r"maxjax(?:\.\w+)+", advice)))
 
 
 def test_importing_maxjax_does_not_provide_max():
