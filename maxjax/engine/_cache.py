@@ -1,12 +1,26 @@
 """Keeps compiled programs on disk, through JAX's persistent cache."""
 
 import os
+import re
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 from maxjax.errors import ArgumentError, UsageError
+
+
+def _local_path(name: str) -> Path:
+    if not re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+:/", name):  # one slash, as a Path leaves of two
+        return Path(name)
+    url = urlsplit(name, allow_fragments=False)
+    if url.scheme != "file" or url.netloc not in ("", "localhost") or url.query or not url.path:
+        raise ArgumentError(
+            f"the cache must be a folder of this machine, got the URL {name}.\n"
+            "For a bucket, set JAX's own JAX_COMPILATION_CACHE_DIR instead."
+        )
+    return Path(unquote(url.path))
 
 
 def keep_programs_in(folder: str | os.PathLike[str] | None) -> None:
@@ -15,7 +29,7 @@ def keep_programs_in(folder: str | os.PathLike[str] | None) -> None:
         return
     if not isinstance(folder, str | os.PathLike):
         raise UsageError(f"cache must be the path of a folder, got {type(folder).__name__}.")
-    path = Path(folder).expanduser().absolute()
+    path = _local_path(os.fspath(folder)).expanduser().absolute()
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)  # whoever writes there can run code
     except OSError as error:

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -26,12 +27,20 @@ def run(*arguments, **variables):
 
 
 def test_a_later_process_reads_the_program_or_compiles_a_damaged_one(tmp_path):
-    folder = tmp_path / "new" / "cache"
+    folder = tmp_path / "new" / "my cache"
     assert run(folder) == "[4, 9] False"
-    assert run(MAXJAX_CACHE=str(folder)) == "[4, 9] True"
+    assert run(MAXJAX_CACHE=folder.as_uri()) == "[4, 9] True"
     for entry in folder.iterdir():
         entry.write_bytes(entry.read_bytes()[:100])
     assert run(folder) == "[4, 9] False"
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/cache", Path("s3://bucket"), "file://other/cache"])
+def test_a_remote_url_is_refused(tmp_path, monkeypatch, url):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(MaxjaxError, match="got the URL"):
+        InferenceSession(cache=url)
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_file_cannot_be_the_folder(tmp_path):
