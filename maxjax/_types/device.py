@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 import jax
 
+from maxjax._types.device_backends import check_backends
 from maxjax.errors import DeviceError, UsageError
 
 
@@ -23,6 +24,7 @@ class DeviceKind(enum.StrEnum):
 
 @functools.cache
 def _local_devices(kind: str) -> list[jax.Device]:
+    check_backends()
     try:
         return jax.local_devices(backend=kind)
     except RuntimeError:  # JAX has no such backend
@@ -103,11 +105,12 @@ def jax_device(device: DeviceLike) -> jax.Device:
     ref = DeviceRef.from_device(device)
     present = _local_devices(ref.device_type.value)
     if ref.id >= len(present):
-        advice = (
-            f"Set JAX_NUM_CPU_DEVICES={ref.id + 1} or more before JAX starts."
-            if ref.is_cpu()
-            else "A GPU needs the cuda12 or cuda13 extra, and a driver."
-        )
+        if ref.is_gpu():
+            advice = "A GPU needs the cuda12 or cuda13 extra, and a driver."
+        elif present:
+            advice = f"Set JAX_NUM_CPU_DEVICES={ref.id + 1} or more before JAX starts."
+        else:
+            advice = "Add cpu to JAX_PLATFORMS, as in JAX_PLATFORMS=cuda,cpu."
         raise DeviceError(
             f"there is no device {ref}: JAX sees {len(present)} of that kind.\n{advice}"
         )

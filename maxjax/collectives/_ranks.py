@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.backend import backends
 
 from maxjax._kit.shapes import rebind_advice, show
 from maxjax._types.arrays import Shaped
@@ -72,7 +73,7 @@ def from_every_process(message: object) -> list[Any]:
     from jax.experimental import multihost_utils
 
     # Every process has to send as many bytes, without knowing what the others have to say.
-    length = 1024 + 128 * max(jax.device_count(), jax.device_count("cpu"))
+    length = 1024 + 128 * max(map(jax.device_count, backends()))
     padded = np.frombuffer(json.dumps(message).ljust(length).encode(), np.uint8)
     with jax.core.eval_context(), jax.transfer_guard("allow"), jax.set_mesh(None):
         return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(padded)]

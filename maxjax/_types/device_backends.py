@@ -1,0 +1,53 @@
+"""Starts JAX's backends, and tells one that has failed from one that has no hardware."""
+
+import functools
+import os
+import re
+from importlib import metadata
+from pathlib import Path
+
+import jax
+
+from maxjax.errors import DeviceError
+
+_DEVICE_FILES = Path("/dev")
+_NO_CARD = re.compile("CUDA_ERROR_NO_DEVICE|No visible GPU devices")
+_ADVICE = "To run on the CPU all the same, set JAX_PLATFORMS=cpu."
+
+
+def check_backends() -> None:
+    """Raises, at every call, if a backend that should run does not."""
+    if failure := _failure():
+        raise DeviceError(failure)
+
+
+@functools.cache
+def _failure() -> str | None:
+    """The answer is kept, since JAX raises only once and from then on has the CPU alone."""
+    asked = jax.config.values["jax_platforms"]
+    try:
+        platform = jax.default_backend()
+    except RuntimeError as error:
+        if not asked and _NO_CARD.search(str(error)) and not _has_card():
+            return None
+        return f"JAX cannot start: {error}"
+    except AssertionError:  # JAX passed over all that was asked for, for want of a card
+        return f"JAX finds no device for JAX_PLATFORMS={asked}.\n{_ADVICE}"
+    # The plugin checks the driver and CUDA's libraries as it loads, and JAX only logs a failure.
+    if platform == "cpu" and not asked and _has_card() and _has_cuda_plugin():
+        return (
+            "this machine has an NVIDIA GPU and JAX's CUDA plugin, but the plugin did not start.\n"
+            f"JAX has logged why. {_ADVICE}"
+        )
+    return None
+
+
+def _has_card() -> bool:
+    """Whether there is a card that is not hidden from this process, or denied to it."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1", "NoDevFiles"):  # the last is Slurm's
+        return False
+    return any(os.access(card, os.R_OK) for card in _DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+def _has_cuda_plugin() -> bool:
+    return any("cuda" in plugin.value for plugin in metadata.entry_points(group="jax_plugins"))
