@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import functools
 import itertools
+import os
 import sys
 import time
 import traceback
@@ -11,12 +12,12 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from maxjax._types.device import accelerator_count
-from maxjax.collectives import _job, _options, _report, _verdict
+from maxjax._types.device import _local_devices, accelerator_count
+from maxjax.collectives import _job, _launchers, _options, _progress, _report, _verdict
 from maxjax.collectives._job import from_all_processes
 from maxjax.collectives._launch import Devices
 from maxjax.collectives._measuring import Route, Row, measure, route
-from maxjax.collectives._trials import Trial
+from maxjax.collectives._trials import Trial, place_of
 from maxjax.errors import ArgumentError, DeviceError, MaxjaxError
 
 __all__: list[str] = []
@@ -31,12 +32,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> int:
+    with _progress.watched(options.timeout, lambda: _job.time_out(options)):
+        return _status(options)
+
+
+def _status(options: argparse.Namespace) -> int:
+    where = f"\nThis is {_job.this_process(options)}." if _job.is_job(options) else ""
     try:
         devices = _start(options)
         with jax.enable_x64(True):
             return _test(options, devices)
     except (MaxjaxError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}{where}", file=sys.stderr)
         return 2
     except Exception:  # Python's own status would be 1, which means a wrong element
         traceback.print_exc()
@@ -52,13 +59,16 @@ def _start(options: argparse.Namespace) -> Devices:
             jax.config.update("jax_num_cpu_devices", options.ngpus or _DEFAULT_CPUS)
     if _job.is_job(options):
         _job.join(options)
-    kind = "gpu" if accelerator_count() else "cpu"
+    elif options.local_device_ids:
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, options.local_device_ids)))
+    kind = "gpu" if accelerator_count() else "cpu" if _local_devices("cpu") else None
     owned = [jax.local_devices(process, kind) for process in range(jax.process_count())]
     count, fewest = options.ngpus or len(owned[0]), min(map(len, owned))
     if len(set(from_all_processes(count))) > 1:
         raise DeviceError("every process needs the same -g.")
     if count > fewest:
         raise DeviceError(f"-g asks for {count} devices, but JAX sees {fewest} of kind {kind}.")
+    _job.hosts()  # while all processes are in step
     return tuple(device for devices in owned for device in devices[:count])
 
 
@@ -98,6 +108,7 @@ def _test(options: argparse.Namespace, devices: Devices) -> int:
     plan = _plan(options, devices)
     baseline: dict[Trial, float] = {}
 
+    @_progress.doing("opening its files")
     def open_files() -> None:
         for flag, path in (("--json", options.json), ("--plot", options.plot)):
             if path:
@@ -106,6 +117,7 @@ def _test(options: argparse.Namespace, devices: Devices) -> int:
             trials = itertools.chain(*plan.values())
             baseline.update(_verdict.read_baseline(options.baseline, trials))
 
+    @_progress.doing("writing its files")
     def write_files() -> None:
         if options.json:
             _report.write_json(options.json, setup, results, failures)
@@ -144,8 +156,11 @@ def _introduce(options: argparse.Namespace, devices: Devices) -> dict[str, objec
     if devices[0].platform == "cpu":
         _say(f"# No GPU found: using {len(devices)} CPU devices.")
     for rank, device in enumerate(devices):
-        _say(f"#   Rank {rank}: process {device.process_index}, {device} ({device.device_kind})")
-    return setup
+        _say(f"#   Rank {rank}: {place_of(device)} ({device.device_kind})")
+    tasks = os.environ.get("SLURM_NTASKS", "1")
+    if _launchers.is_batch_script() and tasks != "1" and not _job.is_job(options):
+        _say(f"# This is one process. To test Slurm's {tasks} tasks, use srun and --cluster.")
+    return setup | {"hosts": _job.hosts()}
 
 
 def _passes(plan: dict[str, list[Trial]], options: argparse.Namespace) -> _verdict.Results:
@@ -175,7 +190,8 @@ def _sweep(
 ) -> list[Row]:
     def measured(trial: Trial, checks: int) -> Row:
         seeds = range(1 + number * checks, 1 + (number + 1) * checks)
-        return measure(trial, routes(trial), options.iters, options.warmup_iters, seeds)
+        with _progress.doing(f"measuring {trial}"):
+            return measure(trial, routes(trial), options.iters, options.warmup_iters, seeds)
 
     rows = []
     for trial in trials:
@@ -194,4 +210,4 @@ def _sweep(
 
 if __name__ == "__main__":
     _flags = _options.parse(None)
-    sys.exit(_job.supervised(lambda: _run(_flags)) if _job.is_job(_flags) else _run(_flags))
+    sys.exit(_job.supervised(lambda: _run(_flags), _flags) if _job.is_job(_flags) else _run(_flags))

@@ -1,6 +1,7 @@
-"""The command as one of several processes: joining, agreeing, and ending when another dies."""
+"""The command as one of several processes: joining, agreeing, and ending when another fails."""
 
 import argparse
+import functools
 import os
 import re
 import signal
@@ -15,11 +16,16 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from maxjax.collectives import _progress
+from maxjax.collectives._ranks import from_every_process
 from maxjax.errors import ArgumentError, MaxjaxError
 
 # Added to a worker's exit status, to tell it from XLA's own 1.
 _DELIBERATE = 100
 _offset = 0
+_JOINING = "waiting for all processes to join"
+_LINGER = 1  # seconds for every process to say where it is stuck, before one's exit aborts all
+_GRACE = 5  # seconds past --timeout, so that the worker's own message comes first
 
 
 def is_job(options: argparse.Namespace) -> bool:
@@ -30,7 +36,19 @@ def from_all_processes(value: float) -> np.ndarray:
     """Returns each process's number. It is also a barrier."""
     if jax.process_count() == 1:
         return np.array([value])
-    return multihost_utils.process_allgather(np.array(value))
+    with _progress.doing("waiting for the other processes"):
+        return multihost_utils.process_allgather(np.array(value))
+
+
+@functools.cache
+def hosts() -> list[str]:
+    """Returns each process's host. All processes must make their first call together."""
+    host = socket.gethostname()
+    return from_every_process(host) if jax.process_count() > 1 else [host]
+
+
+def this_process(options: argparse.Namespace) -> str:
+    return f"process {options.process_id or 0} on {socket.gethostname()}"
 
 
 def in_first_process(action: Callable[[], object]) -> None:
@@ -48,7 +66,19 @@ def in_first_process(action: Callable[[], object]) -> None:
 def _give_up(message: str) -> NoReturn:
     """Exits without JAX's shutdown, which would wait for the other processes."""
     print(f"error: {message}", file=sys.stderr, flush=True)
+    time.sleep(_LINGER)
     os._exit(_offset + 2)
+
+
+def time_out(options: argparse.Namespace) -> NoReturn:
+    """Every process says what it is doing, so a stuck one stands out from those that wait."""
+    advice = "If it is only slow, raise --timeout."
+    if _progress.activity() == _JOINING:
+        advice = "Check that each has started, with the same coordinator and an id of its own."
+    _give_up(
+        f"timed out after {options.timeout} s: {this_process(options)} is still "
+        f"{_progress.activity()}.\n{advice}"
+    )
 
 
 def _check_port(address: str) -> None:
@@ -64,42 +94,36 @@ def _check_port(address: str) -> None:
         ) from None
 
 
+@_progress.doing(_JOINING)
 def join(options: argparse.Namespace) -> None:
-    if options.process_id == 0:
+    if options.process_id == 0 and options.coordinator:
         _check_port(options.coordinator)
-    late = (
-        f"timed out after {options.timeout} s, waiting for all processes to join.\n"
-        "Check that each has started, with the same coordinator and an id of its own."
-    )
-    timer = threading.Timer(options.timeout, _give_up, [late])
-    timer.start()
     try:
         jax.distributed.initialize(
             options.coordinator,
-            None if options.cluster else options.num_processes,
+            options.num_processes,
             options.process_id,
             options.local_device_ids,
             # Left to choose, JAX would also ask the metadata servers of clouds.
-            cluster_detection_method=options.cluster or "deactivate",
+            cluster_detection_method=options.detection or "deactivate",
             coordinator_bind_address=options.coordinator,
-            initialization_timeout=options.timeout + 5,  # XLA aborts, so the timer goes first
+            initialization_timeout=options.timeout + _GRACE,  # XLA aborts when it is over
             heartbeat_timeout_seconds=max(options.timeout // 2, 1),
             shutdown_timeout_seconds=options.timeout,
         )
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
         under = f" under {options.cluster}" if options.cluster else ""
         raise ArgumentError(f"JAX cannot join a job{under}: {error}") from None
-    finally:
-        timer.cancel()
 
 
 def wait_for_blame(options: argparse.Namespace) -> NoReturn:
     """After a failed exchange: if a process is dead, XLA names it and ends this one."""
-    time.sleep(0.9 * options.timeout)
-    _give_up("this process cannot go on with the others.")
+    _progress.step()
+    time.sleep(max(0.9 * options.timeout - _LINGER, 0))
+    _give_up(f"{this_process(options)} cannot go on with the others.")
 
 
-def supervised(run: Callable[[], int]) -> int:
+def supervised(run: Callable[[], int], options: argparse.Namespace) -> int:
     """Calls `run` in a child, since XLA aborts a process whose job has failed.
 
     It returns in both processes, with the status to exit with. JAX must not have started.
@@ -114,12 +138,20 @@ def supervised(run: Callable[[], int]) -> int:
         _offset = _DELIBERATE
         return _DELIBERATE + run()
     os.close(log_end)
-    with open(log, errors="replace") as lines:
+
+    def end_frozen_worker() -> None:
+        print(f"error: {this_process(options)} is frozen, so it is killed.", file=sys.stderr)
+        os.kill(worker, signal.SIGKILL)
+
+    with (
+        _progress.watched(options.timeout + _GRACE, end_frozen_worker),
+        open(log, errors="replace") as lines,
+    ):
         text = _passed_on(lines)
     status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
     if status - _DELIBERATE in (0, 1, 2):
         return status - _DELIBERATE
-    print(f"error: {_cause(text, status)}", file=sys.stderr)
+    print(f"error: {_cause(text, status, this_process(options))}", file=sys.stderr)
     return 2
 
 
@@ -137,7 +169,7 @@ def _passed_on(lines: Iterable[str]) -> str:
     return text
 
 
-def _cause(log: str, status: int) -> str:
+def _cause(log: str, status: int, worker: str) -> str:
     """Works out from XLA's last words why it ended the worker."""
     if silent := re.search(r"stopped sending heartbeats\):((?:[\s,]*(?:/job:\S+:)?\d+)+)", log):
         names = ", ".join(re.findall(r"(\d+)(?![\d/])", silent[1]))
@@ -149,4 +181,4 @@ def _cause(log: str, status: int) -> str:
     if "distributed service" in log:
         return "another process died or left the job: see XLA's message above."
     ending = signal.Signals(-status).name if status < 0 else f"status {status}"
-    return f"this process died, with {ending}."
+    return f"{worker} died, with {ending}."

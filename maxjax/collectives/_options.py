@@ -8,15 +8,16 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from maxjax.collectives import _launchers
 from maxjax.collectives._trials import COLLECTIVES, OPS, ROUTES
 from maxjax.dtype import DType
+from maxjax.errors import ArgumentError
 
 _DTYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 _DTYPES += ["float16", "bfloat16", "float32", "float64"]
 _NCCL_NAMES = {"half": "float16", "float": "float32", "double": "float64"}
 _SMALLEST, _LARGEST = 2**10, 2**24
 _ALIASES = {"alltoall": "all_to_all", "mean": "avg"}
-_CLUSTERS = {"ompi": "OMPI_COMM_WORLD_SIZE", "slurm": "SLURM_PROCID"}  # mpirun may run in Slurm
 _COORDINATOR = "127.0.0.1:29500"
 _FOREIGN = {
     "-t --nthreads": "one thread drives all of a process's devices; see -g",
@@ -25,7 +26,6 @@ _FOREIGN = {
     "-p --parallel_init": "XLA sets up its own communicators",
     "-z --blocking": "XLA owns the streams",
     "-y --stream_null": "XLA owns the streams",
-    "-T": "to limit the wait for other processes, use --timeout",
     "-G --cudagraph": "XLA decides when to use CUDA graphs",
     "-C --report_cputime": "the time is always the host's",
     "-a --average": "the time is always the mean over the processes",
@@ -34,6 +34,11 @@ _FOREIGN = {
     "-S --report_timestamps": "rows have no timestamps",
     "-M --memory_report": "XLA owns the buffers",
     "-J --output_file": "to write the results, use --json",
+    "-I --per_iter_timing": "iterations are timed together; for their spread, use --duration",
+    "-K --per_iter_skip": "to leave the first iterations untimed, use -w",
+    "-u --unalign": "XLA owns the buffers, and aligns them",
+    "-D --device_implementation": "XLA chooses the kernels",
+    "-V --device_cta_count": "XLA chooses the kernels",
 }
 
 
@@ -129,27 +134,56 @@ def _parser() -> argparse.ArgumentParser:
         "--cluster",
         nargs="?",
         const="auto",
-        choices=[*_CLUSTERS, "auto"],
-        help="let JAX find the job in the environment of Slurm or Open MPI",
+        choices=[*_launchers.CLUSTERS, "auto"],
+        help="take the job from the environment of Slurm or Open MPI",
     )
-    add("--num-processes", type=positive, default=1, help="how many join the job")
+    add("--num-processes", type=positive, help="how many join the job (default 1)")
     add("--process-id", type=natural, help="which one this is, from 0")
     add("--coordinator", help=f"where process 0 listens (default {_COORDINATOR})")
     add("--local-device-ids", type=natural, nargs="+", metavar="ID", help="this process's GPUs")
-    add("--timeout", type=positive, default=60, help="seconds to wait for others (default 60)")
+    add("-T", "--timeout", type=positive, default=60, help="the longest wait, in s (default 60)")
     return parser
 
 
-def _settle_job(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
-    if options.cluster:
-        if options.process_id is not None or options.num_processes > 1:
-            parser.error("--cluster takes the place of --num-processes and --process-id")
-        asked = {k: v for k, v in _CLUSTERS.items() if options.cluster in (k, "auto")}
-        options.cluster = next((k for k, variable in asked.items() if variable in os.environ), None)
-        if not options.cluster:
-            unset = " or ".join(asked.values())
-            parser.error(f"--cluster finds no {unset}: start it with srun or mpirun")
+def _take_launchers_job(options: argparse.Namespace) -> None:
+    """Fills in the flags that `--cluster` stands for. JAX at most has to find process 0."""
+    cluster = options.cluster = _launchers.find(options.cluster)
+    launcher = _launchers.CLUSTERS[cluster]
+    options.num_processes = _launchers.job_size(cluster)
+    options.process_id = _launchers.number(launcher.rank)
+    if not (options.local_device_ids or os.environ.get("JAX_LOCAL_DEVICE_IDS")):
+        count = options.ngpus or 1
+        first = count * _launchers.number(launcher.local_rank)
+        options.local_device_ids = list(range(first, first + count))
+    if options.coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS"):
+        return
+    options.detection = _launchers.detection(cluster)
+    if options.detection:
+        return
+    if _launchers.is_on_one_machine(cluster):
+        options.coordinator = _COORDINATOR
+    elif cluster == "slurm":
+        raise ArgumentError("--cluster finds no SLURM_STEP_NODELIST: start it with srun")
     else:
+        raise ArgumentError(
+            "Open MPI 5 does not say where process 0 runs.\n"
+            "Give --coordinator HOST:PORT, with that process's host, or install mpi4py."
+        )
+
+
+def _settle_job(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if options.cluster and (options.process_id is not None or (options.num_processes or 1) > 1):
+        parser.error("--cluster takes the place of --num-processes and --process-id")
+    options.detection = None
+    try:
+        if options.cluster:
+            _take_launchers_job(options)
+        elif options.num_processes is None:
+            _launchers.check_is_alone()
+    except ArgumentError as error:
+        parser.error(str(error))
+    if not options.cluster:
+        options.num_processes = options.num_processes or 1
         options.coordinator = options.coordinator or _COORDINATOR
     if options.process_id is None and options.num_processes > 1:
         parser.error("--num-processes needs --process-id")

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxjax.collectives._job import from_all_processes
+from maxjax.collectives import _progress
+from maxjax.collectives._job import from_all_processes, hosts
 from maxjax.collectives._launch import Devices, local_ranks
 from maxjax.errors import ArgumentError
 
@@ -20,6 +21,10 @@ OPS = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum,
 _IN_PARTS = ("all_gather", "reduce_scatter", "all_to_all")
 _ALIGNMENT = 16  # bytes, of each rank's part
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def place_of(device: jax.Device) -> str:
+    return f"process {device.process_index}, {device} on {hosts()[device.process_index]}"
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class Trial:
         return "pairs" if self.link else self.collective
 
     def place(self, rank: int) -> str:
-        return f"process {self.devices[rank].process_index}, {self.devices[rank]}"
+        return place_of(self.devices[rank])
 
     def columns(self) -> dict[str, int | str]:
         """Returns what tells this trial from the others, as nccl-tests prints it."""
@@ -152,6 +157,7 @@ class Trial:
 
     def input(self, rank: int, iteration: int) -> np.ndarray:
         """Returns a rank's input, which any process can work out. No element is zero."""
+        _progress.step()  # a check works out every rank's, which is slow in a large job
         length = self.count * (1 if self.collective == "all_gather" else self.parts)
         top = max(self.largest_value, 1)
         rng = np.random.default_rng([rank, iteration])

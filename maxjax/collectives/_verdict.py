@@ -79,7 +79,7 @@ def failures(
     for name, rows in results.items():
         if wrong := total_wrong(rows):
             ranks = sorted({fault.rank for row in rows for fault in row.faults or ()})
-            places = ", ".join(f"rank {rank}" for rank in ranks)
+            places = ", ".join(f"rank {rank} ({rows[0].trial.place(rank)})" for rank in ranks)
             found.append(f"{name} got {wrong} of its elements wrong, on {places}.")
         if name == "pairs":
             speeds = {str(row.trial): row.busbw for row in rows}

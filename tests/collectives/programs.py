@@ -1,7 +1,10 @@
 """Programs that could hang, so that the tests run them as processes with a timeout."""
 
+import os
 import runpy
+import signal
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -10,6 +13,7 @@ import pytest
 
 from maxjax import MaxjaxError, collectives
 from maxjax import functional as F
+from maxjax.collectives import _measuring
 from tests.collectives.ranks import MODES, arrays_on, draws, in_a_graph, tensors_on
 
 
@@ -86,6 +90,19 @@ def faulty_command(*arguments):
         return [jax.lax.select(jax.lax.axis_index(axis_name) == 1, total.at[5].set(-1), total)]
 
     collectives.allreduce_sum = faulty
+    sys.argv[1:] = arguments
+    runpy.run_module("maxjax.collectives", run_name="__main__")
+
+
+def stuck_command(how, *arguments):
+    """Runs the command, which never gets past its first trial."""
+
+    def stick(*_):
+        if how == "frozen":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(600)
+
+    _measuring.measure = stick
     sys.argv[1:] = arguments
     runpy.run_module("maxjax.collectives", run_name="__main__")
 

@@ -1,6 +1,9 @@
 import itertools
 import json
+import os
 import re
+import socket
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,7 +15,7 @@ from jax import lax
 
 from maxjax import collectives
 from maxjax.collectives import __main__ as command
-from maxjax.collectives import _measuring
+from maxjax.collectives import _launchers, _measuring
 from maxjax.collectives._trials import Trial
 from tests.collectives.ranks import cpus
 
@@ -41,6 +44,7 @@ def test_every_collective_by_every_route(run, via, tmp_path):
     status, rows, text = run(f"all -b 1K -e 1K -c 2 --via {via} --json", str(path))
     assert status == 0
     assert "No GPU found: using 4 CPU devices" in text
+    assert re.findall(r"Rank \d: .* on (\S+)", text) == [socket.gethostname()] * 4
     assert text.count("Avg bus bandwidth") == 6
     assert "broadcast runs as an all-reduce" in text
     columns = ["256 sum -1", "64 none -1", "64 sum -1", "256 none 0", "64 none -1", "256 none -1"]
@@ -49,6 +53,7 @@ def test_every_collective_by_every_route(run, via, tmp_path):
 
     saved = json.loads(path.read_text())
     assert (saved["passed"], saved["ranks"], saved["via"]) == (True, 4, via)
+    assert saved["hosts"] == [socket.gethostname()]
     factors = {"all_reduce": 1.5, "all_gather": 0.75, "reduce_scatter": 0.75, "broadcast": 1}
     factors |= {"all_to_all": 0.75, "sendrecv": 1}
     for table, printed, name in zip(saved["results"], rows, factors, strict=True):
@@ -207,19 +212,90 @@ def test_a_crash_is_not_a_wrong_element(run, monkeypatch):
     assert run("all_reduce -e 1K")[0] == 2
 
 
-@pytest.mark.parametrize(
-    ("variable", "method"), [("SLURM_PROCID", "slurm"), ("OMPI_COMM_WORLD_SIZE", "ompi")]
-)
-def test_cluster_asks_jax_for_one_kind_of_detection(run, monkeypatch, variable, method):
+MPI_5 = "OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_LOCAL_RANK=1"
+BATCH = "SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_PROCID=0 SLURM_LOCALID=0"
+SRUN = f"{BATCH} SLURM_STEP_NODELIST=127.0.0.1 SLURM_PROCID=3 SLURM_LOCALID=1"
+
+
+@pytest.fixture
+def launch(monkeypatch):
+    """Sets a launcher's variables, and returns what stands in for JAX's joining."""
     monkeypatch.setattr(jax.distributed, "initialize", initialize := mock.Mock())
-    for name in ("SLURM_PROCID", "OMPI_COMM_WORLD_SIZE"):
-        monkeypatch.delenv(name, raising=False)
-    status, _, text = run("all_reduce -e 1K --cluster")
-    assert (status, "start it with srun or mpirun" in text, initialize.called) == (2, True, False)
-    monkeypatch.setenv(variable, "1")
-    assert run("all_reduce -e 1K --cluster")[0] == 0
-    assert initialize.call_args.args == (None,) * 4
-    assert initialize.call_args.kwargs["cluster_detection_method"] == method
+    monkeypatch.setattr(_launchers.importlib.util, "find_spec", lambda name: None)
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "OMPI_", "JAX_COORDINATOR")):
+            monkeypatch.delenv(name)
+
+    def launch(variables):
+        for variable in variables.split():
+            monkeypatch.setenv(*variable.split("="))
+        return initialize
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("variables", "flags", "coordinator", "detection"),
+    [
+        (SRUN, "", None, "slurm"),
+        (f"{SRUN} SLURM_NTASKS=9 SLURM_STEP_NUM_TASKS=4", "", None, "slurm"),
+        (f"{BATCH} {MPI_5} OMPI_MCA_orte_hnp_uri=0.0;tcp://127.0.0.1:1", "", None, "ompi"),
+        (MPI_5, "--coordinator 127.0.0.1:7", "127.0.0.1:7", "deactivate"),
+        (f"{MPI_5} OMPI_COMM_WORLD_LOCAL_SIZE=4", "", "127.0.0.1:29500", "deactivate"),
+    ],
+)
+def test_cluster_takes_the_launchers_job(run, launch, variables, flags, coordinator, detection):
+    initialize = launch(variables)
+    assert run(f"all_reduce -e 1K -g 2 --cluster {flags}")[0] == 0
+    assert initialize.call_args.args == (coordinator, 4, 3, [2, 3])
+    assert initialize.call_args.kwargs["cluster_detection_method"] == detection
+
+
+@pytest.mark.parametrize(
+    ("variables", "flags", "message"),
+    [
+        ("", "--cluster", "start it with srun or mpirun"),
+        (BATCH, "--cluster", "start it with srun"),
+        (MPI_5, "--cluster", "Give --coordinator"),
+        ("SLURM_PROCID=1", "--cluster", "SLURM_NTASKS must be a number"),
+        (MPI_5, "", "one of 4 processes"),
+        (SRUN, "", "Give --cluster"),
+        ("PMI_SIZE=2 PMI_RANK=0", "", "--process-id $PMI_RANK"),
+        ("WORLD_SIZE=2 RANK=1", "", "--process-id $RANK"),
+    ],
+)
+def test_a_job_that_is_not_joined_does_not_pass(run, launch, variables, flags, message):
+    initialize = launch(variables)
+    status, rows, text = run(f"all_reduce -e 1K {flags}")
+    assert (status, rows, initialize.called) == (2, [], False)
+    assert message in text
+
+
+@pytest.mark.parametrize(
+    ("variables", "flags"),
+    [
+        (MPI_5, "--num-processes 1"),
+        (BATCH, ""),
+        ("SLURM_NTASKS=4", ""),
+        (f"{SRUN} SLURM_STEP_NUM_TASKS=1", ""),
+    ],
+)
+def test_a_process_that_is_meant_to_be_alone_runs(run, launch, variables, flags):
+    initialize = launch(variables)
+    status, _, text = run(f"all_reduce -e 1K {flags}")
+    assert (status, initialize.called) == (0, False)
+    assert ("use srun and --cluster" in text) == (variables == BATCH)
+
+
+def test_the_timeout_is_for_one_iteration_and_not_for_all(run, monkeypatch):
+    def slow(inputs, correct=collectives.allreduce_sum):
+        time.sleep(0.1)
+        return correct(inputs)
+
+    monkeypatch.setattr(collectives, "allreduce_sum", slow)
+    monkeypatch.setattr(command._job, "time_out", time_out := mock.Mock())
+    assert run("all_reduce -e 1K --via list -n 25 -T 2")[0] == 0
+    assert not time_out.called
 
 
 def test_low_bandwidth_fails_even_unchecked(run):
@@ -258,6 +334,8 @@ def test_plot(run, tmp_path, name):
         ("-r 4", "less than the 4 ranks"),
         ("-t 2", "-t is a flag of nccl-tests that has no meaning here"),
         ("--cudagraph 1", "no meaning here"),
+        *((f"-{letter} 1", "no meaning here") for letter in "IKuDV"),
+        ("-T 0", "must be 1 or more"),
         ("--cluster --process-id 0", "takes the place of"),
         ("--coordinator 127.0.0.1:99999", "HOST:PORT"),
         ("--num-processes 2", "needs --process-id"),

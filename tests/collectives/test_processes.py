@@ -65,6 +65,7 @@ def test_the_command_makes_its_devices_and_joins_a_job():
         f"--coordinator {free_address()} --num-processes 2 --process-id"
     )
     first, second = run_together(f"{command} 0", f"{command} 1", JAX_NUM_CPU_DEVICES="1")
+    assert re.findall(r"Rank \d: .* on (\S+)", first) == [socket.gethostname()] * 4
     assert "ranks 4, processes 2" in first
     assert first.count(": 0 OK") == 6
     assert "busbw" not in second
@@ -105,6 +106,27 @@ def test_a_killed_process_is_named(victim):
         status, output = ending((second, first)[victim])
     assert status == 2
     assert f"error: process {victim} died" in output
+
+
+def test_a_stuck_process_ends_an_open_mpi_5_job():
+    flags = f"{SMALL} --timeout 15 --cluster --coordinator {free_address()}"
+    job = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}
+    with (
+        started(f"maxjax.collectives {flags}", **job, OMPI_COMM_WORLD_RANK="0") as first,
+        started(f"{PROGRAMS} stuck_command idle {flags}", **job, OMPI_COMM_WORLD_RANK="1") as stuck,
+    ):
+        (status, _), (other_status, output) = ending(first), ending(stuck)
+    assert (status, other_status) == (2, 2)
+    assert f"process 1 on {socket.gethostname()} is still measuring all_reduce" in output
+
+
+@pytest.mark.exhaustive
+def test_a_worker_that_cannot_even_time_out_is_killed():
+    job = {"SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+    flags = f"{SMALL} --timeout 5 --cluster --coordinator {free_address()}"
+    with started(f"{PROGRAMS} stuck_command frozen {flags}", **job) as frozen:
+        status, output = ending(frozen)
+    assert (status, "is frozen" in output) == (2, True)
 
 
 @pytest.mark.parametrize("process", [0, 1])
