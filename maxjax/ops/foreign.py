@@ -180,7 +180,7 @@ def _thawed(frozen: Frozen) -> object:
             "What a class, a Python module or jax.jit holds cannot be copied: pass it to fn as "
             "an argument."
         )
-    return frozen.value
+    return frozen.value()
 
 
 def _as_result(x: Any) -> Array:

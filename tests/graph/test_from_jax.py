@@ -209,6 +209,16 @@ def test_each_turn_of_a_loop_keeps_its_weights():
     assert_matches(layers, [B], B * 6)
 
 
+def test_a_callback_appends_to_the_users_own_list():
+    seen = []
+    logged = F.from_jax(lambda x: (jax.debug.callback(seen.append, x.sum()), x)[1])
+    compiled = maxjax.compile(logged, TensorType("float32", ["n"]))
+    for size in (2, 3):
+        compiled(np.ones(size, "f4")).tolist()
+        jax.effects_barrier()
+    assert seen == [2, 3]
+
+
 def test_a_change_to_what_cannot_be_copied_is_refused(monkeypatch):
     op = F.from_jax(lambda x: x * Settings.shared)
     compiled = maxjax.compile(op, TensorType("float32", ["n"]))

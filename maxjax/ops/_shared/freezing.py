@@ -11,13 +11,14 @@ import dis
 import enum
 import functools
 import inspect
+import itertools
 import operator
 import os
 import sysconfig
 import types
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -42,11 +43,16 @@ class Frozen:
     A class or a Python module cannot be copied. Its attributes are only watched for changes.
     """
 
-    value: object = field(compare=False)
+    original: object = field(compare=False)
+    twin: object = field(compare=False)
     contents: Hashable
     watched: tuple[tuple[str, Hashable], ...]
     namespaces: tuple[_Namespace, ...] = field(compare=False)
     names: frozenset[str] = field(compare=False)
+
+    def value(self) -> object:
+        """Returns the original for as long as it is unchanged, since a callback may write to it."""
+        return self.original if freeze(self.original).contents == self.contents else self.twin
 
     def changed_names(self) -> list[str]:
         """Returns the watched attributes that no longer have their values."""
@@ -58,7 +64,8 @@ def freeze(value: object) -> Frozen:
     copier = _Copier()
     twin = copier.copy(value)
     namespaces, names = tuple(copier.namespaces.values()), frozenset(copier.names)
-    return Frozen(twin, tuple(copier.contents), _watch(namespaces, names), namespaces, names)
+    contents, watched = tuple(copier.contents), _watch(namespaces, names)
+    return Frozen(value, twin, contents, watched, namespaces, names)
 
 
 def _watch(
@@ -110,6 +117,7 @@ class _Copier:
         self.contents: list[object] = []
         self.namespaces: dict[int, _Namespace] = {}
         self.names = set(_CALLED_WITHOUT_A_NAME)
+        self._logs: set[str] = set()
         self._seen: dict[int, tuple[int, object, object]] = {}  # its number, itself and its copy
 
     def copy(self, x: _T) -> _T:
@@ -119,6 +127,13 @@ class _Copier:
             return cast(_T, twin)
         self.contents.append(type(x))
         return cast(_T, self._copy(x))
+
+    def _named(self, name: str, x: object) -> object:
+        """Copies a variable, unless it is a list that the code appends to, as a callback may."""
+        if name in self._logs and isinstance(x, list):
+            self.contents.append(as_key(x))
+            return x
+        return self.copy(x)
 
     def _begin(self, x: object, twin: _T) -> _T:
         """Notes a copy before its parts are filled in, since they may refer back to it."""
@@ -163,17 +178,20 @@ class _Copier:
             self.contents.append(x)
             return x
         self.contents += x.__code__, x.__module__
-        global_names, attributes = _names_in(x.__code__) if is_users else ((), ())
-        self.names.update(attributes)
+        names = _names_in(x.__code__) if is_users else _Names([], [], [])
+        self.names.update(names.attributes)
+        self._logs.update(names.logs)
         # Python finds built-ins and relative imports through the names with underscores.
         own = {name: value for name, value in x.__globals__.items() if name.startswith("__")}
         cells = tuple(types.CellType() for _ in x.__closure__ or ())
         twin = types.FunctionType(x.__code__, own if is_users else x.__globals__, None, None, cells)
         vars(self._begin(x, twin)).update(vars(x))
-        own.update((n, self.copy(x.__globals__[n])) for n in global_names if n in x.__globals__)
-        for cell, original in zip(cells, x.__closure__ or (), strict=True):
+        own.update(
+            (n, self._named(n, x.__globals__[n])) for n in names.globals if n in x.__globals__
+        )
+        for name, cell, old in zip(x.__code__.co_freevars, cells, x.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # its variable has no value yet
-                cell.cell_contents = self.copy(original.cell_contents)
+                cell.cell_contents = self._named(name, old.cell_contents)
         twin.__defaults__, twin.__kwdefaults__ = self.copy((x.__defaults__, x.__kwdefaults__))
         return twin
 
@@ -216,7 +234,7 @@ class _Copier:
         in_dict, in_slots = cast(_State, state if isinstance(state, tuple) else (state, {}))
         for name, value in dict(in_dict or {}).items():
             self.contents.append(name)
-            vars(twin)[name] = self.copy(value)
+            vars(twin)[name] = self._named(name, value)
         for name, value in in_slots.items():
             self.contents.append(name)
             object.__setattr__(twin, name, self.copy(value))
@@ -240,13 +258,23 @@ def _is_users(x: type | types.ModuleType | types.FunctionType) -> bool:
     return file is not None and not file.startswith(_LIBRARIES) and name.split(".")[0] != "maxjax"
 
 
+class _Names(NamedTuple):
+    """What some code names: globals, attributes, and the variables that it appends to."""
+
+    globals: list[str]
+    attributes: list[str]
+    logs: list[str]
+
+
 @functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Returns the globals and the attributes that some code names, its inner functions included."""
-    steps = dis.get_instructions(code)
-    global_names = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-    attributes = list(code.co_names)
+def _names_in(code: types.CodeType) -> _Names:
+    steps = list(dis.get_instructions(code))
+    names = _Names(
+        [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")],
+        list(code.co_names),
+        [str(a.argval) for a, b in itertools.pairwise(steps) if b.argval == "append"],
+    )
     for inner in (x for x in code.co_consts if isinstance(x, types.CodeType)):
-        global_names += _names_in(inner)[0]
-        attributes += _names_in(inner)[1]
-    return tuple(dict.fromkeys(global_names)), tuple(attributes)
+        for own, more in zip(names, _names_in(inner), strict=True):
+            own += more
+    return names
