@@ -11,7 +11,6 @@ from benchmarks import report
 PARTS = (
     "ops",
     "overhead",
-    "lazy",
     "custom_call",
     "collectives",
     "models",

@@ -10,8 +10,6 @@ import numpy as np
 from maxjax._dispatch import eager, mode, shortcuts, updating
 from maxjax._dispatch.calls import Symbol
 from maxjax._dispatch.handles import Handle, described, new_tensor, unwrapped
-from maxjax._dispatch.lazy import LazyRecorder
-from maxjax._dispatch.lazy import shortcuts as lazy_shortcuts
 from maxjax._dispatch.operands import Converted, convert_operands, narrow_float_exceeded
 from maxjax._dispatch.recorder import Recorder, unknown_dim
 from maxjax._dispatch.storage import Hold, Storage, explain_loss, is_sharded, location
@@ -67,13 +65,6 @@ def dispatch(
                         if report is not None:
                             report.raise_if_failed()
                     return _returned(op, result, shortcut.gives_tensors, None)
-        elif is_eager and current and type(current.recorder) is LazyRecorder:
-            key = lazy_shortcuts.describe(operands, [op, statics])
-            if (
-                key
-                and (again := lazy_shortcuts.repeat(key, current.recorder, operands)) is not None
-            ):
-                return again
         return _route(op, signature, statics, operands, key)
     except MaxjaxError as error:
         raise at_the_call(blame(error, op.name))  # noqa: B904
@@ -100,10 +91,8 @@ def _route(
 
     current, trace = mode.active(), mode.current_trace()
     if current is not None and current.recorder is not None:
-        tensors = _returned(op, _record(current.recorder, op, statics, operands), True, trace)
-        if type(current.recorder) is LazyRecorder:
-            lazy_shortcuts.remember(key, given, tensors)
-        return tensors
+        return _returned(op, _record(current.recorder, op, statics, operands), True, trace)
+
     values, device = _values(operands), None
     if trace is None and not _are_together(signature, statics, values, placed):
         device, moved = _bring_together(op, signature, statics, operands)

@@ -30,8 +30,8 @@ def lazy() -> Iterator[None]:
     """Checks and records the ops of a block, and runs them only when their values are needed.
 
     A tensor is computed, with just what it depends on, when it is awaited, read, or used after
-    the block. One that is dropped first is never computed. Ops that have been computed together
-    before run as one program, with the same results and errors.
+    the block. One that is dropped first is never computed. The ops run one by one, so for speed
+    use `maxjax.compile`.
 
     Example:
         >>> with F.lazy():

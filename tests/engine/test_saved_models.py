@@ -12,7 +12,6 @@ import pytest
 import safetensors.numpy
 
 from maxjax import (
-    DeviceRef,
     Dim,
     DType,
     Graph,
@@ -22,7 +21,6 @@ from maxjax import (
 )
 from maxjax import functional as F
 from maxjax.driver import CPU, Buffer
-from maxjax.graph import ops
 from maxjax.tensor import defaults
 from tests.support import assert_same, compile_graph, counting_compiles, tensor_type
 
@@ -320,4 +318,6 @@ def test_a_custom_op_is_saved_in_the_program(path, saved):
     graph = Graph(
         "triple", lambda x: F.custom("saved_triple", x.device, [x], [x.type]), [floats(4)]
     )
-    assert_same(InferenceSession().load(saved(session.load(graph)))(counting(4))[0], 3 * counting(4))
+    assert_same(
+        InferenceSession().load(saved(session.load(graph)))(counting(4))[0], 3 * counting(4)
+    )

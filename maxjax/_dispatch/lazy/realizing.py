@@ -9,8 +9,7 @@ import jax
 from maxjax._dispatch import eager
 from maxjax._dispatch.calls import expand
 from maxjax._dispatch.donation import exclusively
-from maxjax._dispatch.lazy import fusing
-from maxjax._dispatch.lazy.symbols import LazyCall, LazySymbol, Step
+from maxjax._dispatch.lazy.symbols import LazyCall, LazySymbol
 from maxjax._dispatch.storage import Storage, copy_of
 from maxjax._ir.program import SizeOperand
 from maxjax._kit.body import as_list
@@ -18,6 +17,7 @@ from maxjax._kit.checks import Report
 from maxjax._kit.moving import copy
 from maxjax._kit.packed import Stored, pack
 from maxjax._kit.signature import map_sizes
+from maxjax._types.defaults import jax_default_device
 from maxjax._types.dim import evaluate
 from maxjax.errors import MaxjaxError, at_the_call
 
@@ -58,20 +58,17 @@ def _needed_for(target: LazySymbol, reveal: bool) -> deque[LazySymbol]:
 def _run_all(pending: deque[LazySymbol], reveal: bool) -> None:
     """Drops each symbol once it is computed, so that its array lives only while it is needed."""
     while pending:
-        count = fusing.count_fusable(pending)
-        is_done = fusing.run_as_one(pending, count, reveal)
-        for _ in range(count or 1):
-            if not is_done and (call := pending[0].call):
-                _run(call, call.siblings or [pending[0]], reveal)
-            pending.popleft()
+        if call := pending[0].call:
+            _run(call, call.siblings or [pending[0]], reveal)
+        pending.popleft()
 
 
 def _run(call: LazyCall, outputs: list[LazySymbol], reveal: bool) -> None:
-    op, device = call.step.op, fusing.placement(call.step)
+    op, device = call.op, outputs[0].device
     counts = {name: count.array.item() for name, count in (call.counts or {}).items()}
     bindings = outputs[0].recorder.bindings
     statics, inputs = map_sizes(
-        (call.step.statics, tuple(call.inputs)), lambda dim: evaluate(expand(dim, bindings), counts)
+        (call.statics, tuple(call.inputs)), lambda dim: evaluate(expand(dim, bindings), counts)
     )
     operands: list[Any] = [
         x.array if isinstance(x, LazySymbol) else x.evaluate() if type(x) is SizeOperand else x
@@ -84,11 +81,13 @@ def _run(call: LazyCall, outputs: list[LazySymbol], reveal: bool) -> None:
     donated = list(map(Storage, operands[: op.updates]))
 
     def compute() -> Report | None:
-        result, report = eager.run(op, statics, operands, device, True, bool(donated))
+        place = None if device == jax_default_device() else device
+        result, report = eager.run(op, statics, operands, place, True, bool(donated))
         if report and not donated:
             report.raise_if_failed()
         for symbol, array in zip(outputs, as_list(result), strict=True):
-            symbol.array, symbol.real, symbol.shape, symbol.call = array, reveal, array.shape, None
+            symbol.array, symbol.shape, symbol.call = array, array.shape, None
+            symbol.real |= reveal
         return report
 
     report = exclusively(donated, compute) if donated else compute()
@@ -107,5 +106,5 @@ def _cancel_stores(pending: deque[LazySymbol]) -> None:
             continue
         outputs = call.siblings or [symbol]
         failed.update(outputs)
-        for new, old in zip(outputs[: call.step.op.updates], call.inputs, strict=False):
-            new.call = LazyCall(Step(copy, (1, None), new.device), [old], serial=call.serial)
+        for new, old in zip(outputs[: call.op.updates], call.inputs, strict=False):
+            new.call = LazyCall(copy, (1, None), [old], serial=call.serial)

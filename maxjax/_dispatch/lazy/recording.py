@@ -1,32 +1,26 @@
 """The recorder of `F.lazy()`."""
 
-import functools
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
-import numpy as np
-
 from maxjax._dispatch import mode
 from maxjax._dispatch.calls import Call, Recorded, Symbol
 from maxjax._dispatch.handles import Handle
 from maxjax._dispatch.lazy.realizing import realize
-from maxjax._dispatch.lazy.symbols import LazyCall, LazySymbol, Step, counts_for
+from maxjax._dispatch.lazy.symbols import LazyCall, LazySymbol, counts_for
 from maxjax._dispatch.operands import Converted
 from maxjax._dispatch.recorder import Recorder
 from maxjax._dispatch.storage import Storage, location
-from maxjax._ir.program import SizeOperand
 from maxjax._kit.body import Data
 from maxjax._kit.op import Op, Spec, Statics
 from maxjax._kit.packed import Stored
 from maxjax._types.defaults import resolve_device, setting
 from maxjax._types.device import DeviceRef
-from maxjax._types.dim import Length, names_in
+from maxjax._types.dim import names_in
 from maxjax.errors import UsageError
-
-_MOST_KEPT = 4096
 
 
 class LazyRecorder(Recorder):
@@ -49,8 +43,7 @@ class LazyRecorder(Recorder):
             self.value_of(self.effects.pop(0))
 
     def new_symbol(self, spec: Spec) -> LazySymbol:
-        shape, dtype, device = spec.shape, spec.dtype, resolve_device(spec.device)
-        return LazySymbol(shape, dtype, device, self, _kind(shape, dtype, device))
+        return LazySymbol(spec.shape, spec.dtype, resolve_device(spec.device), self)
 
     def constant(self, array: Data) -> LazySymbol:
         symbol = self.new_symbol(Spec(array.shape, array.dtype, location(array)))
@@ -88,10 +81,9 @@ class LazyRecorder(Recorder):
         if call.op.has_effect:
             self.effects.append(outputs[0])
         counts = counts_for(call.names, outputs[0])
-        kept = LazyCall(_step_of(call), call.inputs, outputs if outputs[1:] else None, counts)
-        for x in (*call.inputs, *counts.values()):
-            if isinstance(x, LazySymbol):
-                x.uses += 1
+        kept = LazyCall(
+            call.op, call.statics, call.inputs, outputs if outputs[1:] else None, counts
+        )
         for symbol in outputs:
             symbol.call = kept
 
@@ -104,27 +96,3 @@ class LazyRecorder(Recorder):
                 "To give it to a JAX function, wrap that in F.from_jax."
             )
         return realize(symbol)
-
-
-@functools.lru_cache(maxsize=_MOST_KEPT)
-def _kind(shape: tuple[Length, ...], dtype: np.dtype, device: DeviceRef) -> object:
-    return None if names_in(shape) else object()
-
-
-@functools.lru_cache(maxsize=_MOST_KEPT)
-def _fusable_step(op: Op, statics: Statics, device: DeviceRef, types: tuple[Spec, ...]) -> Step:
-    return Step(op, statics, device, is_fusable=True)
-
-
-def _step_of(call: Call) -> Step:
-    op, device = call.op, call.outputs[0].device
-
-    def is_plain(x: Recorded) -> bool:
-        is_sized = not (isinstance(x, SizeOperand) or names_in(x.shape))
-        return is_sized and location(x) in (None, device)
-
-    is_pure = not (op.updates or op.has_effect or op.spans_devices or call.names)
-    if is_pure and all(map(is_plain, (*call.inputs, *call.outputs))):
-        types = tuple(Spec(x.shape, x.dtype) for x in call.inputs)
-        return _fusable_step(op, call.statics, device, types)
-    return Step(op, call.statics, device)

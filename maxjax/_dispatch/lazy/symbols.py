@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 from maxjax._dispatch.calls import Recorded, Symbol, expand
-from maxjax._dispatch.storage import Storage
 from maxjax._kit.op import Op, Statics
-from maxjax._types.device import DeviceRef
 from maxjax._types.dim import Dim, names_in
 
 
@@ -19,34 +16,14 @@ class LazySymbol(Symbol):
     """A lazy value. It drops its call once computed, which frees what only the call needed.
 
     Attributes:
-        kind: Stands for the shape, dtype and device, and is quick to hash. None with named dims.
-        holder: The storage of the tensor that was returned for it.
-        uses: How many times calls have read it.
         real: It was computed for the user, not only for a compiled model's sake.
         exclusive: Only a store reads it, so the store may donate it.
     """
 
-    kind: object
     call: LazyCall | None = None
-    holder: weakref.ref[Storage] | None = None
     array: Any = None
-    uses: int = 0
     real: bool = False
     exclusive: bool = False
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Step:
-    """What a call does, apart from its operands.
-
-    Calls that may be fused share one if their operands have the same types, so that blocks are
-    compared by the identity of their steps.
-    """
-
-    op: Op
-    statics: Statics
-    device: DeviceRef
-    is_fusable: bool = False
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -59,7 +36,8 @@ class LazyCall:
         counts: The symbols that give the call's named dims their sizes.
     """
 
-    step: Step
+    op: Op
+    statics: Statics
     inputs: list[Recorded]
     siblings: list[LazySymbol] | None = None
     counts: dict[str, LazySymbol] | None = None
