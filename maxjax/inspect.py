@@ -49,7 +49,7 @@ def _version_2(contents: container.Contents) -> Iterator[str]:
 
 def _checkpoint(path: Path) -> Iterator[str]:
     tensors = {name: x for name, entry in load_weights(path).items() if (x := as_stored(entry))}
-    size = sum(x.raw.nbytes for x in tensors.values())
+    size = sum(x.nbytes for x in tensors.values())
     yield f"A checkpoint of {len(tensors):,} tensors, in {size:,} bytes."
     kinds = {k: f"{x.encoding.value} in " if x.encoding else "" for k, x in tensors.items()}
     yield from _table(

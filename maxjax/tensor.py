@@ -27,6 +27,7 @@ from maxjax._dispatch.storage import Storage
 from maxjax._kit.packed import Packed
 from maxjax._kit.shapes import is_tensor
 from maxjax._tensor.display import format_values, panel, tensor_summary
+from maxjax._tensor.encodings import noted_encoding, with_encoding
 from maxjax._tensor.interchange import Readable, import_array
 from maxjax._tensor.operators import Operators
 from maxjax._types.arrays import ArrayLike, TensorLike
@@ -281,7 +282,7 @@ class Tensor(Operators, Readable):
         return format(self.item(), spec) if spec else repr(self)
 
     def __copy__(self) -> Tensor:
-        return Tensor(self)
+        return with_encoding(Tensor(self), noted_encoding(self))
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self
@@ -289,6 +290,8 @@ class Tensor(Operators, Readable):
     def __reduce__(self) -> tuple[object, ...]:
         if not isinstance(leaf := self._storage.value, _VALUES):
             return _unflatten, (None, [leaf])
+        if encoding := noted_encoding(self):
+            return with_encoding, (Tensor(self), encoding)
         return Tensor, (self.to_numpy(),)
 
     def __repr__(self) -> str:

@@ -1,14 +1,20 @@
-"""The checks on a weight's name, shape and dtype, for graphs and modules alike."""
+"""The checks on a weight's name, type and values, for graphs and modules alike."""
 
 import difflib
 from collections.abc import Sequence
 
+import numpy as np
+
 from maxjax._kit.shapes import show
 from maxjax._types.arrays import Shaped
+from maxjax._types.quantization import QuantizationEncoding
 from maxjax.dtype import DType
 from maxjax.errors import DTypeError, MissingWeightError, ShapeError
 
 _NAMES_SHOWN = 5
+
+# 8-bit floats are left out: they mean little without the scales stored beside them.
+CAST_AT_LOAD = frozenset({"bfloat16", "float16", "float32", "float64"})
 
 
 def check_present(missing: Sequence[str], unused: Sequence[str], where: str = "") -> None:
@@ -32,6 +38,33 @@ def check_weight(name: str, given: Shaped, needed: Shaped, dtype_advice: str = "
         raise ShapeError(problem + advice)
     if given.dtype != needed.dtype:
         raise DTypeError(f"{problem}\n{dtype_advice}")
+
+
+def check_encoding(
+    name: str,
+    given: QuantizationEncoding | None,
+    needed: QuantizationEncoding | None,
+    advice: str,
+) -> None:
+    """Bare bytes suit any encoding, and a receiver that declares none takes any bytes."""
+    if given and needed and given != needed:
+        raise DTypeError(
+            f"the weight {name!r} holds {given.value}, but would be read as {needed.value}.\n"
+            + advice
+        )
+
+
+def cast_weight(name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Returns the values in `dtype`, unless a finite one would become an infinity."""
+    with np.errstate(over="ignore"):
+        result = values.astype(dtype, copy=False)
+    may_overflow = dtype.name in CAST_AT_LOAD and not np.can_cast(values.dtype, dtype)
+    if may_overflow and (lost := values[np.isinf(result)]).size and np.isfinite(lost).any():
+        raise DTypeError(
+            f"the weight {name!r} holds {float(lost[np.isfinite(lost)][0]):g}, which is infinite "
+            f"in {dtype}.\nLoad it as {'float32' if dtype.itemsize < 4 else 'float64'}."
+        )
+    return result
 
 
 def listed(names: Sequence[str]) -> str:

@@ -102,7 +102,7 @@ class InferenceSession:
         graph = frozen(model)
         check_solvable(graph.input_types)
         options = _options(graph.program, buckets, self._check_indices)
-        sources = graph.constants | find_weights(graph.program, weights_registry or {})
+        sources = graph.constants | find_weights(graph, weights_registry or {})
         interface = Interface(graph.name, graph.input_types, graph.output_types)
         return Model(make_plan(interface, graph.program, sources, options))
 

@@ -1,6 +1,7 @@
 """Finds a graph's weights, and puts them on their devices."""
 
-from collections.abc import Mapping
+import mmap
+from collections.abc import Iterator, Mapping
 
 import jax
 import numpy as np
@@ -9,22 +10,41 @@ from maxjax._dispatch import host
 from maxjax._dispatch.handles import Handle, storage_of
 from maxjax._dispatch.lazy import LazySymbol, realize
 from maxjax._dispatch.operands import as_weight
-from maxjax._ir.program import Kind, Program, Value
+from maxjax._ir.program import Kind, Value
 from maxjax._kit.op import Spec
 from maxjax._kit.packed import unpack
 from maxjax._kit.repacking import share_repacked
-from maxjax._kit.weights import check_present, check_weight
+from maxjax._kit.weights import cast_weight, check_encoding, check_present, check_weight
 from maxjax._types.device import DeviceRef, jax_device
+from maxjax._types.quantization import QuantizationEncoding
 from maxjax.graph._recorder import Constant
-from maxjax.graph.weights._cursor import as_stored
-from maxjax.graph.weights._stored import StoredTensor, release
+from maxjax.graph.graph import FrozenGraph
+from maxjax.graph.weights._cursor import as_stored, encoding_of
+from maxjax.graph.weights._stored import StoredTensor
 
 
-def find_weights(program: Program, registry: Mapping[str, object]) -> dict[Value, Constant]:
-    declared = {name: value for value, kind, name in program.inputs if kind is Kind.WEIGHT}
+def find_weights(graph: FrozenGraph, registry: Mapping[str, object]) -> dict[Value, Constant]:
+    declared = {name: value for value, kind, name in graph.program.inputs if kind is Kind.WEIGHT}
     unused = [str(name) for name in registry.keys() if name not in declared]  # noqa: SIM118
     check_present([x for x in declared if x not in registry], unused, " from weights_registry")
-    return {value: _checked(name, registry[name], value) for name, value in declared.items()}
+    given = {name: registry[name] for name in declared}
+    for name, needed in _readings(graph, declared):
+        check_encoding(name, encoding_of(given[name]), needed, "Build the graph for what it holds.")
+    return {value: _checked(name, given[name], value) for name, value in declared.items()}
+
+
+def _readings(
+    graph: FrozenGraph, declared: Mapping[str, Value]
+) -> Iterator[tuple[str, QuantizationEncoding]]:
+    """Yields each encoding that a weight declares, or that an op which takes it is told."""
+    yield from ((name, x) for name, x in graph.encodings.items() if name in declared)
+    names = {value.id: name for name, value in declared.items()}
+    for node in graph.program.nodes:
+        operands = [names[x.id] for x in node.inputs if isinstance(x, Value) and x.id in names]
+        for static in node.statics if operands else ():
+            is_name = isinstance(static, str) and static.upper() in QuantizationEncoding.__members__
+            if is_name or isinstance(static, QuantizationEncoding):
+                yield from ((name, QuantizationEncoding(static)) for name in operands)
 
 
 def _checked(name: str, given: object, declared: Value) -> Constant:
@@ -44,17 +64,14 @@ def _read(name: str, stored: StoredTensor, declared: Value) -> jax.Array:
     """Converts a checkpoint's tensor and places it at once, so that no two copies pile up."""
     dtype = declared.dtype if stored.converts_to(declared.dtype) else stored.dtype
     check_weight(name, Spec(stored.shape, dtype), declared)
-    values = stored.read() if dtype == stored.dtype else host.cast_quietly(stored.read(), dtype)
-    placed = host.upload(values, declared.device)
-    release(stored.raw)
-    return placed
+    return host.upload(cast_weight(name, stored.read(), dtype), declared.device)
 
 
 def place(value: Constant, device: DeviceRef) -> jax.Array:
     """Returns a constant on a device. Host data is copied, and a lazy tensor stays unrealized."""
     if isinstance(value, np.ndarray):
         placed = host.upload(value, device)
-        release(value)
+        _release(value)
         return placed
     array = realize(value, reveal=False) if isinstance(value, LazySymbol) else value
     with jax.enable_x64(True):
@@ -62,3 +79,13 @@ def place(value: Constant, device: DeviceRef) -> jax.Array:
     if isinstance(array, jax.Array) and placed is not array and placed.sharding == array.sharding:
         share_repacked(array, placed)
     return placed
+
+
+def _release(array: object) -> None:
+    """Gives back the pages of the read-only file that an array maps. They are read again on use."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    if isinstance(array, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        with memoryview(array) as view:
+            if view.readonly:
+                array.madvise(mmap.MADV_DONTNEED)

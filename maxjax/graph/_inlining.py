@@ -34,9 +34,10 @@ def inline(
     storages: dict[int, Storage] = {}
     for value, kind, name in program.inputs:
         if kind is Kind.WEIGHT:
+            encoding = graph.encodings.get(name)
             if name.startswith(graph.weight_prefix):
                 name = prefix + name.removeprefix(graph.weight_prefix)
-            storages[value.id] = Storage(root.weight(name, value.type))
+            storages[value.id] = Storage(root.weight(name, value.type, encoding))
         elif kind is Kind.CONSTANT:
             storages[value.id] = Storage(root.capture(graph.constants[value], value.device))
         else:

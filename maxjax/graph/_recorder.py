@@ -22,6 +22,7 @@ from maxjax._kit.shapes import show
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import names_in
+from maxjax._types.quantization import QuantizationEncoding
 from maxjax.errors import ArgumentError, NoGraphError, ShapeError, UsageError
 
 if TYPE_CHECKING:
@@ -38,6 +39,7 @@ class GraphRecorder(Recorder):
         self._inputs: dict[Symbol, tuple[Kind, str]] = {}
         self._states: dict[Symbol, Storage] = {}  # of the inputs that may be stored into
         self._weights: dict[str, Symbol] = {}
+        self.encodings: dict[str, QuantizationEncoding] = {}  # of the weights that declare one
         self._constants: dict[tuple[int, DeviceRef], tuple[Symbol, Constant]] = {}
         self.names: dict[int, str] = {}  # for constants, by the identity of their values
         self._random_state: Storage | None = None
@@ -100,14 +102,15 @@ class GraphRecorder(Recorder):
             "To give it to a JAX function, wrap that in F.from_jax."
         )
 
-    def weight(self, name: str, spec: Spec) -> Symbol:
+    def weight(self, name: str, spec: Spec, encoding: QuantizationEncoding | None = None) -> Symbol:
         """Returns the value that is supplied under `name` at load."""
         if names_in(spec.shape):
             raise ShapeError(f"the weight {name!r} needs a static shape, got {show(spec.shape)}.")
         if name not in self._weights:
             self._weights[name] = self.add_input(spec, Kind.WEIGHT, name).value
         symbol = self._weights[name]
-        if (symbol.shape, symbol.dtype, symbol.device) != spec:
+        is_recoded = encoding and self.encodings.setdefault(name, encoding) != encoding
+        if is_recoded or (symbol.shape, symbol.dtype, symbol.device) != spec:
             raise ArgumentError(f"{self} already has a weight {name!r} of another type.")
         return symbol
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import Token
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from maxjax._tensor.display import panel
 from maxjax._types.defaults import setting
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.dim import names_in
+from maxjax._types.quantization import QuantizationEncoding
 from maxjax._types.tensor_type import BufferType, TensorType, Type, check_type
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
 from maxjax.errors import ArgumentError, MaxjaxError, UsageError, blame
@@ -197,10 +198,13 @@ class FrozenGraph(NamedTuple):
     program: Program
     constants: dict[Value, Constant]
     weight_prefix: str = ""
+    encodings: Mapping[str, QuantizationEncoding] = {}  # of the weights that declare one
 
 
 def frozen(graph: Graph) -> FrozenGraph:
     """Returns a finished graph as it is now: stores and prints may still follow its output."""
     recorded = graph._recorder.freeze(graph._finished_outputs())
     types = graph._input_types, graph.output_types
-    return FrozenGraph(str(graph.name), *types, *recorded, graph._weight_prefix)
+    return FrozenGraph(
+        str(graph.name), *types, *recorded, graph._weight_prefix, dict(graph._recorder.encodings)
+    )

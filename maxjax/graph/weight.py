@@ -97,7 +97,11 @@ class Weight(TensorValue):
     def _value_in(self, graph: Graph) -> TensorValue:
         def declare() -> TensorValue:
             shape = self._spec.shape if self._stored_shape is None else self._stored_shape
-            symbol = graph._recorder.weight(self.name, self._spec._replace(shape=shape))
+            spec = self._spec._replace(shape=shape)
+            encoding = self.quantization_encoding and QuantizationEncoding(
+                self.quantization_encoding
+            )
+            symbol = graph._recorder.weight(self.name, spec, encoding)
             value = view(TensorValue, Storage(symbol))
             return value if shape == self._spec.shape else value.reshape(self._spec.shape)
 

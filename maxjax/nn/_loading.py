@@ -1,5 +1,6 @@
 """Matches a state dict to a module's parameters."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -13,15 +14,16 @@ from maxjax._dispatch.operands import as_weight
 from maxjax._dispatch.storage import is_sharded
 from maxjax._kit.dtypes import is_float
 from maxjax._kit.op import Spec
-from maxjax._kit.weights import check_present, check_weight, listed
+from maxjax._kit.weights import cast_weight, check_encoding, check_present, check_weight, listed
+from maxjax._tensor.encodings import noted_encoding
 from maxjax._types.arrays import ArrayLike
 from maxjax._types.defaults import chosen_device, jax_default_device, setting
 from maxjax._types.device import DeviceRef
 from maxjax._types.quantization import QuantizationEncoding, expanded_shape
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, UsageError
-from maxjax.graph.weights._cursor import as_stored
-from maxjax.graph.weights._stored import StoredTensor, release
+from maxjax.graph.weights._cursor import as_stored, encoding_of
+from maxjax.graph.weights._stored import StoredTensor
 from maxjax.nn import _tree
 from maxjax.nn._quantizable import Quantizable, float_type, quantizable_layers, set_weight
 from maxjax.nn._sharding import Shardings, sharded, shardings_of
@@ -29,12 +31,15 @@ from maxjax.ops.placement import is_on
 from maxjax.ops.quantized import dequantize, quantize, writable
 from maxjax.tensor import Tensor
 
+_QUANTIZE_ALIKE = "Load it into a model that is quantized alike, or not at all."
+
 
 def as_parameter(name: str, value: object, like: Tensor | None = None) -> Tensor:
     """Returns an array as a tensor, on the device of `like` unless it is spread over several."""
     array: Any = as_weight(name, value)
     if like is None:
         return array if isinstance(array, Tensor) else Tensor(array)
+    check_encoding(name, encoding_of(value), noted_encoding(like), _QUANTIZE_ALIKE)
     return Tensor(array) if is_sharded(described(array)) else placed(array, device_of(like))
 
 
@@ -113,7 +118,6 @@ def _read(
             source = name
         if source not in loaded:
             loaded[source] = readers[source]()
-            release(getattr(given[source], "raw", given[source]))
         loaded[name] = loaded[source]
     return loaded
 
@@ -135,24 +139,52 @@ def _reader(
             return as_parameter(name, array, like)
         return Tensor(sharded(name, array, sharding))
 
-    def read() -> object:
-        return stored.read() if stored else value
+    def read() -> ArrayLike:
+        return stored.read() if stored else cast(ArrayLike, value)
 
-    if stored and (encoding := stored.encoding) and (layer or is_float(needed.dtype)):
+    def cast_to_needed(array: ArrayLike) -> ArrayLike:
+        if described(array).dtype == needed.dtype:
+            return array
+        return cast_weight(name, host.as_numpy(array), needed.dtype)
+
+    # A file decides a layer's encoding. A module's state must agree with one that is set.
+    check_encoding(name, noted_encoding(value), held, _QUANTIZE_ALIKE)
+    encoding = stored.encoding if stored else noted_encoding(value)
+    if encoding and (layer or is_float(needed.dtype)):
         needed = float_type(layer) if layer else needed
-        check_weight(name, Spec(expanded_shape(stored.shape, encoding), needed.dtype), needed)
+        shape = expanded_shape(tuple(map(int, given.shape)), encoding)
+        check_weight(name, Spec(shape, needed.dtype), needed)
         if layer:
             return lambda: _Loaded(place(read()), encoding)
-        return lambda: _Loaded(dequantize(encoding, place(read())).cast(needed.dtype))
+        return lambda: _Loaded(place(cast_to_needed(dequantize(encoding, Tensor(read())))))
     if layer and held and is_float(given.dtype):
         check_weight(name, given, float_type(layer)._replace(dtype=given.dtype))
-        return lambda: _Loaded(quantize(writable(held), place(read())), held)
+        return lambda: _Loaded(_quantized(name, held, place(read())), held)
     if stored and given.dtype != needed.dtype and stored.converts_to(needed.dtype):
         check_weight(name, Spec(given.shape, needed.dtype), needed)
-        return lambda: _Loaded(place(host.cast_quietly(read(), needed.dtype)))
+        return lambda: _Loaded(place(cast_to_needed(read())))
     advice = f"Cast it, or build the module under default_dtype({DType(given.dtype)})."
     check_weight(name, given, needed, advice)
     return lambda: _Loaded(place(read()), held)
+
+
+def _quantized(name: str, encoding: QuantizationEncoding, floats: Tensor) -> Tensor:
+    """Each block starts with its scale in float16, which a large enough weight overflows."""
+    blocks = quantize(writable(encoding), floats)
+    held = storage_of(blocks).value
+    is_known = not isinstance(held, Symbol | jax.core.Tracer) and mode.current_trace() is None
+    if is_known and _has_infinite_scale(held, encoding) and np.isfinite(floats.to_numpy()).all():
+        raise ArgumentError(
+            f"the weight {name!r} is too large for {encoding.value}, whose scales are float16.\n"
+            "Leave it out with nn.quantize(where=)."
+        )
+    return blocks
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _has_infinite_scale(blocks: jax.Array, encoding: QuantizationEncoding) -> jax.Array:
+    scales = blocks.reshape(-1, encoding.block_size)[:, :2].view(np.float16)
+    return jax.numpy.isinf(scales).any()
 
 
 def _are_equal(lhs: object, rhs: object) -> bool:
@@ -160,7 +192,12 @@ def _are_equal(lhs: object, rhs: object) -> bool:
         return True
     if any(isinstance(x, Tensor) and not x.real for x in (lhs, rhs)):
         return False  # comparing would compute them
-    if getattr(lhs, "encoding", None) != getattr(rhs, "encoding", None):
+    if (
+        len({x.encoding if isinstance(x, StoredTensor) else noted_encoding(x) for x in (lhs, rhs)})
+        > 1
+    ):
         return False
-    left, right = (host.as_numpy(getattr(x, "raw", x)) for x in (lhs, rhs))
+    left, right = (
+        x.read() if isinstance(x, StoredTensor) else host.as_numpy(x) for x in (lhs, rhs)
+    )
     return np.array_equal(left, right)

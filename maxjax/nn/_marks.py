@@ -10,6 +10,7 @@ from typing import TypeAlias
 
 from maxjax.errors import ArgumentError, UsageError
 from maxjax.nn import _tree
+from maxjax.nn._quantizable import given_out
 from maxjax.tensor import Tensor
 
 EVALUATING, FROZEN, BUFFERS = ALL = "_is_evaluating", "_frozen_names", "_buffer_names"
@@ -44,7 +45,7 @@ def tensors(root: _tree.Branch, *, buffers: bool = False) -> Iterator[tuple[str,
     """Yields the parameters, or else the buffers."""
     for path, owner, name, value in _tree.places(root):
         if isinstance(value, Tensor) and has(owner, name, BUFFERS) == buffers:
-            yield path, value
+            yield path, given_out(owner, name, value)
 
 
 def marked(root: _tree.Branch, *marks: str) -> set[int]:

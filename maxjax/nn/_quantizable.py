@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from maxjax._dispatch.handles import described
 from maxjax._kit.op import Spec
+from maxjax._tensor.encodings import with_encoding
 from maxjax._types.quantization import QuantizationEncoding, expanded_shape
 from maxjax.dtype import DType
 from maxjax.nn import _tree
@@ -31,7 +32,14 @@ def set_weight(layer: Quantizable, weight: Tensor, encoding: QuantizationEncodin
     if encoding is not None:
         _tree.set_attribute(layer, "_float_dtype", DType(float_type(layer).dtype))
         _tree.set_attribute(layer, "quantization_encoding", encoding)
-    _tree.set_attribute(layer, "weight", weight)
+    _tree.set_attribute(layer, "weight", with_encoding(weight, encoding))
+
+
+def given_out(owner: _tree.Branch, name: str, parameter: Tensor) -> Tensor:
+    """Returns a parameter, which from now on carries its layer's encoding if it has one."""
+    if name == "weight" and isinstance(owner, Quantizable):
+        return with_encoding(parameter, owner.quantization_encoding)
+    return parameter
 
 
 def quantizable_layers(root: _tree.Branch) -> Iterator[tuple[str, Quantizable]]:

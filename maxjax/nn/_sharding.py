@@ -36,7 +36,7 @@ def shardings_of(parameters: Mapping[str, Tensor], given: Shardings) -> dict[Ten
 
 
 def sharded(name: str, weight: object, sharding: Sharding) -> jax.Array:
-    """Copies each local device's part of a weight, which may be mapped from a file."""
+    """Copies each local device's part of a weight."""
     values = host.as_numpy(weight)
     try:
         parts = sharding.addressable_devices_indices_map(values.shape)

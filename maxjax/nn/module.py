@@ -32,6 +32,7 @@ from maxjax.nn import _marks, _subclasses, _tree
 from maxjax.nn._compiled import CompiledModule, Types
 from maxjax.nn._loading import as_parameter, load_into, placed
 from maxjax.nn._printing import describe, module_panel
+from maxjax.nn._quantizable import given_out
 from maxjax.nn._sharding import Shardings
 from maxjax.ops.placement import is_on
 from maxjax.tensor import Tensor
@@ -118,7 +119,9 @@ class Module(_tree.Branch, Generic[_P, _R]):
     @property
     def local_parameters(self) -> Iterator[tuple[str, Tensor]]:
         """The module's own parameters with their names, in assignment order."""
-        tensors = ((name, x) for name, x in _tree.members(self) if isinstance(x, Tensor))
+        tensors = (
+            (n, given_out(self, n, x)) for n, x in _tree.members(self) if isinstance(x, Tensor)
+        )
         return ((name, x) for name, x in tensors if not _marks.has(self, name, _marks.BUFFERS))
 
     @property
@@ -176,7 +179,7 @@ class Module(_tree.Branch, Generic[_P, _R]):
         """
         left_out = set() if frozen else _marks.marked(self, _marks.FROZEN)
         kept = {name: x for name, x in _state(self).items() if id(x) not in left_out}
-        copies = {x: Tensor(x) if x.real else x for x in set(kept.values())}
+        copies = {x: copy.copy(x) if x.real else x for x in set(kept.values())}
         return {name: copies[x] for name, x in kept.items()}
 
     def apply_to_local_parameters(self, f: Callable[[str, Tensor], object]) -> None:
@@ -229,7 +232,8 @@ class Module(_tree.Branch, Generic[_P, _R]):
 
         Raises:
             KeyError: If a parameter is missing, strict or not.
-            ValueError: If a shape or a dtype differs.
+            ValueError: If a shape, a dtype or a quantized state's encoding differs, or a cast
+                would make a finite weight infinite.
         """
         load_into(self, state, strict, shardings)
 

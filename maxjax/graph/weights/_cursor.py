@@ -11,6 +11,7 @@ import numpy.typing as npt
 
 from maxjax._dispatch import host
 from maxjax._kit.shapes import show
+from maxjax._tensor.encodings import noted_encoding
 from maxjax._types.arrays import ArrayLike
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.quantization import EncodingLike, QuantizationEncoding, expanded_shape
@@ -77,10 +78,11 @@ class Cursor(Mapping[str, "Cursor"]):
         return self[key] if key in self else default  # noqa: SIM401
 
     def items(self) -> list[tuple[str, Self]]:  # type: ignore[override]
-        """Returns the full name and the place of each tensor whose name starts with this one."""
+        """Returns the full name and the place of each tensor at or below this one."""
         root = self[""]
         root._name = ""
-        return [(name, root[name]) for name in self._tensors if name.startswith(self._name)]
+        prefix = self._below("")  # with its dot, so that layers.10 is not below layers.1
+        return [(name, root[name]) for name in self._tensors if f"{name}.".startswith(prefix)]
 
     def exists(self) -> bool:
         """Whether a tensor has exactly this name."""
@@ -94,13 +96,13 @@ class Cursor(Mapping[str, "Cursor"]):
         return self._tensors[self._name]
 
     def data(self) -> WeightData:
-        """Returns the tensor of this name, as a view of the file, or raises a `KeyError`."""
+        """Reads the tensor of this name, or raises a `KeyError`."""
         stored = self._stored()
         dtype, shape = DType(stored.dtype), Shape(stored.shape)
         return WeightData(stored.read(), self._name, dtype, shape, stored.encoding)
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return np.array(self._stored().read(), dtype, copy=copy)
+        return np.asarray(self._stored().read(), dtype)
 
     def allocate(
         self,
@@ -128,7 +130,7 @@ class Cursor(Mapping[str, "Cursor"]):
         return self._allocate(self.data(), device)
 
     def _allocate(self, data: WeightData, device: DeviceLike | None = None) -> Weight:
-        self._allocated[self._name] = data.data
+        self._allocated[self._name] = data if data.quantization_encoding else data.data
         device = device or DeviceRef.CPU()
         return Weight(self._name, data.dtype, data.shape, device, data.quantization_encoding)
 
@@ -142,10 +144,19 @@ class Cursor(Mapping[str, "Cursor"]):
         return f"{type(self).__name__}({f'{self._name!r}, ' if self._name else ''}{held})"
 
 
+def encoding_of(weight: object) -> QuantizationEncoding | None:
+    """Returns the encoding that an entry of a state carries. Bare bytes have none."""
+    if isinstance(weight, Cursor):
+        return weight._stored().encoding
+    if isinstance(weight, WeightData):
+        return weight.quantization_encoding or noted_encoding(weight.data)
+    return noted_encoding(weight)
+
+
 def as_stored(weight: object) -> StoredTensor | None:
     """Returns a checkpoint's tensor unread, or quantized `WeightData` with its encoding."""
     if isinstance(weight, Cursor):
         return weight._stored()
-    if isinstance(weight, WeightData) and weight.quantization_encoding is not None:
-        return StoredTensor.of(host.as_numpy(weight.data), weight.quantization_encoding)
+    if isinstance(weight, WeightData) and (encoding := encoding_of(weight)):
+        return StoredTensor.of(host.as_numpy(weight.data), encoding)
     return None

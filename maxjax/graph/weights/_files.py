@@ -1,10 +1,8 @@
-"""Opens a checkpoint's files, and says what is wrong with those that cannot be read."""
+"""Says what is wrong with a checkpoint's file that cannot be read."""
 
 import os
 from pathlib import Path
 from typing import TypeAlias
-
-import numpy as np
 
 from maxjax.errors import ArgumentError, UsageError
 
@@ -37,12 +35,6 @@ def check_file(path: Path) -> None:
         )
     if len(start) < 8:
         raise truncated(path, 8)
-
-
-def mapped(path: Path) -> np.ndarray:
-    """Returns a file's bytes, which are read as they are used."""
-    check_file(path)
-    return np.asarray(np.memmap(path, np.uint8, "r"))
 
 
 def truncated(path: Path, needed: int) -> ArgumentError:

@@ -5,13 +5,11 @@ memory.
 """
 
 import struct
-from pathlib import Path
+from collections import Counter
 from typing import NamedTuple
 
-import numpy as np
-
 from maxjax.errors import ArgumentError
-from maxjax.graph.weights._files import truncated
+from maxjax.graph.weights._open_file import OpenFile
 
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # `struct`'s codes, by GGUF's
 _STRING, _ARRAY = 8, 9
@@ -27,26 +25,32 @@ class Entry(NamedTuple):
 class Header:
     """The metadata, where each tensor is, and the `start` that their offsets count from."""
 
-    def __init__(self, path: Path, data: np.ndarray) -> None:
-        self._path, self._data, self._position = path, data.data, 0
+    def __init__(self, file: OpenFile) -> None:
+        self._file, self._position, path = file, 0, file.path
         if self._take(4) != b"GGUF":
             raise ArgumentError(f"{path} is not a GGUF file: it does not start with 'GGUF'.")
         if (version := self._number("I")) not in (2, 3):
             cause = "is big-endian" if version % 2**16 == 0 else f"has GGUF version {version}"
             raise ArgumentError(f"{path} {cause}. Little-endian versions 2 and 3 are read.")
         tensors, fields = self._numbers("Q", 2)
-        self.metadata = {self._string(): self._value(self._number("I")) for _ in range(fields)}
+        pairs = [(self._string(), self._value(self._number("I"))) for _ in range(fields)]
+        self.metadata = dict(pairs)
         self.entries = [self._entry() for _ in range(tensors)]
+        file.check_unchanged()
+        for names in (Counter(key for key, _ in pairs), Counter(x.name for x in self.entries)):
+            if repeated := [name for name, count in names.items() if count > 1]:
+                raise ArgumentError(f"{path} is damaged: it has {repeated[0]!r} twice.")
         alignment = self.metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment <= 0:
             raise ArgumentError(f"{path} is damaged: its alignment is {alignment!r}.")
         self.start = self._position + -self._position % alignment
 
-    def _take(self, size: int) -> memoryview:
-        start, self._position = self._position, self._position + size
-        if self._position > len(self._data):
-            raise truncated(self._path, self._position)
-        return self._data[start : self._position]
+    def _take(self, size: int) -> bytes:
+        self._position += size
+        self._file.check_reaches(self._position)
+        if len(data := self._file.stream.read(size)) < size:
+            self._file.check_unchanged()
+        return data
 
     def _numbers(self, code: str, count: int) -> tuple[int, ...]:
         data = self._take(count * struct.calcsize(f"<{code}"))
@@ -64,7 +68,8 @@ class Header:
         if kind in _NUMBERS:
             return self._number(_NUMBERS[kind])
         if kind != _ARRAY:
-            raise ArgumentError(f"{self._path} is damaged: it has a value of unknown type {kind}.")
+            path = self._file.path
+            raise ArgumentError(f"{path} is damaged: it has a value of unknown type {kind}.")
         kind, count = self._number("I"), self._number("Q")
         if kind in _NUMBERS:
             return list(self._numbers(_NUMBERS[kind], count))

@@ -1,12 +1,17 @@
 """A tensor whose type is known, and whose values are still in its file."""
 
-import mmap
+from __future__ import annotations
+
+import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from maxjax._kit.weights import CAST_AT_LOAD
 from maxjax._types.quantization import QuantizationEncoding
+from maxjax.graph.weights._open_file import OpenFile
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,33 +19,27 @@ class StoredTensor:
     """A quantized one has the shape and dtype of its bytes.
 
     Attributes:
-        raw: Its part of the mapped file.
-        decode: Gives the values from `raw`, where they are not `raw` itself.
+        nbytes: What it takes in the file.
+        read: Gives the values. Nothing keeps them, so each call reads them again.
     """
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    raw: np.ndarray
+    nbytes: int
+    read: Callable[[], np.ndarray]
     encoding: QuantizationEncoding | None = None
-    decode: Callable[[np.ndarray], np.ndarray] | None = None
 
     @classmethod
-    def of(cls, raw: np.ndarray, encoding: QuantizationEncoding | None = None) -> "StoredTensor":
-        return cls(raw.shape, raw.dtype, raw, encoding)
+    def at(
+        cls, file: OpenFile, start: int, shape: tuple[int, ...], dtype: np.dtype
+    ) -> StoredTensor:
+        nbytes = math.prod(shape) * dtype.itemsize
+        file.check_reaches(start + nbytes)
+        return cls(shape, dtype, nbytes, functools.partial(file.read, start, shape, dtype))
 
-    def read(self) -> np.ndarray:
-        return self.raw if self.decode is None else self.decode(self.raw)
+    @classmethod
+    def of(cls, array: np.ndarray, encoding: QuantizationEncoding | None) -> StoredTensor:
+        return cls(array.shape, array.dtype, array.nbytes, lambda: array, encoding)
 
     def converts_to(self, dtype: np.dtype) -> bool:
-        """8-bit floats are left out: they mean little without the scales stored beside them."""
-        return {self.dtype.name, dtype.name} <= {"bfloat16", "float16", "float32", "float64"}
-
-
-def release(array: object) -> None:
-    """Gives back the pages of the read-only file that an array maps. They are read again on use."""
-    while isinstance(array, np.ndarray):
-        array = array.base
-    if isinstance(array, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        with memoryview(array) as view:
-            if view.readonly:
-                array.madvise(mmap.MADV_DONTNEED)
+        return {self.dtype.name, dtype.name} <= CAST_AT_LOAD

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import math
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,8 +14,9 @@ from maxjax._types.quantization import QuantizationEncoding
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, UnsupportedError
 from maxjax.graph.weights._cursor import Cursor
-from maxjax.graph.weights._files import PathLike, as_paths, mapped, truncated
+from maxjax.graph.weights._files import PathLike, as_paths
 from maxjax.graph.weights._gguf_header import Entry, Header
+from maxjax.graph.weights._open_file import OpenFile
 from maxjax.graph.weights._stored import StoredTensor
 
 if TYPE_CHECKING:
@@ -44,41 +45,39 @@ class GGUFWeights(Cursor):
         import gguf
 
         [path] = as_paths([source.data.filename if isinstance(source, gguf.GGUFReader) else source])
-        data = mapped(path)
-        header = Header(path, data)
+        file = OpenFile(path)
+        header = Header(file)
         if (parts := header.metadata.get("split.count", 1)) not in (0, 1):
             raise ArgumentError(
                 f"{path} is one of {parts} parts.\nJoin them with `llama-gguf-split --merge`."
             )
-        tensors = {x.name: _locate(path, data, header.start, x) for x in header.entries}
+        tensors = {x.name: _locate(file, header.start, x) for x in header.entries}
         super().__init__(tensors, header.metadata)
 
 
-def _locate(path: Path, data: np.ndarray, start: int, entry: Entry) -> StoredTensor:
+def _locate(file: OpenFile, start: int, entry: Entry) -> StoredTensor:
     import gguf
 
     try:
         kind = gguf.GGMLQuantizationType(entry.kind)
         shape = gguf.quant_shape_to_byte_shape(entry.shape or (1,), kind)
     except ValueError as error:
-        raise ArgumentError(f"{entry.name!r} in {path} cannot be read: {error}.") from None
+        raise ArgumentError(f"{entry.name!r} in {file.path} cannot be read: {error}.") from None
     start += entry.offset
-    if (end := start + math.prod(shape)) > len(data):
-        raise truncated(path, end)
-    raw = data[start:end]
     if kind.name in _DTYPES:
-        return StoredTensor.of(raw.view(_DTYPES[kind.name].dtype).reshape(entry.shape))
+        return StoredTensor.at(file, start, entry.shape, _DTYPES[kind.name].dtype)
+    blocks = StoredTensor.at(file, start, shape, np.dtype(np.uint8))
     if kind.name in QuantizationEncoding.__members__:
-        return StoredTensor.of(raw.reshape(shape), QuantizationEncoding(kind.name))
-    decode = functools.partial(_expand, path, kind)
-    return StoredTensor(entry.shape, np.dtype(np.float32), raw.reshape(shape), decode=decode)
+        return dataclasses.replace(blocks, encoding=QuantizationEncoding(kind.name))
+    read = functools.partial(_expand, file.path, kind, blocks)
+    return StoredTensor(entry.shape, np.dtype(np.float32), blocks.nbytes, read)
 
 
-def _expand(path: Path, kind: gguf.GGMLQuantizationType, raw: np.ndarray) -> np.ndarray:
+def _expand(path: Path, kind: gguf.GGMLQuantizationType, blocks: StoredTensor) -> np.ndarray:
     import gguf
 
     try:
-        values = gguf.dequantize(raw, kind)
+        values = gguf.dequantize(blocks.read(), kind)
     except NotImplementedError:
         raise UnsupportedError(f"{path} has {kind.name} tensors, which gguf cannot read.") from None
     warnings.warn(

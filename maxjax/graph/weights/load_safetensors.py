@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -10,7 +11,9 @@ from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import ArgumentError, DTypeError
 from maxjax.graph.weight import Weight
 from maxjax.graph.weights._cursor import Cursor
-from maxjax.graph.weights._files import PathLike, as_paths, mapped, truncated
+from maxjax.graph.weights._files import PathLike, as_paths
+from maxjax.graph.weights._folders import Checkpoint
+from maxjax.graph.weights._open_file import OpenFile
 from maxjax.graph.weights._stored import StoredTensor
 from maxjax.graph.weights.weights import WeightData
 
@@ -35,20 +38,13 @@ class SafetensorWeights(Cursor):
     """The tensors of some safetensors files, as `Weights`. Of a repeated name, the last counts."""
 
     def __init__(self, filepaths: PathLike | Sequence[PathLike]) -> None:
-        tensors: dict[str, StoredTensor] = {}
-        metadata: dict[str, object] = {}
-        for path in as_paths(filepaths):
-            data = mapped(path)
-            start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-            header = _read_header(path, data, start)
-            metadata |= header.pop("__metadata__", {}) or {}  # it may be null
-            # The library would copy each tensor, and gives NumPy no 8-bit floats.
-            for name, entry in header.items():
-                if (dtype := _DTYPES.get(entry["dtype"])) is None:
-                    raise DTypeError(f"{name!r} in {path} is {entry['dtype']}, which is not read.")
-                raw = data[start:][slice(*entry["data_offsets"])]
-                tensors[name] = StoredTensor.of(raw.view(dtype.dtype).reshape(entry["shape"]))
-        super().__init__(tensors, metadata)
+        super().__init__(*_contents([Checkpoint([path]) for path in as_paths(filepaths)]))
+
+    @classmethod
+    def _of(cls, checkpoints: Sequence[Checkpoint]) -> Self:
+        weights = cls([])
+        weights._tensors, weights._metadata = _contents(checkpoints)
+        return weights
 
     def allocate_as_bytes(self, dtype: DTypeLike | None = None) -> Weight:
         """Returns a uint8 `Weight` for this tensor's bytes, which lengthen its last axis."""
@@ -56,26 +52,68 @@ class SafetensorWeights(Cursor):
         return self._allocate(WeightData.from_numpy(data, self.name))
 
 
-def _read_header(path: Path, data: np.ndarray, start: int) -> dict[str, dict]:
+def _contents(
+    checkpoints: Sequence[Checkpoint],
+) -> tuple[dict[str, StoredTensor], dict[str, object]]:
+    tensors: dict[str, StoredTensor] = {}
+    metadata: dict[str, object] = {}
+    for checkpoint in checkpoints:
+        shards = {}
+        for path in checkpoint.files:
+            shards[path], own = _open(path)
+            metadata |= own
+        tensors |= _joined(shards, checkpoint)
+    return tensors, metadata
+
+
+def _joined(
+    shards: dict[Path, dict[str, StoredTensor]], checkpoint: Checkpoint
+) -> dict[str, StoredTensor]:
+    """Takes each tensor from the shard that the index names, or else from the one that has it."""
+    homes = dict(checkpoint.homes)
+    for name, path in homes.items():
+        if name not in shards[path]:
+            raise ArgumentError(f"{path} has no tensor {name!r}, though the index says so.")
+    for path, tensors in shards.items():
+        for name in tensors:
+            if homes.setdefault(name, path) != path and name not in checkpoint.homes:
+                raise ArgumentError(
+                    f"both {homes[name]} and {path} hold {name!r}, and no index says which counts."
+                )
+    return {name: shards[path][name] for name, path in homes.items()}
+
+
+def _open(path: Path) -> tuple[dict[str, StoredTensor], dict[str, object]]:
+    """The library only checks the file: it would map it, and gives NumPy no 8-bit floats."""
     import safetensors  # on first use, to keep `import maxjax` quick
 
+    file = OpenFile(path)
+    length = int.from_bytes(file.stream.read(8), "little")
     try:
         with safetensors.safe_open(path, "numpy"):
-            return json.loads(data[8:start].tobytes())
+            text = file.stream.read(length)
     except safetensors.SafetensorError as error:
-        if (needed := _promised_size(data, start)) > len(data):
-            raise truncated(path, needed) from None
+        file.check_reaches(_promised_size(file, length))
         raise ArgumentError(f"{path} is not a valid safetensors file: {error}") from None
+    file.check_unchanged()
+    header, tensors = json.loads(text), {}
+    metadata = header.pop("__metadata__", {}) or {}  # it may be null
+    for name, entry in header.items():
+        if (dtype := _DTYPES.get(entry["dtype"])) is None:
+            raise DTypeError(f"{name!r} in {path} is {entry['dtype']}, which is not read.")
+        start = 8 + length + entry["data_offsets"][0]
+        tensors[name] = StoredTensor.at(file, start, tuple(entry["shape"]), dtype.dtype)
+    return tensors, metadata
 
 
-def _promised_size(data: np.ndarray, start: int) -> int:
+def _promised_size(file: OpenFile, length: int) -> int:
     """Returns the size that a refused file's header gives, or 0 if that makes no sense."""
-    if data[8:9].tobytes() not in (b"{", b""):
+    if file.stream.peek(1)[:1] not in (b"{", b""):
         return 0
-    if start > len(data):
+    if (start := 8 + length) > file.size:
         return start
     try:
-        entries = json.loads(data[8:start].tobytes()).values()
+        entries = json.loads(file.stream.read(length)).values()
         return start + max(x["data_offsets"][1] for x in entries if "data_offsets" in x)
     except (ValueError, TypeError, LookupError):
         return 0

@@ -10,6 +10,7 @@ import numpy as np
 import numpy.typing as npt
 
 from maxjax._dispatch import host
+from maxjax._kit.weights import cast_weight
 from maxjax._types.arrays import ArrayLike
 from maxjax._types.device import DeviceLike
 from maxjax._types.quantization import EncodingLike, QuantizationEncoding
@@ -17,7 +18,6 @@ from maxjax._types.shape import Shape, ShapeLike
 from maxjax.driver import Buffer, _now
 from maxjax.dtype import DType, DTypeLike
 from maxjax.graph.weight import Weight
-from maxjax.graph.weights._stored import release
 from maxjax.ops.quantized import dequantize
 
 __all__ = ["WeightData", "Weights", "WeightsAdapter"]
@@ -28,7 +28,7 @@ class WeightData:
     """A named array, which is taken wherever a weight is.
 
     Attributes:
-        data: From a checkpoint, a read-only NumPy view of the file.
+        data: From a checkpoint, a NumPy array that no longer depends on the file.
         shape: That of `data`, so in bytes if it is quantized.
 
     Example:
@@ -54,21 +54,23 @@ class WeightData:
         return self.data
 
     def astype(self, dtype: DTypeLike) -> WeightData:
-        """Returns itself if it has this dtype, and otherwise its values cast, and dequantized."""
+        """Returns itself if it has this dtype, and otherwise its values cast, and dequantized.
+
+        Raises:
+            ValueError: If a finite float would become an infinity.
+        """
         if (dtype := DType(dtype)) == self.dtype:
             return self
         values = host.as_numpy(self.data)
         if (encoding := self.quantization_encoding) and encoding.is_gguf:
             values = _now(dequantize, encoding, values).to_numpy()
-        values = host.cast_quietly(values, dtype.dtype)
-        release(self.data)
-        return WeightData.from_numpy(values, self.name)
+        return WeightData.from_numpy(cast_weight(self.name, values, dtype.dtype), self.name)
 
     def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(host.as_numpy(self.data), dtype, copy=copy)
 
     def __dlpack__(self, **options: object) -> object:
-        # NumPy exports no bfloat16, and an importer might write to a read-only file's pages.
+        # NumPy exports no bfloat16, and an importer might write to the array.
         is_numpy = isinstance(self.data, np.ndarray)
         buffer = Buffer.from_numpy(np.asarray(self)) if is_numpy else Buffer.from_dlpack(self.data)
         return buffer.__dlpack__(**options)
@@ -100,7 +102,7 @@ class Weights(Protocol):
         """Whether a tensor has exactly this name."""
 
     def items(self) -> Iterable[tuple[str, Weights]]:
-        """Yields the full name and the place of each tensor whose name starts with this one."""
+        """Yields the full name and the place of each tensor at or below this one."""
 
     def data(self) -> WeightData:
         """Returns the tensor of this name, or raises a `KeyError`."""

@@ -1,20 +1,21 @@
 """Fits named data to a module's weights."""
 
 import difflib
-import warnings
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from maxjax._dispatch.handles import described
 from maxjax._dispatch.operands import as_weight
 from maxjax._kit.op import Spec
 from maxjax._kit.shapes import is_static
-from maxjax._kit.weights import check_weight
+from maxjax._kit.weights import check_encoding, check_weight
+from maxjax._types.arrays import ArrayLike
 from maxjax._types.quantization import QuantizationEncoding, expanded_shape
+from maxjax._types.shape import Shape
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError
 from maxjax.graph.weight import Weight
-from maxjax.graph.weights._cursor import Cursor
+from maxjax.graph.weights._cursor import Cursor, encoding_of
 from maxjax.graph.weights.weights import WeightData
 
 
@@ -31,19 +32,24 @@ class Fit(NamedTuple):
         weight._stored_shape = None if self.stored_shape == self.shape else self.stored_shape
         if takes_encoding and self.encoding is not None:
             weight.quantization_encoding = self.encoding
-        elif self.encoding and weight.quantization_encoding not in (None, self.encoding):
-            warnings.warn(
-                f"{weight.name!r} holds {self.encoding.name}, but will be read as "
-                f"{weight.quantization_encoding}. Pass override_quantization_encoding=True.",
-                stacklevel=3,
-            )
 
 
-def fit(name: str, weight: Weight, given: object) -> Fit:
+def with_its_encoding(name: str, data: object, encoding: QuantizationEncoding | None) -> object:
+    """Wraps quantized bytes, so that whatever loads them can check how it reads them."""
+    if encoding is None or isinstance(data, WeightData):
+        return data
+    array = described(as_weight(name, data))
+    return WeightData(cast(ArrayLike, data), name, DType(array.dtype), Shape(array.shape), encoding)
+
+
+def fit(name: str, weight: Weight, given: object, takes_encoding: bool) -> Fit:
+    encoding = encoding_of(given)
+    if not takes_encoding:
+        advice = "Pass override_quantization_encoding=True."
+        check_encoding(name, encoding, weight.quantization_encoding, advice)
     given = given.data() if isinstance(given, Cursor) else given
-    data, encoding = given, None
-    if is_named := isinstance(given, WeightData):
-        data, encoding = given.data, given.quantization_encoding
+    data = given.data if isinstance(given, WeightData) else given
+    is_named = isinstance(given, WeightData) or encoding is not None
     array, needed = described(as_weight(name, data)), described(weight)
     shape = tuple(map(int, array.shape))
     if array.dtype == DType.uint8.dtype and (is_named or _expands_to(shape, weight)):
@@ -58,7 +64,7 @@ def fit(name: str, weight: Weight, given: object) -> Fit:
     advice = "Cast it." if encoding is None else "Give the layer uint8 and a quantization_encoding."
     if array.dtype != needed.dtype:
         check_weight(name, Spec(needed.shape, array.dtype), needed, advice)
-    return Fit(data, own, shape, encoding)
+    return Fit(with_its_encoding(name, data, encoding), own, shape, encoding)
 
 
 def _expands_to(shape: tuple[int, ...], weight: Weight) -> bool:

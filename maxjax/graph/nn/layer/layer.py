@@ -16,7 +16,7 @@ from maxjax._types.tensor_type import Type
 from maxjax.driver import Buffer
 from maxjax.errors import ArgumentError, MissingWeightError, UnsupportedError, UsageError
 from maxjax.graph.graph import Graph
-from maxjax.graph.nn.layer._loading import check_names, fit
+from maxjax.graph.nn.layer._loading import check_names, fit, with_its_encoding
 from maxjax.graph.weight import ShardingStrategy, Weight
 from maxjax.ops._shared.bodies import as_values
 
@@ -154,6 +154,8 @@ class Module(Layer, abc.ABC):
     def state_dict(self, auto_initialize: bool = True) -> dict[str, Any]:
         """Gives each weight its full name, and returns the data that this module loaded.
 
+        That of a quantized weight is a `WeightData`, which carries its encoding.
+
         Args:
             auto_initialize: Give zeros for a weight that was not loaded, in place of an error.
         """
@@ -164,7 +166,10 @@ class Module(Layer, abc.ABC):
             loaded[name] = Buffer.zeros(list(map(int, weights[name].shape)), weights[name].dtype)
         for name, weight in weights.items():
             weight.name = name
-        return {name: loaded[name] for name in weights}
+        return {
+            name: with_its_encoding(name, loaded[name], weight.quantization_encoding)
+            for name, weight in weights.items()
+        }
 
     @named_in_errors
     def load_state_dict(
@@ -178,7 +183,7 @@ class Module(Layer, abc.ABC):
         """Keeps the data of each weight, unconverted, and gives the weight its full name.
 
         A quantized weight takes the shape of its data, which counts bytes. Any other difference
-        of shape or dtype is a `ValueError`, and changes nothing.
+        of shape, dtype or encoding is a `ValueError`, and changes nothing.
 
         Args:
             state_dict: Arrays or `WeightData` by full name, or a checkpoint from `load_weights`.
@@ -189,7 +194,11 @@ class Module(Layer, abc.ABC):
         if not isinstance(state_dict, Mapping):
             raise UsageError(f"state_dict must be a mapping, got {type(state_dict).__name__}.")
         weights, loaded = self.raw_state_dict(), vars(self).setdefault("_loaded", {})
-        fits = {x: fit(x, weights[x], state_dict[x]) for x in weights if x in state_dict}
+        fits = {
+            x: fit(x, weights[x], state_dict[x], override_quantization_encoding)
+            for x in weights
+            if x in state_dict
+        }
         for name, found in fits.items():
             found.apply(weights[name], override_quantization_encoding)
             weights[name].name, loaded[name] = name, found.data
