@@ -2,20 +2,49 @@
 
 import json
 import os
+import re
 import sys
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import huggingface_hub
 import jax
 import numpy as np
 from tokenizers import Tokenizer
 
-from maxjax import MaxjaxError
+from maxjax import MaxjaxError, nn
 from maxjax.graph import weights
 
 # A repository also holds its weights in other formats, which are not worth downloading.
-_FILES = ["model*.safetensors*", "*config.json", "tokenizer.json", "chat_template.jinja"]
+_FILES = [
+    "model*.safetensors*",
+    "*config.json",
+    "chat_template.jinja",
+    "modules.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+]
+
+# Options of generation_config.json that steer the choice of tokens, each with its idle value.
+_DECODING = {
+    "bad_words_ids": [],
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "repetition_penalty": 1,
+    "sequence_bias": [],
+}
+
+_T = TypeVar("_T")
+
+
+class Config(dict[str, Any]):
+    """The object in a JSON file. To ask for an option that it lacks ends the program."""
+
+    def __missing__(self, name: str) -> NoReturn:
+        fail(f"the model's configuration lacks {name}.")
 
 
 def fail(message: str) -> NoReturn:
@@ -24,7 +53,7 @@ def fail(message: str) -> NoReturn:
 
 
 def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def model_folder(name_or_folder: str | Path) -> Path:
@@ -39,39 +68,96 @@ def model_folder(name_or_folder: str | Path) -> Path:
         fail(f"the model {name!r} is not a folder.")
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILES))
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the hub lets those of its HTTP library through
         fail(f"the model {name!r} is no folder, and could not be downloaded: {first_line(error)}")
 
 
-def _read(path: Path, parse: Any) -> Any:
+def read_file(path: Path, parse: Callable[[Path], _T]) -> _T:
     if not path.is_file():
         fail(f"{path.parent} has no {path.name}.")
     try:
-        return parse(str(path))
+        return parse(path)
     except Exception as error:  # tokenizers raises the base class itself
         fail(f"cannot read {path}: {first_line(error)}")
 
 
-def load_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
-    return _read(folder / name, lambda path: json.loads(Path(path).read_bytes()))
+def load_config(folder: Path, name: str = "config.json") -> Config:
+    return read_file(folder / name, lambda path: Config(**json.loads(path.read_bytes())))
+
+
+def optional_config(folder: Path, name: str) -> Config:
+    return load_config(folder, name) if (folder / name).exists() else Config()
+
+
+def require(config: Mapping[str, object], implemented: Mapping[str, object]) -> None:
+    """Refuses an option that is given, and has not the one value that the example implements."""
+    for name, wanted in implemented.items():
+        if (value := config.get(name, wanted)) != wanted:
+            fail(f"the model's {name} is {value!r}, but this example needs {wanted!r}.")
+
+
+def note_unused_decoding(rules: Config) -> None:
+    """The command line decides how tokens are chosen, so these are named and not refused."""
+    if names := [name for name, idle in _DECODING.items() if rules.get(name) not in (None, idle)]:
+        print(f"note: not applying the model's {', '.join(names)}.", file=sys.stderr)
 
 
 def open_weights(path: Path) -> weights.SafetensorWeights | weights.GGUFWeights:
     """Returns the tensors of a folder or a file, none of them read yet."""
+    if (path / "adapter_config.json").exists():
+        fail(f"{path} has an adapter_config.json, but this example applies no adapter. Merge it.")
     try:
-        return weights.load_weights(path)
+        own_name = optional_config(path, "config.json").get("transformers_weights")
+        return weights.load_weights(path / own_name if own_name else path)
     except (MaxjaxError, OSError) as error:
         fail(f"cannot read the weights: {first_line(error)}")
 
 
 def load_weights(folder: Path) -> dict[str, np.ndarray]:
-    """Returns the weights by name, as read-only views of their files."""
-    return {name: np.asarray(tensor) for name, tensor in open_weights(folder).items()}
+    """Reads all the weights, and returns them by name."""
+    try:
+        return {name: np.asarray(tensor) for name, tensor in open_weights(folder).items()}
+    except (MaxjaxError, OSError) as error:
+        fail(f"cannot read the weights: {first_line(error)}")
+
+
+def as_float32(name: str, array: np.ndarray) -> np.ndarray:
+    """Refuses integers and 8-bit floats, which mean little without their scales."""
+    if array.dtype.name not in ("bfloat16", "float16", "float32", "float64"):
+        fail(f"the weight {name!r} is {array.dtype}, but must be a float of 16 bits or more.")
+    return array.astype(np.float32, copy=False)
+
+
+def refuse_unread(names: Iterable[str], idle: str = "") -> None:
+    """Refuses tensors that nothing reads, but for those that match `idle`: they change nothing."""
+    if unread := sorted(name for name in names if not re.fullmatch(idle, name)):
+        more = f" and {len(unread) - 3} more" if unread[3:] else ""
+        fail(f"this example does not apply the model's {', '.join(map(repr, unread[:3]))}{more}.")
+
+
+def renamed_state(tensors: Mapping[str, _T], rename: Callable[[str], str]) -> dict[str, _T]:
+    sources: dict[str, str] = {}
+    for name in tensors:
+        if (other := sources.setdefault(rename(name), name)) != name:
+            fail(f"the model has both {other!r} and {name!r}, which are the same weight.")
+    return {new: tensors[old] for new, old in sources.items()}
+
+
+def load_into(
+    model: nn.Module, tensors: Mapping[str, object], rename: Callable[[str], str], idle: str = ""
+) -> None:
+    """Gives a model its parameters, and refuses what is left over as `refuse_unread` does."""
+    parameters = dict(model.parameters)
+    refuse_unread((name for name in tensors if rename(name) not in parameters), idle)
+    try:
+        model.load_state_dict(renamed_state(tensors, rename), strict=False)
+    except MaxjaxError as error:
+        fail(first_line(error))
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
     """Returns a tokenizer that neither pads nor truncates, whatever its file asks for."""
-    tokenizer = _read(folder / "tokenizer.json", Tokenizer.from_file)
+    tokenizer = read_file(folder / "tokenizer.json", lambda path: Tokenizer.from_file(str(path)))
     tokenizer.no_padding()
     tokenizer.no_truncation()
     return tokenizer

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 import jax
-from _common import fail, first_line, load_config
+from _common import fail, first_line, load_config, note_unused_decoding
 from tokenizers import Tokenizer
 
 import maxjax
@@ -141,7 +141,9 @@ def text_pieces(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) 
 
 def end_tokens(folder: Path) -> list[int]:
     own = "generation_config.json"
-    ids = load_config(folder, own if (folder / own).exists() else "config.json").get("eos_token_id")
+    rules = load_config(folder, own if (folder / own).exists() else "config.json")
+    note_unused_decoding(rules)
+    ids = rules.get("eos_token_id")
     return [ids] if isinstance(ids, int) else ids or []
 
 

@@ -3,10 +3,20 @@
 import argparse
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from _common import fail, first_line, load_config, load_weights, model_folder, use_compilation_cache
+from _common import (
+    Config,
+    as_float32,
+    fail,
+    first_line,
+    load_config,
+    load_weights,
+    model_folder,
+    refuse_unread,
+    require,
+    use_compilation_cache,
+)
 from PIL import Image, ImageOps
 
 from maxjax import DType, MaxjaxError, Tensor, TensorType, nn
@@ -15,6 +25,9 @@ from maxjax import functional as F
 DEFAULT_MODEL = "microsoft/resnet-50"
 BATCH_NORM_EPSILON = 1e-5
 
+# The one value of each option of preprocessor_config.json that is implemented here.
+PREPROCESSING = {"do_resize": True, "do_rescale": True, "do_normalize": True}
+
 
 def convolution(kernel: int, inputs: int, outputs: int, stride: int = 1) -> nn.Conv2d:
     """Its bias comes from the batch norm that follows it in the checkpoint."""
@@ -22,7 +35,7 @@ def convolution(kernel: int, inputs: int, outputs: int, stride: int = 1) -> nn.C
 
 
 class Block(nn.Module):
-    def __init__(self, config: dict[str, Any], inputs: int, outputs: int, stride: int) -> None:
+    def __init__(self, config: Config, inputs: int, outputs: int, stride: int) -> None:
         if config["layer_type"] == "bottleneck":
             narrow = outputs // 4
             early, late = (stride, 1) if config.get("downsample_in_bottleneck") else (1, stride)
@@ -43,7 +56,7 @@ class Block(nn.Module):
 class ResNet(nn.Module):
     """Maps `[batch, height, width, channels]` images to `[batch, labels]` logits."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: Config) -> None:
         width = config["embedding_size"]
         self.stem = convolution(7, config["num_channels"], width, stride=2)
         self.stages = nn.Sequential()
@@ -66,48 +79,63 @@ class ResNet(nn.Module):
 
 def folded(weights: dict[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
     """Yields the parameters of `ResNet`, with each batch norm merged into its convolution."""
-    for name, array in weights.items():
+    unread = dict(weights)
+
+    def take(name: str) -> np.ndarray:
+        if name not in unread:
+            fail(f"the model has no weight {name!r}.")
+        return as_float32(name, unread.pop(name))
+
+    for name in weights:
         if name.startswith("classifier.1."):
-            yield name.replace(".1.", "."), array
+            yield name.replace(".1.", "."), take(name)
         elif name.endswith(".convolution.weight"):
             unit = name.removesuffix(".convolution.weight")
             gamma, beta, mean, variance = (
-                weights[f"{unit}.normalization.{part}"].astype(np.float32)
+                take(f"{unit}.normalization.{part}")
                 for part in ("weight", "bias", "running_mean", "running_var")
             )
             scale = gamma / np.sqrt(variance + BATCH_NORM_EPSILON)
             unit = unit.replace("resnet.embedder.embedder", "stem").replace(".layers.", ".")
             unit = unit.removeprefix("resnet.encoder.")
-            yield f"{unit}.weight", array.transpose(2, 3, 1, 0) * scale
+            yield f"{unit}.weight", take(name).transpose(2, 3, 1, 0) * scale
             yield f"{unit}.bias", beta - mean * scale
+    refuse_unread(unread, idle=r".*\.num_batches_tracked")
 
 
 def load_resnet(folder: Path) -> ResNet:
     config = load_config(folder)
     if (config.get("model_type"), config.get("hidden_act")) != ("resnet", "relu"):
         fail(f"{folder} must hold a ResNet with ReLU, got {config.get('model_type')!r}.")
+    if (problem := config.get("problem_type")) not in (None, "single_label_classification"):
+        fail(f"the model's problem_type is {problem!r}, but this example takes a softmax.")
     with F.lazy():
         resnet = ResNet(config)
-    state = folded(load_weights(folder))
-    resnet.load_state_dict({name: array.astype(np.float32, copy=False) for name, array in state})
+    resnet.load_state_dict(dict(folded(load_weights(folder))))
     return resnet
 
 
-def read_image(path: str | Path, settings: dict[str, Any]) -> np.ndarray:
+def read_image(path: str | Path, settings: Config) -> np.ndarray:
     """Returns an image's centre, resized and normalized as preprocessor_config.json says."""
+    require(settings, PREPROCESSING)
+    kind = settings.get("image_processor_type") or settings.get("feature_extractor_type")
+    if kind and not kind.startswith("ConvNext"):
+        fail(f"the model's image processor is {kind!r}, but this example has ConvNeXt's.")
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file).convert("RGB")
     except OSError as error:
         fail(f"cannot read the image {path}: {first_line(error)}")
     size = settings["size"]
-    size = size["shortest_edge"] if isinstance(size, dict) else size
+    size = Config(size)["shortest_edge"] if isinstance(size, dict) else size
     short_edge = int(size / settings["crop_pct"])
     # From 384 pixels on, these models are trained on the whole image, squeezed to a square.
     width, height = (short_edge * n // min(image.size) if size < 384 else size for n in image.size)
     left, top = (width - size) // 2, (height - size) // 2
     image = image.resize((width, height), settings["resample"])
-    pixels = np.asarray(image)[top : top + size, left : left + size] / 255
+    pixels = np.asarray(image)[top : top + size, left : left + size] * settings.get(
+        "rescale_factor", 1 / 255
+    )
     return ((pixels - settings["image_mean"]) / settings["image_std"]).astype(np.float32)
 
 

@@ -1,21 +1,26 @@
 """Embeds sentences with a BERT encoder, and prints how similar each pair is."""
 
 import argparse
+import json
 import re
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from _common import (
+    Config,
     fail,
     first_line,
     load_config,
+    load_into,
     load_tokenizer,
     model_folder,
     open_weights,
+    optional_config,
+    read_file,
+    require,
     use_compilation_cache,
 )
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 
 from maxjax import DType, MaxjaxError, Tensor, TensorType, nn
 from maxjax import functional as F
@@ -38,11 +43,23 @@ RENAMES = {
     r"output\.dense": "from_hidden",
     r"output\.LayerNorm": "mlp_norm",
     r"^LayerNorm": "norm",
+    r"\.gamma$": ".weight",
+    r"\.beta$": ".bias",
 }
+
+# The one value of each option that is implemented here.
+IMPLEMENTED = {
+    "is_decoder": False,
+    "position_embedding_type": "absolute",
+    "quantization_config": None,
+}
+
+# The heads of BERT's other tasks, and a table that counts from 0.
+IDLE_TENSORS = r"(bert\.)?(pooler\..*|embeddings\.position_ids)|(cls|classifier|qa_outputs)\..*"
 
 
 class Layer(nn.Module):
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: Config) -> None:
         width, eps = config["hidden_size"], config["layer_norm_eps"]
         self.heads = config["num_attention_heads"]
         self.query = nn.Linear(width, width)
@@ -68,7 +85,7 @@ class Layer(nn.Module):
 class SentenceEncoder(nn.Module):
     """BERT, then the mean over each sentence's tokens, scaled to length 1."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: Config) -> None:
         width = config["hidden_size"]
         self.word_embeddings = nn.Embedding(config["vocab_size"], dim=width)
         self.position_embeddings = nn.Embedding(config["max_position_embeddings"], dim=width)
@@ -92,28 +109,47 @@ class SentenceEncoder(nn.Module):
         return self.compile(tokens, tokens)
 
 
+def renamed(name: str) -> str:
+    for pattern, replacement in RENAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def check_pooling(folder: Path) -> None:
+    """Refuses a sentence-transformers model that does more than take the mean of the tokens."""
+    steps = [{"type": "Pooling", "path": "1_Pooling"}]
+    if (listing := folder / "modules.json").exists():
+        steps = read_file(listing, lambda path: list(map(Config, json.loads(path.read_bytes()))))
+    for step in steps:
+        if (kind := step["type"].rpartition(".")[2]) not in ("Transformer", "Pooling", "Normalize"):
+            fail(f"this example does not apply the {kind} step in the model's modules.json.")
+        if kind == "Pooling":
+            pooling = optional_config(folder / step["path"], "config.json")
+            modes = {x: x == "pooling_mode_mean_tokens" for x in pooling if "pooling_mode_" in x}
+            require(pooling, modes | {"pooling_mode": "mean"})
+
+
 def load_encoder(folder: Path) -> SentenceEncoder:
     config = load_config(folder)
     if (config.get("model_type"), config.get("hidden_act")) != ("bert", "gelu"):
         fail(f"{folder} must hold a BERT model with GELU, got {config.get('model_type')!r}.")
-    state = {}
-    for name, tensor in open_weights(folder).items():
-        for pattern, replacement in RENAMES.items():
-            name = re.sub(pattern, replacement, name)
-        state[name] = tensor
+    require(config, IMPLEMENTED)
+    check_pooling(folder)
     with F.lazy():
         encoder = SentenceEncoder(config)
-    encoder.load_state_dict(state, strict=False)  # the checkpoint also has BERT's pooler
+    load_into(encoder, open_weights(folder), renamed, IDLE_TENSORS)
     return encoder
 
 
 def load_batch_tokenizer(folder: Path) -> Tokenizer:
     """Returns a tokenizer that truncates as the model was trained to, and evens out a batch."""
     limit = load_config(folder)["max_position_embeddings"]
-    if (folder / "sentence_bert_config.json").is_file():
-        limit = min(limit, load_config(folder, "sentence_bert_config.json")["max_seq_length"])
+    own = optional_config(folder, "sentence_bert_config.json")
     tokenizer = load_tokenizer(folder)
-    tokenizer.enable_truncation(limit)
+    if own.get("do_lower_case"):
+        steps = (x for x in (normalizers.Lowercase(), tokenizer.normalizer) if x is not None)
+        tokenizer.normalizer = normalizers.Sequence(list(steps))
+    tokenizer.enable_truncation(min(limit, own.get("max_seq_length") or limit))
     tokenizer.enable_padding()
     return tokenizer
 

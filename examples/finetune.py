@@ -12,7 +12,14 @@ import llama
 import numpy as np
 import optax
 import safetensors.numpy
-from _common import fail, first_line, load_tokenizer, model_folder, use_compilation_cache
+from _common import (
+    fail,
+    first_line,
+    load_tokenizer,
+    model_folder,
+    refuse_unread,
+    use_compilation_cache,
+)
 
 import maxjax
 from maxjax import DType, MaxjaxError, Tensor, nn, random
@@ -67,7 +74,9 @@ def resume(path: Path, model: nn.Module, state: optax.OptState) -> tuple[optax.O
         arrays = safetensors.numpy.load_file(path)
         done = int(arrays.pop("steps"))
         leaves = [jnp.asarray(arrays.pop(f"optimizer.{i}")) for i in range(len(leaves))]
-        model.load_state_dict(model.state_dict() | arrays)
+        adapters = {name: arrays.pop(name) for name in model.state_dict(frozen=False)}
+        refuse_unread(arrays)
+        model.load_state_dict(model.state_dict() | adapters)
     except (OSError, KeyError, MaxjaxError, safetensors.SafetensorError) as error:
         fail(f"{path} is no checkpoint of this model and rank: {first_line(error)}")
     return structure.unflatten(leaves), done

@@ -9,11 +9,15 @@ from typing import Any
 import _text
 import numpy as np
 from _common import (
+    as_float32,
     fail,
     load_config,
     load_tokenizer,
     load_weights,
     model_folder,
+    refuse_unread,
+    renamed_state,
+    require,
     use_compilation_cache,
 )
 
@@ -32,26 +36,41 @@ ACTIVATIONS = {
     "relu": F.relu,
 }
 
+# The one value of each option that is implemented here.
+IMPLEMENTED = {"add_cross_attention": False, "is_causal": True, "quantization_config": None}
+
+BLOCK = "ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"
+IDLE_TENSORS = r"h\.\d+\.attn\.(masked_)?bias"  # older files hold the causal mask
+
 
 class Checkpoint:
     """The configuration and the float32 weights in a model's folder."""
 
     def __init__(self, folder: Path) -> None:
-        self.config: dict[str, Any] = load_config(folder)
+        self.config = load_config(folder)
         if (kind := self.config.get("model_type")) != "gpt2":
             fail(f"the model's type is {kind!r}, but this example runs 'gpt2'.")
         if (activation := self.config.get("activation_function")) not in ACTIVATIONS:
             fail(f"the activation {activation!r} is none of {', '.join(ACTIVATIONS)}.")
-        self.weights = {k.removeprefix("transformer."): v for k, v in load_weights(folder).items()}
+        require(self.config, IMPLEMENTED)
+        self.weights = renamed_state(load_weights(folder), lambda x: x.removeprefix("transformer."))
+        layers = ["ln_f", *(f"h.{i}.{x}" for i in range(self.config["n_layer"]) for x in BLOCK)]
+        read = {f"{layer}.{part}" for layer in layers for part in ("weight", "bias")}
+        read |= {"wte.weight", "wpe.weight", "lm_head.weight"}
+        refuse_unread(self.weights.keys() - read, IDLE_TENSORS)
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self.weights:
             fail(f"the model has no weight {name!r}.")
-        return self.weights[name].astype(np.float32, copy=False)
+        return as_float32(name, self.weights[name])
 
-    @property
+    @functools.cached_property
     def head_name(self) -> str:
-        return "wte.weight" if self.config.get("tie_word_embeddings", True) else "lm_head.weight"
+        """As in transformers, a head that differs from the embedding is not tied to it."""
+        head = self.weights.get("lm_head.weight")
+        is_same = head is None or np.array_equal(head, self.weights.get("wte.weight"))
+        is_tied = is_same and self.config.get("tie_word_embeddings", True)
+        return "wte.weight" if is_tied else "lm_head.weight"
 
     def layer_norm(self, name: str, device: Device) -> Any:
         gamma, beta = (Tensor(self[f"{name}.{p}"], device=device) for p in ("weight", "bias"))

@@ -4,20 +4,22 @@ import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import _chat
 import _gguf
 import _text
 from _common import (
+    Config,
     fail,
     first_line,
     load_config,
+    load_into,
     load_tokenizer,
     model_folder,
     open_weights,
     use_compilation_cache,
 )
+from _llama_config import completed
 
 from maxjax import DType, MaxjaxError, Tensor, nn
 from maxjax import functional as F
@@ -28,72 +30,46 @@ from maxjax.nn.rope import rope, scaling
 from maxjax.tensor import default_dtype, defaults
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODEL_TYPES = "llama", "mistral", "qwen2", "qwen3"
-SIZES = "hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size"
 
-# The one value of each option that is implemented here.
-IMPLEMENTED = {"hidden_act": "silu", "partial_rotary_factor": 1, "quantization_config": None}
+# Rotary frequencies are no parameters: they come from the configuration.
+IDLE_TENSORS = r"rope_freqs\.weight|.*rotary_emb\.inv_freq"
 
 Rotate = Callable[[Tensor], Tensor]
 
 
-def completed(given: dict[str, Any]) -> dict[str, Any]:
-    """Returns a model's configuration, with Llama's defaults in its gaps."""
-    config = {name: value for name, value in given.items() if value is not None}
-    if (kind := config.get("model_type")) not in MODEL_TYPES:
-        fail(f"the model's type is {kind!r}, but this example runs {', '.join(MODEL_TYPES)}.")
-    if missing := [name for name in SIZES if name not in config]:
-        fail(f"the model's configuration lacks {', '.join(missing)}.")
-    # transformers has kept the rotary options under several names.
-    rotary = config.get("rope_parameters", {}) | config.get("rope_scaling", {})
-    if "type" in rotary:
-        rotary["rope_type"] = rotary["type"]
-    for name, wanted in IMPLEMENTED.items():
-        if (value := (config | rotary).get(name, wanted)) != wanted:
-            fail(f"the model's {name} is {value!r}, but this example needs {wanted!r}.")
-    config = {
-        "attention_bias": False,
-        "head_dim": config["hidden_size"] // config["num_attention_heads"],
-        "max_position_embeddings": 2048,
-        "mlp_bias": False,
-        "num_key_value_heads": config["num_attention_heads"],
-        "rms_norm_eps": 1e-6,
-        "rope_adjacent": False,
-        "rope_divisors": 1,
-        "rope_theta": 10000.0,
-        "tie_word_embeddings": False,
-    } | config
-    usual = {
-        "rope_theta": config["rope_theta"],
-        "original_max_position_embeddings": config["max_position_embeddings"],
-    }
-    return config | {"rope_scaling": usual | rotary}
+class ScaledLinear(nn.Linear):
+    """A GGUF file may keep a factor of a matrix beside it."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, bias=False)
+        self.scale = Tensor.ones([1])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) * self.scale
 
 
-def window_of(config: dict[str, Any], layer: int) -> int | None:
-    """Returns how many positions a layer's queries see, if not all."""
-    if config["model_type"].startswith("qwen"):
-        kinds, first = config.get("layer_types"), config.get("max_window_layers", 28)
-        slides = kinds[layer] == "sliding_attention" if kinds else layer >= first
-        if not (slides and config.get("use_sliding_window")):
-            return None
-    return config.get("sliding_window") or None
+def linear(config: Config, name: str, inputs: int, outputs: int) -> nn.Linear:
+    """Returns the projection of this name, with the bias or else the scale that the model has."""
+    has_bias, has_scale = (f"{name}.{extra}" in config["extras"] for extra in ("bias", "scale"))
+    if has_scale and not has_bias:
+        return ScaledLinear(inputs, outputs)
+    return nn.Linear(inputs, outputs, bias=has_bias)
 
 
 class Attention(nn.Module):
     """Each key and value head serves a group of query heads."""
 
-    def __init__(self, config: dict[str, Any], layer: int) -> None:
+    def __init__(self, config: Config, layer: int) -> None:
         width, kind = config["hidden_size"], config["model_type"]
-        bias = config["attention_bias"] or kind == "qwen2"
-        self.layer, self.window = layer, window_of(config, layer)
+        name = f"layers.{layer}.self_attn"
+        self.layer, self.window = layer, config["windows"][layer]
         self.head_width, self.has_norms = config["head_dim"], kind == "qwen3"
         queries = config["num_attention_heads"] * self.head_width
         keys = config["num_key_value_heads"] * self.head_width
-        self.q_proj = nn.Linear(width, queries, bias=bias)
-        self.k_proj = nn.Linear(width, keys, bias=bias)
-        self.v_proj = nn.Linear(width, keys, bias=bias)
-        self.o_proj = nn.Linear(queries, width, bias=bias and kind != "qwen2")
+        self.q_proj = linear(config, f"{name}.q_proj", width, queries)
+        self.k_proj = linear(config, f"{name}.k_proj", width, keys)
+        self.v_proj = linear(config, f"{name}.v_proj", width, keys)
+        self.o_proj = linear(config, f"{name}.o_proj", queries, width)
         if self.has_norms:
             self.q_norm = nn.RMSNorm(self.head_width, config["rms_norm_eps"])
             self.k_norm = nn.RMSNorm(self.head_width, config["rms_norm_eps"])
@@ -111,22 +87,26 @@ class Attention(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    def __init__(self, config: dict[str, Any]) -> None:
-        width, units, bias = config["hidden_size"], config["intermediate_size"], config["mlp_bias"]
-        self.gate_proj = nn.Linear(width, units, bias=bias)
-        self.up_proj = nn.Linear(width, units, bias=bias)
-        self.down_proj = nn.Linear(units, width, bias=bias)
+    def __init__(self, config: Config, layer: int) -> None:
+        width, units, name = (
+            config["hidden_size"],
+            config["intermediate_size"],
+            f"layers.{layer}.mlp",
+        )
+        self.gate_proj = linear(config, f"{name}.gate_proj", width, units)
+        self.up_proj = linear(config, f"{name}.up_proj", width, units)
+        self.down_proj = linear(config, f"{name}.down_proj", units, width)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
 class Layer(nn.Module):
-    def __init__(self, config: dict[str, Any], layer: int) -> None:
+    def __init__(self, config: Config, layer: int) -> None:
         self.input_layernorm = nn.RMSNorm(config["hidden_size"], config["rms_norm_eps"])
         self.self_attn = Attention(config, layer)
         self.post_attention_layernorm = nn.RMSNorm(config["hidden_size"], config["rms_norm_eps"])
-        self.mlp = GatedMLP(config)
+        self.mlp = GatedMLP(config, layer)
 
     def forward(self, x: Tensor, rotate: Rotate, cache: KVCache) -> Tensor:
         x = x + self.self_attn(self.input_layernorm(x), rotate, cache)
@@ -136,12 +116,12 @@ class Layer(nn.Module):
 class Transformer(nn.Module):
     """All that a checkpoint holds, under the checkpoint's names."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: Config) -> None:
         vocabulary, width = config["vocab_size"], config["hidden_size"]
         self.embed_tokens = nn.Embedding(vocabulary, dim=width)
         self.layers = nn.ModuleList(Layer(config, i) for i in range(config["num_hidden_layers"]))
         self.norm = nn.RMSNorm(width, config["rms_norm_eps"])
-        self.lm_head = nn.Linear(width, vocabulary, bias=False)
+        self.lm_head = linear(config, "lm_head", width, vocabulary)
         if config["tie_word_embeddings"]:
             self.lm_head.weight = self.embed_tokens.weight
 
@@ -159,7 +139,10 @@ class Llama:
         config = None if is_gguf(path) else completed(load_config(path))
         weights = open_weights(path)
         if isinstance(weights, GGUFWeights):
-            config, rename = completed(_gguf.read_config(weights)), _gguf.renamed
+            try:
+                config, rename = completed(_gguf.read_config(weights)), _gguf.renamed
+            except MaxjaxError as error:
+                fail(first_line(error))
         else:
             rename = lambda name: name.removeprefix("model.")  # noqa: E731
         self.config, self.metadata = config, weights.metadata
@@ -171,15 +154,15 @@ class Llama:
         self.dtype, self.device = defaults(dtype or usual)
         try:
             rotary = config["rope_scaling"]
-            rates, self.gain = scaling.frequencies(config["head_dim"], rotary["rope_theta"], rotary)
+            rates, gain = scaling.frequencies(config["head_dim"], rotary["rope_theta"], rotary)
             with F.lazy(), default_dtype(self.dtype):
                 self.model = Transformer(config)
             if encoding:
                 quantize(self.model, encoding)
-            state = {rename(name): tensor for name, tensor in weights.items()}
-            self.model.load_state_dict(state, strict=False)  # some files also hold frequencies
         except MaxjaxError as error:
             fail(first_line(error))
+        load_into(self.model, weights, rename, IDLE_TENSORS)
+        self.gain = gain * config["rope_gain"]
         self.frequencies = Tensor(rates / config["rope_divisors"], device=self.device)
 
     def new_cache(self, capacity: int, batch: int = 1) -> KVCache:
@@ -229,14 +212,17 @@ def main(arguments: list[str] | None = None) -> None:
         tokenizer = _gguf.read_tokenizer(model.metadata)
         stop_tokens = _gguf.end_tokens(model.metadata, tokenizer)
         template = options.chat and _chat.gguf_template(model.metadata)
+        start = _gguf.start_tokens(model.metadata)
     else:
         tokenizer, stop_tokens = load_tokenizer(path), _text.end_tokens(path)
-        template = options.chat and _chat.folder_template(path)
+        template, start = options.chat and _chat.folder_template(path), []
+        if template:
+            stop_tokens += _chat.turn_ends(path, tokenizer)
     writer = _text.Writer(model, tokenizer, stop_tokens, options)
     del model  # the compiled step has repacked its weights
     if template:
         with contextlib.suppress(KeyboardInterrupt):
-            _chat.converse(writer, template)
+            _chat.converse(writer, template, start)
     else:
         writer.continue_prompt()
 

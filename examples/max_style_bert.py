@@ -37,6 +37,9 @@ RENAMES = {
     r"^LayerNorm": "norm",
 }
 
+# The heads of BERT's other tasks, and a table that counts from 0.
+IDLE_TENSORS = r"pooler\.|position_ids|^(cls|classifier|qa_outputs)\."
+
 
 class Sharded:
     """Takes a value on each device, and gives each to that device's part of a layer."""
@@ -136,7 +139,8 @@ def load_encoder(folder, config, signals):
     encoder = SentenceEncoder(config, signals.devices)
     weights = load_weights([folder / "model.safetensors"])
     state = {renamed(name): weight.data().astype(FLOAT) for name, weight in weights.items()}
-    encoder.load_state_dict(state, weight_alignment=1, strict=False)  # it also has BERT's pooler
+    state = {name: x for name, x in state.items() if not re.search(IDLE_TENSORS, name)}
+    encoder.load_state_dict(state, weight_alignment=1)
     tokens = TensorType(DType.int64, ["batch", "length"], signals.devices[0])
     graph = Graph("bert", encoder, [tokens, tokens, *signals.input_types()])
     session = InferenceSession(devices=[device.to_device() for device in signals.devices])

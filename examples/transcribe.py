@@ -1,24 +1,29 @@
-"""Prints the speech in a WAV file with Whisper, built from `nn` layers, with an in-place cache."""
+"""Prints the speech in a recording with Whisper, built from `nn` layers, with an in-place cache."""
 
 import argparse
 import sys
-import wave
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import soundfile
 from _common import (
+    Config,
+    as_float32,
     fail,
     first_line,
     load_config,
+    load_into,
     load_tokenizer,
     load_weights,
     model_folder,
+    note_unused_decoding,
+    optional_config,
+    require,
     use_compilation_cache,
 )
 
-from maxjax import BufferType, DType, MaxjaxError, Tensor, TensorType, nn
+from maxjax import BufferType, DType, Tensor, TensorType, nn
 from maxjax import functional as F
 from maxjax.tensor import defaults
 
@@ -28,33 +33,36 @@ DEFAULT_MODEL = "openai/whisper-tiny"
 RATE, FRAME, HOP = 16_000, 400, 160
 
 # The one value of each option that is implemented here.
-IMPLEMENTED = {"model_type": "whisper", "activation_function": "gelu", "scale_embedding": False}
+IMPLEMENTED = {
+    "model_type": "whisper",
+    "activation_function": "gelu",
+    "scale_embedding": False,
+    "tie_word_embeddings": True,
+    "quantization_config": None,
+}
+FEATURES = {
+    "sampling_rate": RATE,
+    "n_fft": FRAME,
+    "hop_length": HOP,
+    "dither": 0,
+    "padding_value": 0,
+}
 
 # A layer's keys and values, each `[heads, width, positions]`.
 Memory = tuple[Tensor, Tensor]
 
 
 def read_clips(path: Path, samples: int) -> Iterator[Tensor]:
-    """Yields a PCM file as mono clips of `samples` at `RATE`. Silence fills up the last."""
+    """Yields a sound file as mono clips of `samples` at `RATE`. Silence fills up the last."""
     try:
-        with wave.open(str(path)) as file:
-            channels, width, rate, *_ = file.getparams()
-            if width > 4 or not (length := round(samples * rate / RATE)):
-                fail(f"cannot read {path}: it has {8 * width}-bit samples at {rate} Hz.")
-            while len(data := file.readframes(length)) >= channels * width:
-                sound = _decode_pcm(data, channels, width)
-                clip = Tensor(np.pad(sound, (0, length - len(sound))))
+        with soundfile.SoundFile(path) as file:
+            if not (length := round(samples * file.samplerate / RATE)):
+                fail(f"cannot read {path}: its rate is {file.samplerate} Hz.")
+            while len(block := file.read(length, "float32", always_2d=True)):
+                clip = Tensor(np.pad(block.mean(1), (0, length - len(block))))
                 yield clip if length == samples else resample(clip, samples)
-    except (OSError, EOFError, wave.Error) as error:
-        fail(f"cannot read {path} as a PCM WAV file: {first_line(error) or 'it ends too soon'}")
-
-
-def _decode_pcm(data: bytes, channels: int, width: int) -> np.ndarray:
-    count = len(data) // (channels * width)
-    samples = np.frombuffer(data, np.uint8, count * channels * width).reshape(count, channels, -1)
-    words = np.zeros((count, channels, 4), np.uint8)
-    words[..., -width:] = samples ^ 128 if width == 1 else samples  # only bytes are unsigned
-    return (words.view("<i4").mean((1, 2)) / 2**31).astype(np.float32)
+    except soundfile.SoundFileError as error:
+        fail(f"cannot read {path} as sound: {first_line(error)}")
 
 
 def resample(clip: Tensor, samples: int) -> Tensor:
@@ -122,13 +130,13 @@ class DecoderLayer(Layer):
         return self.feed_forward(x)
 
 
-def _layers(kind: type[Layer], side: str, config: dict[str, Any]) -> list[Layer]:
+def _layers(kind: type[Layer], side: str, config: Config) -> list[Layer]:
     sizes = config["d_model"], config[f"{side}_attention_heads"], config[f"{side}_ffn_dim"]
     return [kind(*sizes) for _ in range(config[f"{side}_layers"])]
 
 
 class Encoder(nn.Module):
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: Config) -> None:
         width = config["d_model"]
         self.conv1 = nn.Conv1d(3, config["num_mel_bins"], width, padding=1, has_bias=True)
         self.conv2 = nn.Conv1d(3, width, width, stride=2, padding=1, has_bias=True)
@@ -142,7 +150,7 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: Config) -> None:
         width = config["d_model"]
         self.embed_tokens = nn.Embedding(config["vocab_size"], dim=width)
         self.embed_positions = nn.Embedding(config["max_target_positions"], dim=width)
@@ -162,7 +170,7 @@ class Decoder(nn.Module):
 class Whisper(nn.Module):
     """All that a checkpoint holds, under the checkpoint's names."""
 
-    def __init__(self, config: dict[str, Any]) -> None:
+    def __init__(self, config: Config) -> None:
         self.mels = config["num_mel_bins"]
         self.encoder, self.decoder = Encoder(config), Decoder(config)
 
@@ -172,21 +180,17 @@ class Whisper(nn.Module):
         return [layer.encoder_attn.memorize(hidden) for layer in self.decoder.layers]
 
 
-def load_whisper(folder: Path, config: dict[str, Any]) -> Whisper:
-    for name, wanted in IMPLEMENTED.items():
-        if config.get(name, wanted) != wanted:
-            fail(f"the model's {name} is {config[name]!r}, but this example needs {wanted!r}.")
+def load_whisper(folder: Path, config: Config) -> Whisper:
+    require(config, IMPLEMENTED)
+    features = FEATURES | {"feature_size": config["num_mel_bins"]}
+    require(optional_config(folder, "preprocessor_config.json"), features)
     with F.lazy():
         model = Whisper(config)
-    state = {
-        # Filters are stored as [out, in, kernel].
-        name.removeprefix("model."): (x.T if x.ndim == 3 else x).astype(np.float32, copy=False)
-        for name, x in load_weights(folder).items()
-    }
-    try:
-        model.load_state_dict(state, strict=False)  # some files repeat the tied output matrix
-    except MaxjaxError as error:
-        fail(first_line(error))
+    # Filters are stored as [out, in, kernel].
+    state = {k: as_float32(k, x.T if x.ndim == 3 else x) for k, x in load_weights(folder).items()}
+    if np.array_equal(state.get("proj_out.weight"), state.get("model.decoder.embed_tokens.weight")):
+        state.pop("proj_out.weight", None)  # some files repeat the tied output matrix
+    load_into(model, state, lambda name: name.removeprefix("model."))
     return model
 
 
@@ -198,6 +202,12 @@ class Transcriber:
         model = load_whisper(folder, config)
         self.rules = load_config(folder, "generation_config.json")
         self.languages = {k.strip("<|>"): v for k, v in self.rules.get("lang_to_id", {}).items()}
+        note_unused_decoding(self.rules)
+        # A fine-tuned model may name its language and task, or as of old give their tokens.
+        self.language = (self.rules.get("language") or "").strip("<|>") or None
+        is_named = self.language or self.rules.get("task")
+        forced = self.rules.get("forced_decoder_ids") or config.get("forced_decoder_ids")
+        self.forced = {} if is_named else dict(forced or ())
         self.samples = 2 * HOP * config["max_source_positions"]
         self.max_positions = config["max_target_positions"]
 
@@ -216,8 +226,11 @@ class Transcriber:
 
     def tokens(self, clip: Tensor, language: str | None = None) -> Iterator[int]:
         """Yields the likeliest token of a clip's text, one after another, until the text ends."""
+        forced = {} if language else self.forced
+        language = language or self.language
         if language not in (None, *(known := self.languages or ["en"])):
-            fail(f"the language {language!r} is none of the model's: {', '.join(known)}.")
+            codes = ", ".join(known)
+            fail(f"the language {language!r} is none of the model's: {codes}. Use --language.")
         rules, heard, position = self.rules, self.listen(clip), 0
 
         def feed(token: int) -> np.ndarray:
@@ -227,13 +240,14 @@ class Transcriber:
 
         scores = feed(rules["decoder_start_token_id"])
         if self.languages:  # else the model knows only English, and only one task
-            feed(self.languages.get(language) or max(self.languages.values(), key=scores.item))
-            feed(rules["task_to_id"]["transcribe"])
+            likeliest = max(self.languages.values(), key=scores.item)
+            feed(self.languages.get(language) or forced.get(1) or likeliest)
+            feed(forced.get(2) or Config(rules["task_to_id"])[rules.get("task") or "transcribe"])
         scores = feed(rules["no_timestamps_token_id"])
         scores[rules.get("begin_suppress_tokens") or []] = -np.inf
         while True:
             scores[rules.get("suppress_tokens") or []] = -np.inf
-            if (token := int(scores.argmax())) == rules["eos_token_id"]:
+            if (token := int(scores.argmax())) in np.ravel(rules["eos_token_id"]):
                 return
             yield token
             if position + 1 >= self.max_positions:
@@ -244,17 +258,17 @@ class Transcriber:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("wav", type=Path, help="PCM at any rate. Each 30 seconds are heard alone, and give a line")
+    add("sound", type=Path, help="WAV, FLAC, Ogg or MP3. Each 30 seconds give a line")
     add("--language", metavar="CODE", help="such as en or de. default: detected for each line")
     add("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder: %(default)s")
     options = parser.parse_args(arguments)
-    if not options.wav.is_file():
-        fail(f"{options.wav} is not a file.")
+    if not options.sound.is_file():
+        fail(f"{options.sound} is not a file.")
 
     folder = model_folder(options.model)
     transcriber, tokenizer = Transcriber(folder), load_tokenizer(folder)
     sys.stdout.reconfigure(errors="replace")  # for a terminal that lacks a character
-    for clip in read_clips(options.wav, transcriber.samples):
+    for clip in read_clips(options.sound, transcriber.samples):
         text = tokenizer.decode(list(transcriber.tokens(clip, options.language)))
         print(text.strip(), flush=True)
 

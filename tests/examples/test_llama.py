@@ -60,6 +60,32 @@ def test_logits_match_up_to_the_last_position(tmp_path, kind, options):
     assert largest_difference(decoder, reference, [3, 1, 4, 1, 5], 20) < 1e-3
 
 
+YARN = {"type": "yarn", "original_max_position_embeddings": 8}
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "length"),
+    [
+        (
+            "mistral",
+            {"sliding_window": 2, "layer_types": ["sliding_attention", "full_attention"]},
+            24,
+        ),
+        ("llama", {"sliding_window": 2}, 24),
+        ("llama", {"rope_scaling": YARN | {"factor": None}}, 24),
+        ("qwen2", {"rope_scaling": YARN | {"factor": 5.0}, "rope_theta": 50.0}, 40),
+    ],
+)
+def test_an_edited_configuration_means_what_it_does_to_transformers(tmp_path, kind, change, length):
+    save_tiny_llama(tmp_path, kind, head_dim=8)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    reference = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    decoder = llama.Llama(tmp_path, DType.float32)
+    assert decoder.max_positions == length
+    assert largest_difference(decoder, reference, [3, 1, 4, 1, 5], 1) < 1e-3
+
+
 def test_a_batch_gives_the_tokens_of_transformers_for_each_prompt(tmp_path):
     reference, prompts = save_tiny_llama(tmp_path), [[3, 1, 4, 1, 5], [9], [2, 6]]
     decoder = llama.Llama(tmp_path, DType.float32)
@@ -130,6 +156,9 @@ def test_prints_the_text_of_transformers_with_tied_weights(tmp_path, capsys):
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is 'dynamic'"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "needs a positive low_freq_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config is"),
+        ({"layer_types": ["chunked_attention"]}, "layer_types has 'chunked_attention'"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 9.0}}}, "one set for all layers"),
+        ({"num_attention_heads": 0}, "num_attention_heads is 0"),
         ({"num_hidden_layers": 2}, r"layers\.1\..* missing"),
     ],
 )

@@ -3,6 +3,7 @@ import wave
 
 import numpy as np
 import pytest
+import soundfile
 import transcribe
 
 from maxjax import Tensor
@@ -85,6 +86,15 @@ def test_scores_and_tokens_match_up_to_the_last_position(tmp_path):
         assert list(transcriber.tokens(Tensor(sound), language)) == want
     with pytest.raises(SystemExit, match="'fr' is none of the model's: de, en"):
         next(transcriber.tokens(Tensor(sound), "fr"))
+    path = tmp_path / "generation_config.json"
+    rules = json.loads(path.read_text())
+    for language, own in [
+        ("en", {"language": "<|en|>"}),
+        ("de", {"forced_decoder_ids": [[1, GERMAN]]}),
+    ]:
+        path.write_text(json.dumps(rules | own))
+        want = tokens_of(reference, sound, language=language, task="transcribe")
+        assert list(transcribe.Transcriber(tmp_path).tokens(Tensor(sound))) == want
 
 
 def test_an_english_model_prints_a_line_for_each_clip(tmp_path, capsys):
@@ -107,10 +117,20 @@ def test_any_pcm_becomes_mono_at_16_khz(tmp_path, width, rate):
     np.testing.assert_allclose(clip.to_numpy(), tone(SAMPLES) / 2, atol=1 / top + 1e-6)
 
 
+@pytest.mark.parametrize(
+    ("kind", "samples"), [("WAVEX", "PCM_24"), ("WAV", "FLOAT"), ("FLAC", None)]
+)
+def test_other_containers_and_six_channels(tmp_path, kind, samples):
+    frames = np.outer([1, -1, 0.5], [0.75, 0, 0.25, 0, 0.5, 0])
+    soundfile.write(tmp_path / "a", frames, 16_000, samples, format=kind)
+    clips = [clip.tolist() for clip in transcribe.read_clips(tmp_path / "a", 2)]
+    assert clips == [[0.25, -0.25], [0.125, 0]]
+
+
 @pytest.mark.parametrize("contents", [b"", b"ID3 and then an MP3"])
 def test_another_kind_of_file_is_refused(tmp_path, contents):
     (path := tmp_path / "a.wav").write_bytes(contents)
-    with pytest.raises(SystemExit, match=r"cannot read .* as a PCM WAV file: \w"):
+    with pytest.raises(SystemExit, match=r"cannot read .* as sound: \w"):
         next(transcribe.read_clips(path, SAMPLES))
 
 
@@ -124,6 +144,8 @@ def test_a_missing_file_is_refused_before_the_model_is_read(tmp_path):
     [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
         ({"activation_function": "relu"}, "activation_function is 'relu'"),
+        ({"decoder_layers": 1}, r"does not apply .*layers\.1\."),
+        ({"tie_word_embeddings": False}, "tie_word_embeddings is False"),
         ({"encoder_layers": 2}, r"layers\.1\..* missing"),
     ],
 )

@@ -4,8 +4,11 @@ import gguf
 import numpy as np
 
 
-def save_gguf(path, model, tokenizer, encoding, divisors=None):
-    """Also rounds the model's weights to those that the file stands for."""
+def save_gguf(path, model, tokenizer, encoding, divisors=None, keys=None, edit=None):
+    """Also rounds the model's weights to those that the file stands for.
+
+    `keys` are added under the architecture's name, and `edit` may change the dict of tensors.
+    """
     config, kind = model.config, model.config.model_type
     writer = gguf.GGUFWriter(path, kind)
     writer.add_block_count(config.num_hidden_layers)
@@ -22,19 +25,24 @@ def save_gguf(path, model, tokenizer, encoding, divisors=None):
     writer.add_token_list(tokens)
     writer.add_token_types([1] * (len(tokens) - 1) + [3])
     writer.add_eos_token_id(config.eos_token_id)
-    if divisors is not None:
-        writer.add_tensor("rope_freqs.weight", divisors)
+    for key, value in (keys or {}).items():
+        writer.add_key_value(f"{kind}.{key}", value, gguf.GGUFValueType.get_type(value))
+    tensors = {} if divisors is None else {"rope_freqs.weight": divisors}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[kind.upper()], config.num_hidden_layers)
     for name, parameter in model.named_parameters():
-        weight, stored = parameter.detach().numpy(), None
+        weight = parameter.detach().numpy()
         if weight.ndim == 2:
-            blocks, stored = gguf.quantize(weight, encoding), encoding
+            blocks = gguf.quantize(weight, encoding)
             weight[:] = gguf.dequantize(blocks, encoding)
             weight = blocks
-        if kind == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
-            halves = weight.reshape(-1, 2, config.head_dim // 2, weight.shape[-1])
+        if kind == "llama" and ("q_proj" in name or "k_proj" in name):
+            halves = weight.reshape(-1, 2, config.head_dim // 2, *weight.shape[1:])
             weight = np.ascontiguousarray(halves.swapaxes(1, 2)).reshape(weight.shape)
-        writer.add_tensor(names.get_name(name, [".weight"]), weight, raw_dtype=stored)
+        tensors[names.get_name(name, [".weight", ".bias"])] = weight
+    if edit:
+        edit(tensors)
+    for name, x in tensors.items():
+        writer.add_tensor(name, x, raw_dtype=encoding if x.dtype == np.uint8 else None)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
