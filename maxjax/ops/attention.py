@@ -1,7 +1,5 @@
 """Scaled dot-product attention."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -140,7 +138,7 @@ def _split_mask(mask: Array | None, dtype: np.dtype) -> tuple[Keep, Bias]:
     mask = mask[(None,) * (4 - mask.ndim)]
     if mask.dtype == jnp.bool_:
         return mask, None
-    # The floor keeps every bias above the score that a hidden key is given.
+    # The floor keeps every bias above the score that cuDNN gives a hidden key.
     return ~jnp.isneginf(mask), jnp.maximum(mask.astype(dtype), jnp.finfo(dtype).min / 2)
 
 
@@ -152,24 +150,34 @@ def _causal(query: Array, key: Array) -> Array:
 def _with_xla(
     query: Array, key: Array, value: Array, bias: Bias, keep: Keep, is_causal: bool, scale: Scale
 ) -> Array:
-    # JAX's function takes its softmax in float32, and only values of the keys' size.
-    is_usual = query.dtype != jnp.float64 and key.shape == value.shape and query.shape[3] != 0
-    attend: Callable[..., Array] = jax.nn.dot_product_attention if is_usual else _written_out
-
-    def in_true_float32(*wide: Array) -> Array:
+    def in_true_float32(query: Array, key: Array, value: Array) -> Array:
         chosen = "highest" if precision() else jax.default_matmul_precision.value
         with jax.default_matmul_precision(chosen):
-            return attend(*wide, bias, keep, is_causal=is_causal, scale=scale)
+            return _written_out(query, key, value, bias, keep, is_causal, scale)
 
     wide = map(at_least_float32, (query, key, value))
     return vector_product.multiply(in_true_float32, query.shape[1:2], *wide).astype(query.dtype)
 
 
 def _written_out(
-    query: Array, key: Array, value: Array, bias: Bias, keep: Keep, *, is_causal: bool, scale: Scale
+    query: Array, key: Array, value: Array, bias: Bias, keep: Keep, is_causal: bool, scale: Scale
 ) -> Array:
-    key, value = (jnp.repeat(x, query.shape[2] // x.shape[2], axis=2) for x in (key, value))
-    scores = jnp.einsum("bqhd,bkhd->bhqk", query, key) * scale + (0 if bias is None else bias)
-    seen = (True if keep is None else keep) & (_causal(query, key) if is_causal else True)
-    weights = jax.nn.softmax(jnp.where(seen, scores, jnp.finfo(scores.dtype).min))
-    return jnp.einsum("bhqk,bkhd->bqhd", weights, value)
+    """JAX's own function gives a hidden key a finite score, which beats seen scores of -inf."""
+    batch, length, heads, dim = query.shape
+    key_length, key_heads = key.shape[1:3]
+    group = heads // key_heads
+    groups = query.reshape(batch, length, key_heads, group, dim)
+    scores = jnp.einsum("bqhgd,bkhd->bhgqk", groups, key)
+    scores = scores.reshape(batch, heads, length, key_length) * scale
+    if bias is not None:
+        scores += bias
+    if is_causal:
+        earlier = _causal(query, key)[None, None]
+        keep = earlier if keep is None else keep & earlier
+    if keep is not None:
+        # The caller replaces a row that sees nothing, but a NaN there would reach the gradient.
+        hidden = jnp.where(keep.any(-1, keepdims=True), -jnp.inf, 0)
+        scores = jnp.where(keep, scores, hidden)
+    weights = jax.nn.softmax(scores).reshape(batch, key_heads, group, length, key_length)
+    totals = jnp.einsum("bhgqk,bkhd->bqhgd", weights, value)
+    return totals.reshape(batch, length, heads, value.shape[3])
