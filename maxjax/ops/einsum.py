@@ -2,14 +2,15 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from maxjax._dispatch.define import composite, op_with
 from maxjax._kit.dtypes import at_least_float32, precision, promote
-from maxjax._kit.padding import with_tail
+from maxjax._kit.padding import is_padded, true_shape, with_tail
 from maxjax._kit.roles import Operand, Operands
 from maxjax._kit.shapes import is_tensor, rebind_advice, show
 from maxjax._kit.traits import SIZED
@@ -51,10 +52,20 @@ def _einsum(operands: Operands, equation: str) -> Array:
     summed = ([axis for axis, label in enumerate(term) if label not in result] for term in terms)
     factors = promote(*(with_tail(x, 0, axes) for x, axes in zip(operands, summed, strict=True)))
     dtype = at_least_float32(factors[0]).dtype
+    padded = {
+        label: size
+        for term, x in zip(terms, operands, strict=True)
+        for label, size in zip(term, true_shape(x), strict=True)
+        if is_padded(size) and label not in result
+    }
 
     def product(*factors: Array) -> Array:
-        explicit = f"{','.join(terms)}->{result}"
-        return jnp.einsum(explicit, *factors, precision=precision(), preferred_element_type=dtype)
+        if len(factors) > 2 and factors[0].dtype.itemsize == 1:
+            # JAX will not multiply a float32 intermediate by an 8-bit float.
+            factors = tuple(map(at_least_float32, factors))
+        if padded and len(factors) > 2:
+            return _by_pairs(terms, result, factors, dtype, padded)
+        return _contract(terms, result, factors, dtype)
 
     labels = "".join(terms)
     own = ([label for label in term if labels.count(label) == 1] for term in terms)
@@ -64,6 +75,38 @@ def _einsum(operands: Operands, equation: str) -> Array:
     wanted = [split_of.get(label) for label in result]
     total = partitioned(wanted, vector_product.multiply, product, free_sizes, *factors)
     return total.astype(factors[0].dtype)
+
+
+def _contract(
+    terms: Sequence[str], result: str, factors: Sequence[Array], dtype: np.dtype
+) -> Array:
+    equation = f"{','.join(terms)}->{result}"
+    return jnp.einsum(equation, *factors, precision=precision(), preferred_element_type=dtype)
+
+
+def _by_pairs(
+    terms: Sequence[str],
+    result: str,
+    factors: Sequence[Array],
+    dtype: np.dtype,
+    padded: Mapping[str, int],
+) -> Array:
+    """Contracts in JAX's order, and zeroes the tails of the `padded` labels after each step.
+
+    A tail of zeros is NaN once it has met an infinity, and a later step would add that up.
+    """
+    steps, _ = jnp.einsum_path(f"{','.join(terms)}->{result}", *factors, optimize="auto")
+    left = list(zip(terms, factors, strict=True))
+    for step in steps:
+        own_terms, own = zip(*(left.pop(i) for i in sorted(step, reverse=True)), strict=True)
+        needed = result + "".join(term for term, _ in left)
+        kept = "".join(label for label in dict.fromkeys("".join(own_terms)) if label in needed)
+        term = kept if left else result
+        x = _contract(own_terms, term, own, dtype)
+        # An axis of size 1 only broadcasts against the padded one.
+        shape = [n if n == 1 else padded.get(c, n) for c, n in zip(term, x.shape, strict=True)]
+        left.append((term, with_tail(x, 0, shape=shape)))
+    return left[0][1]
 
 
 def _split(equation: str, count: int) -> tuple[list[str], str]:
