@@ -1,5 +1,6 @@
 """Convolutions over sequences, images and volumes."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,12 +10,14 @@ from jax import Array, lax
 from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import at_least_float32, common_dtype, is_inexact, precision, promote
 from maxjax._kit.op import Spec
+from maxjax._kit.padding import is_padded, true_shape, with_tail
 from maxjax._kit.roles import Ints, Operand
 from maxjax._kit.traits import Mixes
+from maxjax._types.dim import Length
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
 from maxjax.ops._shared.conv_plan import ConvPlan, check_operands, make_plan
 from maxjax.ops._shared.rereading import rereading
-from maxjax.ops._shared.sliding import SlidingWindow, pad_axis, take_windows
+from maxjax.ops._shared.sliding import SlidingWindow, add_windows, pad_axis, take_windows
 from maxjax.ops._tuned import taps, transposed_conv
 
 _Windows = list[SlidingWindow]
@@ -199,12 +202,21 @@ def _result_type(plan: ConvPlan, x: Spec, filter: Spec, bias: Spec | None) -> Sp
 
 def _apply(plan: ConvPlan, x: Array, filter: Array, bias: Array | None) -> Array:
     check_operands(plan, x, filter, bias)
+    image = plan.image(Spec(true_shape(x), x.dtype))
     x, filter, *biases = promote(x, filter, *([] if bias is None else [bias]))
     windows = plan.windows(filter)
     x, filter = jnp.moveaxis(x, plan.channel_axis, -1), filter.transpose(plan.filter_axes)
     if plan.rank == 1:  # as images of one row, sequences get the same lowerings
         x, filter, windows = x[:, None], filter[None], [SlidingWindow(1), *windows]
-    if plan.transposed:
+        image = (1, *image)
+    if plan.transposed and is_inexact(x.dtype) and any(map(_tail_reaches_data, image, windows)):
+        # The zeros in the tail add nothing, unless a tap makes NaN of them.
+        result = lax.cond(
+            jnp.isfinite(filter).all(),
+            lambda: _convolve_transposed(x, filter, windows),
+            lambda: _spread_true_pixels(x, filter, windows, image),
+        )
+    elif plan.transposed:
         result = _convolve_transposed(x, filter, windows)
     else:
         result = _convolve(x, filter, windows, plan.groups)
@@ -261,6 +273,25 @@ def _convolve_transposed(x: Array, filter: Array, windows: _Windows) -> Array:
     ]
     mirrored = lax.rev(filter, range(len(windows))).swapaxes(-1, -2)
     return _correlate(x, mirrored, full, 1, [window.stride for window in windows])
+
+
+def _tail_reaches_data(length: Length, window: SlidingWindow) -> bool:
+    """Whether the window of the first pixel past the true ones overlaps the true result."""
+    return is_padded(length) and window.span - window.after > window.stride
+
+
+def _spread_true_pixels(
+    x: Array, filter: Array, windows: _Windows, image: Sequence[Length]
+) -> Array:
+    """A slow `_convolve_transposed`, which drops the tails after it has multiplied by the taps."""
+    wide = map(at_least_float32, (x, filter))
+    terms = jnp.einsum("nhwf,rscf->nhrwsc", *wide, precision=precision())
+    terms = with_tail(terms, 0, shape=(1, image[0], 1, image[1], 1, 1))
+    for axis, window in enumerate(windows, 1):
+        uncropped = window._replace(before=0, after=0)
+        terms = add_windows(terms, axis, uncropped, window.extent(x.shape[axis]))
+        terms = pad_axis(terms, axis, window._replace(before=-window.before, after=-window.after))
+    return terms
 
 
 def _correlate_integers(
