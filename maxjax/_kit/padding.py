@@ -118,6 +118,15 @@ def with_tail(
     return x if mask is None else known_as(jnp.where(mask, x, jnp.asarray(fill, x.dtype)), shape)
 
 
+def tail_first(x: Array, axes: Iterable[int]) -> Array:
+    """Moves the tails of some axes in front of the data."""
+    shape = true_shape(x)
+    for axis in axes:
+        if is_padded(shape[axis]):
+            x = jnp.roll(x, -true_size(shape[axis]), axis)
+    return x
+
+
 def lowest(dtype: np.dtype) -> ArrayLike:
     if jnp.issubdtype(dtype, jnp.inexact):
         return -math.inf

@@ -9,7 +9,15 @@ from jax import Array, lax
 from maxjax._dispatch.define import composite, op_with
 from maxjax._kit.dtypes import as_float, at_least_float32, check_real, index_dtype, is_integer
 from maxjax._kit.op import Spec
-from maxjax._kit.padding import highest, known_as, lowest, reshaped, true_shape, with_tail
+from maxjax._kit.padding import (
+    highest,
+    known_as,
+    lowest,
+    reshaped,
+    tail_first,
+    true_shape,
+    with_tail,
+)
 from maxjax._kit.roles import Axes, Operand, Sizes
 from maxjax._kit.shapes import as_size, is_static, show
 from maxjax._kit.sizes import check_not_negative
@@ -52,6 +60,8 @@ def prod(x: Operand, axis: Axes = -1, *, keepdims: bool = True) -> Array:
         [24]
     """
     reduction = Reduction(x, axis, keepdims)
+    if jnp.iscomplexobj(x):  # an infinity times 1 + 0j has a NaN part, so the ones go first
+        x = tail_first(x, reduction.axes)
     x = countable(x)
     kept = [split for axis, split in enumerate(splits(x)) if axis not in reduction.axes]
     products = partitioned(kept, product_of, at_least_float32(x), reduction.axes)
