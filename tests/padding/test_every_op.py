@@ -52,8 +52,8 @@ def with_names(function, operands):
     raise AssertionError("not even static sizes work")
 
 
-def check_padded(graph, function, operands):
-    """Returns the names that were padded."""
+def in_a_bucket(graph, operands):
+    """Returns a model that has room to spare for the operands, and the names of their sizes."""
     sizes = {
         str(dim): size
         for value, x in zip(graph.inputs, operands, strict=True)
@@ -62,16 +62,24 @@ def check_padded(graph, function, operands):
     }
     # Rooms that are odd and unlike each other, so that no two derived sizes agree by luck.
     buckets = {name: [size + 3 + i] for i, (name, size) in enumerate(sizes.items())}
-    model = InferenceSession().load(graph, buckets=buckets)
-    got, want = model(*operands), as_list(function(*map(Tensor, operands)))
+    return InferenceSession().load(graph, buckets=buckets), list(sizes)
+
+
+def assert_same_results(got, want):
     for position, pair in enumerate(zip(got, want, strict=True)):
         assert_same(
             *pair,
             rtol=1e-5 if pair[1].dtype.size_in_bits > 16 else None,
             where=f"result {position}",
         )
+
+
+def check_padded(graph, function, operands):
+    """Returns the names that were padded."""
+    model, names = in_a_bucket(graph, operands)
+    assert_same_results(model(*operands), as_list(function(*map(Tensor, operands))))
     said = model.explain()
-    padded = {name for name in sizes if f"{name} is padded" in said}
+    padded = {name for name in names if f"{name} is padded" in said}
     assert all(f"{name} <= " in said for name in padded), said
     return padded
 
@@ -224,13 +232,20 @@ CASES = {
 }
 
 
+def on_inputs(function, inputs):
+    """Returns a graph of a function, and the arrays of the `inputs` that its parameters name."""
+    code = function.__code__
+    chosen = [inputs[name] for name in code.co_varnames[: code.co_argcount]]
+    types = [TensorType(x.dtype, shape) for x, shape in chosen]
+    return Graph("case", lambda *xs: function(*map(Tensor, xs)), types), [x for x, _ in chosen]
+
+
+def check_all_padded(function, inputs):
+    graph, operands = on_inputs(function, inputs)
+    names = set(names_in(dim for value in graph.inputs for dim in value.shape))
+    assert check_padded(graph, function, operands) == names
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_sizes_that_come_from_names(name):
-    function = CASES[name]
-    chosen = [
-        INPUTS[name] for name in function.__code__.co_varnames[: function.__code__.co_argcount]
-    ]
-    types = [TensorType(x.dtype, shape) for x, shape in chosen]
-    graph = Graph("case", lambda *xs: function(*map(Tensor, xs)), types)
-    names = {dim for _, shape in chosen for dim in shape if isinstance(dim, str)}
-    assert check_padded(graph, function, [x for x, _ in chosen]) == names
+    check_all_padded(CASES[name], INPUTS)

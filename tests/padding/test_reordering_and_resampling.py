@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from maxjax import Graph, Tensor, TensorType
 from maxjax import functional as F
-from tests.padding.test_every_op import INPUTS, check_padded, image
+from tests.padding.test_every_op import INPUTS, check_all_padded, image
 
 pytestmark = pytest.mark.bulk
 
@@ -55,10 +54,4 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_every_named_dim_is_padded(name):
-    function = CASES[name]
-    code = function.__code__
-    chosen = [OPERANDS[name] for name in code.co_varnames[: code.co_argcount]]
-    types = [TensorType(x.dtype, shape) for x, shape in chosen]
-    graph = Graph("case", lambda *xs: function(*map(Tensor, xs)), types)
-    names = {dim for _, shape in chosen for dim in shape if isinstance(dim, str)}
-    assert check_padded(graph, function, [x for x, _ in chosen]) == names
+    check_all_padded(CASES[name], OPERANDS)
