@@ -38,7 +38,7 @@ def each(names, *operands, args=(), **kwargs):
     """Returns a sample for each of several ops that are called alike."""
 
     def sample(op):
-        return lambda *tensors: op(*tensors, *args, **kwargs), *operands
+        return lambda *tensors, **changes: op(*tensors, *args, **kwargs | changes), *operands
 
     return {name: sample(getattr(F, name.split("/")[0])) for name in names.split()}
 
