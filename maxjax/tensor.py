@@ -282,7 +282,9 @@ class Tensor(Operators, Readable):
         return format(self.item(), spec) if spec else repr(self)
 
     def __copy__(self) -> Tensor:
-        return with_encoding(Tensor(self), noted_encoding(self))
+        is_lazy = isinstance(self._storage.value, LazySymbol)  # and then so is the copy
+        twin = new_tensor(Storage(self._storage.snapshot())) if is_lazy else Tensor(self)
+        return with_encoding(twin, noted_encoding(self))
 
     def __deepcopy__(self, memo: object) -> Tensor:
         return self

@@ -30,9 +30,9 @@ class Builder:
         self._sources.update(dict.fromkeys(node.outputs, node))
         return node.outputs
 
-    def call(self, op: Op, *args: object, origin: str = "") -> tuple[Value, ...]:
+    def call(self, op: Op, *args: object, origin: str = "", **named: object) -> tuple[Value, ...]:
         """Adds a call of an op, on the device of its first operand that is a value."""
-        statics, operands = signature_of(op.function).split(args, {})
+        statics, operands = signature_of(op.function).split(args, named)
         inputs = tuple(x for x in operands if isinstance(x, Use))
         device = next(x.device for x in inputs if type(x) is Value)
         outputs = tuple(
@@ -42,13 +42,26 @@ class Builder:
         return self.keep(Node(op, statics, inputs, outputs, origin))
 
 
+def make_node(op: Op, args: Sequence[object], outputs: Iterable[Value], origin: str = "") -> Node:
+    """Returns a call of an op whose results have their values already."""
+    statics, operands = signature_of(op.function).split(tuple(args), {})
+    return Node(
+        op, statics, tuple(x for x in operands if isinstance(x, Use)), tuple(outputs), origin
+    )
+
+
 def result_types(op: Op, statics: Statics, inputs: Iterable[Use], device: DeviceRef) -> list[Spec]:
     types = tuple(Spec(x.shape, x.dtype, getattr(x, "device", device)) for x in inputs)
     return as_list(infer(op, statics, types, True))
 
 
-def rewrite(program: Program, rule: Callable[[Builder, Node], Sequence[Value] | None]) -> Program:
-    """Offers a rule each node in order, those of branches and loop bodies too.
+def rewrite(
+    program: Program,
+    rule: Callable[[Builder, Node], Sequence[Value] | None],
+    *,
+    is_deep: bool = True,
+) -> Program:
+    """Offers a rule each node in order, and if `is_deep` those of branches and loop bodies too.
 
     The rule adds nodes through the builder and returns the values that replace the node's results,
     or returns None to keep it.
@@ -60,7 +73,7 @@ def rewrite(program: Program, rule: Callable[[Builder, Node], Sequence[Value] | 
         return replaced.get(value, value)
 
     for node in program.nodes:
-        if node.programs:
+        if is_deep and node.programs:
             statics = (rewrite(s, rule) if type(s) is Program else s for s in node.statics)
             node = dataclasses.replace(node, statics=tuple(statics))
         if not replaced.keys().isdisjoint(node.inputs):

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,20 +35,6 @@ def spec_of(type: Type) -> Spec:
     return Spec(tuple(map(as_size, type.shape)), type.dtype.dtype, type.device)
 
 
-class Pairing(NamedTuple):
-    """A faster op for when an op's first operand is the result of a certain other one.
-
-    Attributes:
-        first: That other op's body.
-        both: Takes its arguments, and then the remaining operands of the second.
-        suits: Says whether to, from the same arguments with types for operands.
-    """
-
-    first: Callable[..., object]
-    both: "Op"
-    suits: Callable[..., bool]
-
-
 @dataclass(frozen=True, eq=False)
 class Op:
     """A function of arrays, and what the dispatcher and the passes need to know about it.
@@ -74,13 +60,12 @@ class Op:
             as many leading results are their new values.
         takes_packed: The body gets an operand that is stored as `Packed` bits in that form.
         has_effect: The op runs even if nothing uses its results. It has at least one.
-        is_unrolled: The body is hundreds of small steps, which XLA takes long to fuse.
         spans_devices: The operands and results may be on several devices. The body is not
             compiled, but runs between programs, and `rule` always gives the results' types.
         on_axis: For such an op, takes a mesh's devices and then the op's own arguments. It returns
             the op and the statics that do the same to one rank's operand, or None if none can.
-        by_stored_matrix: A faster op for when the last operand is a matrix as it lies in memory,
-            or the transpose of one. It takes that matrix, and then 0, or 1 for the transpose.
+        unchanged: For an op with branches or a loop body, takes the arguments by name. It returns
+            the positions of the operands that reach those programs as they are, or row by row.
     """
 
     function: Callable[..., Any]
@@ -94,11 +79,9 @@ class Op:
     updates: int = 0
     takes_packed: bool = False
     has_effect: bool = False
-    is_unrolled: bool = False
     spans_devices: bool = False
     on_axis: "Callable[..., tuple[Op, Statics] | None] | None" = None
-    by_stored_matrix: "Op | None" = None
-    pairing: Pairing | None = None
+    unchanged: Callable[..., Iterable[int]] = lambda **_: ()
     id: str = ""
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""What an op does to the axes of its operands, which is all that a pass may know about it.
+"""What an op does to the axes of its operands. `Op` has the other facts that passes use.
 
 `_kit/padding.py` has the rule that these uphold: nothing in a tail may reach a true result.
 """

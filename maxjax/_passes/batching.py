@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Collection, Mapping
 
+from maxjax._ir.building import make_node
 from maxjax._ir.program import Node, Program, SizeOperand, Value
 from maxjax._ir.tracing import find_twins
 from maxjax._kit.shapes import as_size
@@ -30,8 +31,8 @@ def split_batch(program: Program, sizes: Mapping[str, int], padded: Collection[s
     body = map_sizes(program, lambda dim: as_size(evaluate(dim, {**others, name: rows})))
     inputs = tuple(input.value for input in program.inputs)
     cut = tuple(i for i, x in enumerate(inputs) if x.shape[:1] == (batch,))
-    statics = len(inputs), body, find_twins(body), cut, sizes[name] // rows
-    return dataclasses.replace(program, nodes=(Node(BY_PARTS, statics, inputs, program.outputs),))
+    arguments = inputs, body, find_twins(body), cut, sizes[name] // rows
+    return dataclasses.replace(program, nodes=(make_node(BY_PARTS, arguments, program.outputs),))
 
 
 def _rows_of_a_part(program: Program, batch: Dim, sizes: Mapping[str, int]) -> int | None:

@@ -8,8 +8,8 @@ from typing import TypeAlias
 from maxjax._ir.program import Input, Kind, Node, Program, Value
 from maxjax._passes.pruning import prune
 
-# Runs a program of weights and constants, and keeps its outputs as constants. It returns False if
-# the work has to stay in the run, because it has an effect or fails a check.
+# Takes over a program of weights and constants, to run it at load and keep its outputs.
+# It returns False if the work has to stay in the run, because it calls back into Python.
 Precompute: TypeAlias = Callable[[Program], bool]
 
 # Work on smaller weights costs a run less than compiling it apart would cost the load.

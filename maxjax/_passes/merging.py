@@ -15,6 +15,7 @@ from typing import NoReturn, TypeAlias
 
 import numpy as np
 
+from maxjax._ir.building import make_node
 from maxjax._ir.program import Input, Kind, Node, Program, Use, Value
 from maxjax._kit.op import Op, Spec, Statics
 from maxjax._kit.ranks import BLANK, BY_RANK, IS_RANK, SHARE_CHECKS
@@ -189,16 +190,14 @@ class _Merger:
             self._stand_ins[value] = stand_in
             self._columns[stand_in][self._ranks.index(value.device)] = value
 
-    def _add(
-        self,
-        op: Op,
-        statics: Statics,
-        inputs: Sequence[Use],
-        types: Sequence[Shaped],
-        origin: str = "",
+    def _add(self, node: Node) -> tuple[Value, ...]:
+        self._nodes.append(node)
+        return node.outputs
+
+    def _call(
+        self, op: Op, *args: object, gives: Iterable[Shaped], origin: str = ""
     ) -> tuple[Value, ...]:
-        self._nodes.append(Node(op, statics, tuple(inputs), tuple(map(self._new, types)), origin))
-        return self._nodes[-1].outputs
+        return self._add(make_node(op, args, map(self._new, gives), origin))
 
     def _take_inputs(self, uses: Sequence[Use]) -> None:
         known = self._made, self._stand_ins
@@ -215,7 +214,7 @@ class _Merger:
         if len(distinct) == 1:
             return distinct[0]
         picks = tuple(map(distinct.index, each))
-        return self._add(BY_RANK, (len(distinct), picks), distinct, distinct[:1])[0]
+        return self._call(BY_RANK, distinct, picks, gives=distinct[:1])[0]
 
     def _is_ready(self, node: Node) -> bool:
         return all(x in self._stand_ins or x not in self._made for x in node.values)
@@ -246,9 +245,10 @@ class _Merger:
     def _add_alike(self, row: Sequence[Node]) -> None:
         first = row[0]
         if self._stores(first):
-            self._add(SHARE_CHECKS, (), [], [Spec((0,), _FLAG)])
-        inputs = list(map(self._operand, zip(*(node.inputs for node in row), strict=True)))
-        results = self._add(first.op, first.statics, inputs, first.outputs, first.origin)
+            self._call(SHARE_CHECKS, gives=[Spec((0,), _FLAG)])
+        inputs = tuple(map(self._operand, zip(*(node.inputs for node in row), strict=True)))
+        outputs = tuple(map(self._new, first.outputs))
+        results = self._add(dataclasses.replace(first, inputs=inputs, outputs=outputs))
         for result, *values in zip(results, *(node.outputs for node in row), strict=True):
             self._bind(result, values)
 
@@ -271,13 +271,14 @@ class _Merger:
         needs = [value for value in inner if value not in made]
         gives = tuple(value for value in made if self._uses[value] > inner[value])
         inputs = tuple(Input(value, Kind.CAPTURED) for value in needs)
-        blanks = tuple(Node(BLANK, (x.shape, x.dtype), (), (x,)) for x in gives)
+        blanks = tuple(make_node(BLANK, (x.shape, x.dtype), [x]) for x in gives)
         branches = Program(inputs, tuple(nodes), gives), Program(inputs, blanks, gives)
         operands = [self._operand([value]) for value in needs]
-        is_rank = self._add(IS_RANK, (rank,), [], [Spec((), _FLAG)])
-        statics = 0, len(needs), 1, *branches, None
+        (is_rank,) = self._call(IS_RANK, rank, gives=[Spec((), _FLAG)])
         types = [*(x.type for x in gives), Spec((0,), _FLAG)]
-        results = self._add(COND, statics, [*operands, *is_rank], types, nodes[0].origin)
+        results = self._call(
+            COND, [], operands, is_rank, *branches, None, gives=types, origin=nodes[0].origin
+        )
         for result, value in zip(results, gives, strict=False):
             self._bind(result, [value])
 
@@ -288,7 +289,9 @@ class _Merger:
         ):
             raise _Unlike(f"{_at(node)} is not over all the devices, in order and in equal parts")
         operand = self._operand(list(dict.fromkeys(node.inputs)))
-        self._bind(self._add(*call, [operand], node.outputs[:1], node.origin)[0], node.outputs)
+        result = self._new(node.outputs[0])
+        self._add(Node(*call, (operand,), (result,), node.origin))
+        self._bind(result, node.outputs)
 
     def _finish(self) -> Node:
         def only_kept(column: Iterable[Value | None]) -> Column:
@@ -314,7 +317,7 @@ class _Merger:
             tuple(dict.fromkeys([*first, *filter(None, itertools.chain(*columns))]))
             for first, columns in ((stores, merged.inputs), (stores.values(), merged.outputs))
         )
-        return Node(_merged_op(len(stores)), (len(taken), merged), taken, given)
+        return make_node(_merged_op(len(stores)), (taken, merged), given)
 
     def _first_and_last_states(self) -> dict[Value, Value]:
         first_of: dict[Value, Value] = {}

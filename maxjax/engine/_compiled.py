@@ -32,9 +32,6 @@ from maxjax.errors import MaxjaxError
 CACHED_PROGRAMS = 64
 CACHED_SIZES = 4096
 
-# Has XLA optimize a function once, and not at each of its calls. Nothing fuses across those.
-_KEEP_CALLS = {"xla_cpu_opt_preset": "CPU_OPT_PRESET_FAST_COMPILE"}
-_MANY_UNROLLED = 16
 
 Outcome: TypeAlias = tuple[list[Stored], Report | None]
 Function: TypeAlias = Callable[..., Outcome]
@@ -94,7 +91,6 @@ class Compiled:
         self._first: dict[str, int] = {}
         self._warm: dict[Variant, jax.stages.Wrapped] = {}
         self._refused: set[Variant] = set()
-        self._sharding = jax.sharding.make_single_device_sharding(jax_device(device))
         self._arguments = _picker(inputs)
         self._route = functools.lru_cache(CACHED_SIZES)(self._find_route)
         self._compiled = functools.lru_cache(CACHED_PROGRAMS)(self._compile)
@@ -138,18 +134,14 @@ class Compiled:
         return program
 
     def _jit(self, variant: Variant) -> jax.stages.Wrapped:
+        sharding = jax.sharding.make_single_device_sharding(jax_device(self.device))
         return jax.jit(
             self.function(self._named(variant.sizes), variant.padded, in_parts=self._on_host),
-            in_shardings=self._sharding,
-            out_shardings=self._sharding,
+            in_shardings=sharding,
+            out_shardings=sharding,
             donate_argnums=self.donated,
-            compiler_options=self._compiler_options,
+            compiler_options=eager.COMPILER_OPTIONS,
         )
-
-    @property
-    def _compiler_options(self) -> dict[str, object]:
-        is_long = sum(node.op.is_unrolled for node in self.program.walk()) >= _MANY_UNROLLED
-        return {**eager.COMPILER_OPTIONS, **(_KEEP_CALLS if is_long else {})}
 
     def _compile(self, variant: Variant) -> jax.stages.Wrapped:
         self.variants[variant] = None
@@ -208,9 +200,12 @@ class Compiled:
         types = [jax.ShapeDtypeStruct(_shape(x, sizes), x.dtype) for x in values]
         return [jax.eval_shape(pack, x) if i in self.donated else x for i, x in enumerate(types)]
 
-    def has_effects(self, values: Slots) -> bool:
-        """Whether a program of static sizes prints or calls back, as a custom kernel may."""
-        return bool(self._compiled(Variant(())).trace(*self._arguments(values)).jaxpr.effects)
+    def has_effects(self) -> bool:
+        """Whether a program of static sizes calls back into Python, as only a user's op may."""
+        if all(node.op.id for node in self.program.walk()):
+            return False
+        with jax.enable_x64(True):
+            return bool(jax.make_jaxpr(self.function({}))(*self.argument_types({})).effects)
 
     def run(self, values: Slots, sizes: dict[str, int]) -> Report | None:
         route = self._route(*[sizes[name] for name in self.names])

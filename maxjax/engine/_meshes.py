@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import AxisType, Mesh, NamedSharding
 
+from maxjax._dispatch.eager import COMPILER_OPTIONS
 from maxjax._ir.program import Program, Value
 from maxjax._kit.body import Data
 from maxjax._kit.checks import Report
@@ -32,7 +33,6 @@ class Ranked(Compiled):
         name: str,
         merged: Merged,
         slot_of: Callable[[Value], int],
-        constants: Mapping[Value, Data],
         check_indices: bool,
     ) -> None:
         def slots(columns: Sequence[Column]) -> list[list[int | None]]:
@@ -44,18 +44,20 @@ class Ranked(Compiled):
         )
         inputs, outputs = ends
         super().__init__(name, merged.program, merged.ranks[0], inputs, outputs, check_indices)
-        self.devices = merged.ranks
-        self._ranks = list(map(jax_device, merged.ranks))
+        self.devices, self._columns = merged.ranks, merged.inputs
+        self._zeros = functools.lru_cache(256)(self._make_zeros)
+
+    def bind(self, constants: Mapping[Value, Data]) -> None:
+        """Finds the devices, and joins the columns of weights."""
+        self._ranks = list(map(jax_device, self.devices))
         self._single = list(map(jax.sharding.make_single_device_sharding, self._ranks))
         self._split = NamedSharding(Mesh(np.array(self._ranks), (RANKS,)), jax.P(RANKS))
-        self._zeros = functools.lru_cache(256)(self._make_zeros)
-        with jax.enable_x64(True):
-            self._fixed = [
-                self._joined([x and constants[x] for x in column])
-                if all(x is None or x in constants for x in column)
-                else None
-                for column in merged.inputs
-            ]
+        self._fixed = [
+            self._joined([x and constants[x] for x in column])
+            if all(x is None or x in constants for x in column)
+            else None
+            for column in self._columns
+        ]
         self._varying = [i for i, array in enumerate(self._fixed) if array is None]
 
     def _jit(self, variant: Variant) -> jax.stages.Wrapped:
@@ -75,7 +77,7 @@ class Ranked(Compiled):
         return jax.jit(
             jax.shard_map(on_rank, mesh=mesh, in_specs=specs, out_specs=out, check_vma=False),
             donate_argnums=self.donated,
-            compiler_options=self._compiler_options,
+            compiler_options=COMPILER_OPTIONS,
         )
 
     def argument_types(self, sizes: Mapping[str, int]) -> list[object]:
@@ -158,18 +160,17 @@ class Partitioned(Compiled):
         outputs: Sequence[int],
         check_indices: bool,
         mesh: Mesh,
-        constants: Mapping[Value, Data],
     ) -> None:
         super().__init__(name, program, program.nodes[0].device, inputs, outputs, check_indices)
         self.devices = tuple(map(DeviceRef.from_device, mesh.local_devices))
         self._mesh, self._on_host = mesh, False
-        self._known = [constants.get(input.value) for input in program.inputs]
+
+    def bind(self, constants: Mapping[Value, Data]) -> None:
+        self._known = [constants.get(input.value) for input in self.program.inputs]
 
     def _jit(self, variant: Variant) -> jax.stages.Wrapped:
         function = self.function(self._named(variant.sizes), variant.padded)
-        return jax.jit(
-            function, donate_argnums=self.donated, compiler_options=self._compiler_options
-        )
+        return jax.jit(function, donate_argnums=self.donated, compiler_options=COMPILER_OPTIONS)
 
     def argument_types(self, sizes: Mapping[str, int]) -> list[object]:
         """Inputs are taken to be replicated. One that is split otherwise compiles again."""

@@ -20,11 +20,12 @@ from maxjax._types.tensor_type import Type
 from maxjax.driver import Buffer
 from maxjax.dtype import DType
 from maxjax.engine import _sizing
+from maxjax.engine._binding import Arrays
 from maxjax.engine._buckets import sizes_by_name
 from maxjax.engine._compiled import Compiled
 from maxjax.engine._plan import Interface, Plan
 from maxjax.engine._running import Runner
-from maxjax.errors import ArgumentError, CompileError, MaxjaxError, UsageError, at_the_call, blame
+from maxjax.errors import ArgumentError, MaxjaxError, UsageError, at_the_call, blame
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,10 @@ class Model:
     its own buffers.
     """
 
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._interface, self._runner = plan, plan.interface, Runner(plan)
-        self._programs = [stage for stage in plan.stages if isinstance(stage, Compiled)]
+    def __init__(self, plan: Plan, arrays: Arrays) -> None:
+        self._plan, self._arrays, self._interface = plan, arrays, plan.interface
+        self._runner = Runner(plan, arrays)
+        self._programs = [stage for stage in plan.schedule.stages if isinstance(stage, Compiled)]
         watch = _sizing.RecompileWatch(plan.interface.name)
         for stage in self._programs:
             stage.on_compile = watch
@@ -120,39 +122,20 @@ class Model:
         """
         return _sizing.explain(self._interface.name, self._programs, self._plan.why_apart)
 
-    def save(self, path: str | os.PathLike[str], version: int | None = None) -> None:
+    def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program and its weights to one file, which `InferenceSession.load` reads.
 
         The file runs on a CPU or a GPU, at any size of the named dims, without the model's
         source. It appears whole or not at all.
-
-        Args:
-            version: That of the file format: by default the newest that can hold the model. Give
-                1 for a release of maxjax that reads no other.
 
         Raises:
             RuntimeError: If the graph holds something that the format cannot.
         """
         if not isinstance(path, str | os.PathLike):
             raise UsageError(f"save needs a path, got {type(path).__name__}.")
-        versions = (2, 1) if self._plan.source else (1,)
-        if version not in (None, *versions):
-            problem = f"version must be {' or '.join(map(str, versions))}, got {version!r}."
-            advice = "\nA file of version 1 holds no graph: save the model from its source."
-            raise ArgumentError(problem + advice * (version == 2))
-        from maxjax.engine._saving import v1_export, v1_file, v2  # they load safetensors
+        from maxjax.engine._saving import v2  # it loads safetensors
 
-        refusals = []
-        for number in (version,) if version else versions:
-            try:
-                if number == 2:
-                    return v2.write(self._plan, Path(path).expanduser())
-                return v1_file.write(v1_export.export(self._plan), Path(path).expanduser())
-            except CompileError as refusal:  # a kernel may rely on what other ops ask of a size
-                if isinstance(refusal, OSError):
-                    raise
-                refusals.append(refusal)
-        raise refusals[0]
+        v2.write(self._plan, self._arrays, Path(path).expanduser())
 
     @property
     def input_metadata(self) -> list[TensorSpec]:

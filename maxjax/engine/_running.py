@@ -12,6 +12,7 @@ from maxjax._dispatch.storage import Storage
 from maxjax._kit.packed import Stored
 from maxjax._types.dim import evaluate, parse_dim
 from maxjax.engine import _inputs
+from maxjax.engine._binding import Arrays
 from maxjax.engine._compiled import CACHED_SIZES
 from maxjax.engine._plan import Plan
 from maxjax.engine._stages import Slots
@@ -19,10 +20,11 @@ from maxjax.errors import UsageError, reword
 
 
 class Runner:
-    def __init__(self, plan: Plan) -> None:
-        self._plan, self._types = plan, plan.interface.input_types
-        self._input_value = functools.partial(_inputs.input_value, anywhere=plan.takes_sharded)
-        self._written = sorted(set(plan.states.values()))
+    def __init__(self, plan: Plan, arrays: Arrays) -> None:
+        self._plan, self._arrays, self._types = plan, arrays, plan.interface.input_types
+        self._slots = plan.schedule.slots(arrays)
+        self._input_value = functools.partial(_inputs.input_value, anywhere=bool(plan.target.mesh))
+        self._written = sorted(set(plan.schedule.states.values()))
         self._sizes = functools.lru_cache(CACHED_SIZES)(
             functools.partial(_inputs.bind_sizes, self._types)
         )
@@ -39,49 +41,48 @@ class Runner:
         buffers = _inputs.destinations(arguments, self._written)
         return exclusively(list(buffers.values()), lambda: self._run(arguments, buffers))
 
-    def _start(self, arguments: Sequence[object]) -> tuple[Slots, dict[str, int]]:
-        count, values = len(arguments), self._plan.constants.copy()
+    def _start(self, arguments: Sequence[object], values: Slots) -> tuple[Slots, dict[str, int]]:
+        count = len(arguments)
         values[:count] = given = list(map(self._input_value, arguments, self._types, range(count)))
         return values, self._sizes(tuple([value.shape for value in given])).copy()
 
     def _run(self, arguments: Sequence[object], buffers: Mapping[int, Storage]) -> list[Stored]:
-        plan, (values, sizes) = self._plan, self._start(arguments)
+        schedule, (values, sizes) = self._plan.schedule, self._start(arguments, self._slots.copy())
         given = values[: len(arguments)]
         for position, storage in buffers.items():
             values[position] = storage.claim(beside=given)
-        if plan.random_state is not None:
-            values[plan.random_state] = generator.next_state()
+        if schedule.random_state is not None:
+            values[schedule.random_state] = generator.next_state()
         with jax.enable_x64(True), mode.off_mesh():
-            for stage, released in zip(plan.stages, plan.released, strict=True):
+            for stage, released in zip(schedule.stages, schedule.released, strict=True):
                 report = stage.run(values, sizes)
                 for slot in stage.outputs:
-                    if slot in plan.states:
-                        buffers[plan.states[slot]].replace(values[slot])
+                    if slot in schedule.states:
+                        buffers[schedule.states[slot]].replace(values[slot])
                 if report is not None and (error := report.failure()):
                     reword(error, functools.partial(_with_sizes, sizes))
                     raise error
                 for slot in released:
                     values[slot] = None
-        return [values[slot] for slot in plan.outputs]
+        return [values[slot] for slot in schedule.outputs]
 
     def run_traced(self, arguments: Sequence[object]) -> list[Stored]:
-        if (plan := self._plan).unmerged is not None:
-            return Runner(plan.unmerged()).run_traced(arguments)
+        schedule = self._plan.unmerged
         _inputs.check_count(arguments, self._types)
-        if plan.random_state is not None:
+        if schedule.random_state is not None:
             raise UsageError(
                 "it draws from the global random state, which jax.jit and the like would read "
                 "only once.\nMake a key one of its inputs, and pass that to each draw."
             )
         buffers = _inputs.destinations(arguments, self._written)
-        values, sizes = self._start(arguments)
-        for stage in plan.stages:
+        values, sizes = self._start(arguments, schedule.slots(self._arrays))
+        for stage in schedule.stages:
             report = stage.run_traced(values, sizes)
             for slot in stage.outputs:
-                if slot in plan.states:
-                    traced.store(buffers[plan.states[slot]], values[slot])
+                if slot in schedule.states:
+                    traced.store(buffers[schedule.states[slot]], values[slot])
             traced.heed(report)
-        return [values[slot] for slot in plan.outputs]
+        return [values[slot] for slot in schedule.outputs]
 
 
 def _with_sizes(sizes: Mapping[str, int], message: str) -> str:

@@ -7,20 +7,22 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from maxjax._ir.program import Program, Value
+from maxjax._dispatch.constants import Constant
+from maxjax._ir.program import Program
 from maxjax._kit.signature import dims_in
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import CPU, Device, DeviceLike, DeviceRef
 from maxjax._types.dim import names_in
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
+from maxjax.engine._binding import load
 from maxjax.engine._buckets import Buckets, BucketsLike
 from maxjax.engine._cache import keep_programs_in
 from maxjax.engine._inputs import check_solvable
 from maxjax.engine._model import Model
-from maxjax.engine._plan import Interface, Options, make_plan
+from maxjax.engine._plan import Interface
+from maxjax.engine._schedule import Options
 from maxjax.engine._weights import find_weights
 from maxjax.errors import ArgumentError, UsageError
-from maxjax.graph._recorder import Constant
 from maxjax.graph.graph import Graph, frozen
 
 
@@ -104,22 +106,28 @@ class InferenceSession:
         options = _options(graph.program, buckets, self._check_indices)
         sources = graph.constants | find_weights(graph, weights_registry or {})
         interface = Interface(graph.name, graph.input_types, graph.output_types)
-        return Model(make_plan(interface, graph.program, sources, options))
+        return Model(*load(interface, graph.program, sources, options))
 
     def _read(self, path: Path, buckets: BucketsLike) -> Model:
-        from maxjax.engine._saving import container, v1_file, v2  # they load safetensors
-        from maxjax.engine._saving.v1_restore import restore
+        from maxjax.engine._saving import container, v1, v2  # they load safetensors
 
         contents = container.read(path)
         if contents.version == 1:
             if not isinstance(buckets, bool):
                 raise ArgumentError("a file of version 1 cannot be padded.\nLeave out buckets.")
-            return Model(restore(v1_file.read(contents, self._named[0]), self._named[0]))
-        saved = v2.describe(contents, self._named)
-        buckets = saved.buckets if buckets is True else buckets
-        options = _options(saved.program, buckets, saved.check_indices)
-        arrays: dict[Value, Constant] = {**v2.read_arrays(contents, saved)}
-        return Model(make_plan(saved.interface, saved.program, arrays, options))
+            name, program, arrays = v1.read(contents, self._named[0])
+            interface, options = Interface.of(name, program), _options(program, buckets, True)
+        else:
+            saved = v2.describe(contents, self._named)
+            interface, program, arrays = (
+                saved.interface,
+                saved.program,
+                v2.read_arrays(contents, saved),
+            )
+            chosen = saved.buckets if buckets is True else buckets
+            options = _options(program, chosen, saved.check_indices)
+        constants = {value: Constant(array) for value, array in arrays.items()}
+        return Model(*load(interface, program, constants, options))
 
 
 def _options(program: Program, buckets: BucketsLike, check_indices: bool) -> Options:

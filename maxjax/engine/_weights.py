@@ -1,23 +1,18 @@
-"""Finds a graph's weights, and puts them on their devices."""
+"""Finds a graph's weights in a registry, and checks them."""
 
-import mmap
 from collections.abc import Iterator, Mapping
 
 import jax
-import numpy as np
 
 from maxjax._dispatch import host
+from maxjax._dispatch.constants import Constant
 from maxjax._dispatch.handles import Handle, storage_of
-from maxjax._dispatch.lazy import LazySymbol, realize
+from maxjax._dispatch.lazy import LazySymbol
 from maxjax._dispatch.operands import as_weight
 from maxjax._ir.program import Kind, Value
 from maxjax._kit.op import Spec
-from maxjax._kit.packed import unpack
-from maxjax._kit.repacking import share_repacked
 from maxjax._kit.weights import cast_weight, check_encoding, check_present, check_weight
-from maxjax._types.device import DeviceRef, jax_device
 from maxjax._types.quantization import QuantizationEncoding
-from maxjax.graph._recorder import Constant
 from maxjax.graph.graph import FrozenGraph
 from maxjax.graph.weights._cursor import as_stored, encoding_of
 from maxjax.graph.weights._stored import StoredTensor
@@ -49,15 +44,18 @@ def _readings(
 
 def _checked(name: str, given: object, declared: Value) -> Constant:
     if stored := as_stored(given):
-        return _read(name, stored, declared)
+        return Constant(_read(name, stored, declared))
     weight = as_weight(name, given)
-    if isinstance(weight, Handle):
-        storage = storage_of(weight)
-        if not isinstance(storage.value, LazySymbol):
-            storage.read()
-        weight = storage.snapshot()
-    check_weight(name, weight, declared)
-    return weight
+    if not isinstance(weight, Handle):
+        check_weight(name, weight, declared)
+        return Constant(weight)
+    storage = storage_of(weight)
+    if not isinstance(storage.value, LazySymbol):
+        storage.read()
+    check_weight(name, storage.value, declared)
+    constant = Constant(storage.snapshot())
+    constant.tensors.add(storage)
+    return constant
 
 
 def _read(name: str, stored: StoredTensor, declared: Value) -> jax.Array:
@@ -65,27 +63,3 @@ def _read(name: str, stored: StoredTensor, declared: Value) -> jax.Array:
     dtype = declared.dtype if stored.converts_to(declared.dtype) else stored.dtype
     check_weight(name, Spec(stored.shape, dtype), declared)
     return host.upload(cast_weight(name, stored.read(), dtype), declared.device)
-
-
-def place(value: Constant, device: DeviceRef) -> jax.Array:
-    """Returns a constant on a device. Host data is copied, and a lazy tensor stays unrealized."""
-    if isinstance(value, np.ndarray):
-        placed = host.upload(value, device)
-        _release(value)
-        return placed
-    array = realize(value, reveal=False) if isinstance(value, LazySymbol) else value
-    with jax.enable_x64(True):
-        placed = jax.device_put(unpack(array), jax_device(device))
-    if isinstance(array, jax.Array) and placed is not array and placed.sharding == array.sharding:
-        share_repacked(array, placed)
-    return placed
-
-
-def _release(array: object) -> None:
-    """Gives back the pages of the read-only file that an array maps. They are read again on use."""
-    while isinstance(array, np.ndarray):
-        array = array.base
-    if isinstance(array, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-        with memoryview(array) as view:
-            if view.readonly:
-                array.madvise(mmap.MADV_DONTNEED)

@@ -10,6 +10,7 @@ import numpy as np
 
 from maxjax._dispatch import mode
 from maxjax._dispatch.calls import LITERAL_SIZE, Call, Recorded, Symbol, freeze
+from maxjax._dispatch.constants import Constant
 from maxjax._dispatch.handles import Handle, described, storage_of
 from maxjax._dispatch.lazy import LazySymbol
 from maxjax._dispatch.operands import Converted
@@ -28,8 +29,6 @@ from maxjax.errors import ArgumentError, NoGraphError, ShapeError, UsageError
 if TYPE_CHECKING:
     from maxjax.graph.graph import Graph
 
-Constant = Data | LazySymbol  # a lazy one is computed at load
-
 
 class GraphRecorder(Recorder):
     def __init__(self, graph: Graph) -> None:
@@ -40,7 +39,8 @@ class GraphRecorder(Recorder):
         self._states: dict[Symbol, Storage] = {}  # of the inputs that may be stored into
         self._weights: dict[str, Symbol] = {}
         self.encodings: dict[str, QuantizationEncoding] = {}  # of the weights that declare one
-        self._constants: dict[tuple[int, DeviceRef], tuple[Symbol, Constant]] = {}
+        self._constants: dict[tuple[int, DeviceRef], Symbol] = {}
+        self._arrays: dict[Symbol, Constant] = {}
         self.names: dict[int, str] = {}  # for constants, by the identity of their values
         self._random_state: Storage | None = None
 
@@ -62,27 +62,31 @@ class GraphRecorder(Recorder):
             )
         if names_in(value.shape):
             storage.read()
-        value = storage.snapshot()
-        return self.capture(value, location(value) or resolve_device())
+        constant = Constant(storage.snapshot())
+        constant.tensors.add(storage)
+        return self.capture(constant, location(constant.value) or resolve_device())
 
     def input_for(self, operand: Converted, device: DeviceRef) -> Recorded:
         if is_sharded(described(operand)):  # it is on no one device, so it counts as on the call's
             value = storage_of(operand).snapshot() if isinstance(operand, Handle) else operand
-            return self.capture(cast(Constant, value), device)
+            return self.capture(Constant(cast(Data, value)), device)
         if isinstance(operand, jax.Array):
-            return self.capture(operand, (operand.committed and location(operand)) or device)
+            return self.capture(
+                Constant(operand), (operand.committed and location(operand)) or device
+            )
         if isinstance(operand, np.ndarray) and operand.size > LITERAL_SIZE:
-            return self.capture(operand, device)
+            return self.capture(Constant(operand), device)
         return super().input_for(operand, device)
 
-    def capture(self, value: Constant, device: DeviceRef) -> Symbol:
-        """Makes a constant of a value from outside."""
-        key = (id(value), device)
-        if key not in self._constants:
+    def capture(self, constant: Constant, device: DeviceRef) -> Symbol:
+        """Makes an input of a value from outside, unless it is one already."""
+        value = constant.value
+        symbol = self._constants.get(key := (id(value), device))
+        if symbol is None or self._arrays[symbol].value is not value:  # a load may have freed it
             spec, name = Spec(value.shape, value.dtype, device), self.names.get(id(value), "")
-            storage = self.add_input(spec, Kind.CONSTANT, name)
-            self._constants[key] = storage.value, value
-        return self._constants[key][0]
+            symbol = self._constants[key] = self.add_input(spec, Kind.CONSTANT, name).value
+        self._arrays.setdefault(symbol, constant).tensors.update(list(constant.tensors))
+        return symbol
 
     def write(self, storage: Storage, symbol: Symbol) -> None:
         if not (isinstance(storage.value, Symbol) and storage.value.recorder is self):
@@ -126,7 +130,7 @@ class GraphRecorder(Recorder):
         inputs = [(symbol, *source) for symbol, source in self._inputs.items()]
         stores = [(first, storage.value) for first, storage in self._states.items()]
         program = freeze(inputs, self.calls, outputs, self.bindings, stores)
-        arrays = (array for _, array in self._constants.values())
+        arrays = self._arrays.values()
         return program, dict(zip(program.values_of(Kind.CONSTANT), arrays, strict=True))
 
     def __str__(self) -> str:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from maxjax._dispatch import mode
 from maxjax._dispatch.calls import Symbol
+from maxjax._dispatch.constants import Constant
 from maxjax._dispatch.define import call_op
 from maxjax._dispatch.handles import Handle, storage_of, view
 from maxjax._dispatch.recorder import Recorder
@@ -25,7 +26,7 @@ from maxjax._types.quantization import QuantizationEncoding
 from maxjax._types.tensor_type import BufferType, TensorType, Type, check_type
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
 from maxjax.errors import ArgumentError, MaxjaxError, UsageError, blame
-from maxjax.graph._recorder import Constant, GraphRecorder, current_graph_recorder
+from maxjax.graph._recorder import GraphRecorder, current_graph_recorder
 from maxjax.graph.value import BufferValue, TensorValue
 from maxjax.graph.weight import Weight
 from maxjax.ops._shared.bodies import as_values

@@ -86,9 +86,9 @@ class CompiledModule:
         """Says which dims are padded, what keeps each other one exact, and what is compiled."""
         return self.model.explain()
 
-    def save(self, path: str | os.PathLike[str], version: int | None = None) -> None:
+    def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program and its weights to one file, for `maxjax.load`. See `Model.save`."""
-        self.model.save(path, version)
+        self.model.save(path)
 
     def __repr__(self) -> str:
         return f"CompiledModule({self.model!r})"

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from maxjax import functional as F
-from maxjax._dispatch.handles import Handle, described, shape_of
+from maxjax._dispatch.handles import Handle, shape_of
 from maxjax._kit.roles import Ints
 from maxjax._types.arrays import TensorLike
 from maxjax._types.quantization import QuantizationEncoding
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError
 from maxjax.nn._checks import count
-from maxjax.ops.quantized import dequantize, qmatmul, times_bfloat16
+from maxjax.ops.quantized import dequantize, qmatmul
 from maxjax.tensor import Tensor
 
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
@@ -37,8 +37,6 @@ def activation_function_from_name(name: str) -> Callable[..., Any]:
 def times_transpose(x: Any, weight: Any, encoding: QuantizationEncoding | None) -> Tensor:
     if encoding is not None:
         return qmatmul(encoding, None, x, weight)
-    if described(weight).dtype == DType.bfloat16.dtype:
-        return times_bfloat16(x, weight)
     return F.tensordot(x, weight, (-1, 1))  # run eagerly, `weight.T` would copy it on every call
 
 

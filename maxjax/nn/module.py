@@ -20,9 +20,7 @@ from typing import (
 )
 
 from maxjax._dispatch.define import named_in_errors
-from maxjax._dispatch.handles import new_tensor, storage_of
 from maxjax._dispatch.mode import current as current_mode
-from maxjax._dispatch.storage import Storage
 from maxjax._ir import origins
 from maxjax._tensor.contexts import call_on_tensors
 from maxjax._types.arrays import ArrayLike
@@ -182,7 +180,7 @@ class Module(_tree.Branch, Generic[_P, _R]):
         """
         left_out = set() if frozen else _marks.marked(self, _marks.FROZEN)
         kept = {name: x for name, x in _state(self).items() if id(x) not in left_out}
-        copies = {x: copy.copy(x) if x.real else _pending_copy(x) for x in set(kept.values())}
+        copies = {x: copy.copy(x) for x in set(kept.values())}
         return {name: copies[x] for name, x in kept.items()}
 
     def apply_to_local_parameters(self, f: Callable[[str, Tensor], object]) -> None:
@@ -324,11 +322,6 @@ _tree.register(Module)
 
 def _state(module: Module[..., Any]) -> dict[str, Tensor]:
     return dict(module.parameters) | dict(_marks.tensors(module, buffers=True))
-
-
-def _pending_copy(x: Tensor) -> Tensor:
-    """Copies a lazy tensor without computing it."""
-    return new_tensor(Storage(storage_of(x).snapshot()))
 
 
 def _replace(module: _tree.Branch, parameters: Mapping[str, Tensor]) -> None:

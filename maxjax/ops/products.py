@@ -1,7 +1,5 @@
 """Products of vectors, matrices and tensors. None conjugates a complex operand."""
 
-import inspect
-import math
 from collections.abc import Sequence
 
 import jax.numpy as jnp
@@ -9,15 +7,12 @@ from jax import Array
 
 from maxjax._dispatch.define import op_with
 from maxjax._kit.dtypes import at_least_float32, promote
-from maxjax._kit.op import Op, Pairing, Spec
 from maxjax._kit.padding import raveled, with_tail
-from maxjax._kit.repacking import RepackingOp, repacked_once
-from maxjax._kit.roles import Exact, Exacts, Ints, Operand
+from maxjax._kit.roles import Ints, Operand
 from maxjax._kit.shapes import (
     broadcast_shapes,
     check_axes,
     check_min_rank,
-    is_static,
     rebind_advice,
     show,
 )
@@ -27,73 +22,9 @@ from maxjax.ops._shared.elementwise import aligned
 from maxjax.ops._shared.reducing import countable
 from maxjax.ops._shared.rereading import rereading
 from maxjax.ops._tuned import row_product, vector_product
-from maxjax.ops._tuned.attention import softmax_times
-from maxjax.ops.normalization import softmax
 
 
-def _stored_product(x: Operand, matrix: Operand, axis: int) -> Array:
-    """`matmul` by a matrix that is known to be no view (axis 0), or by its transpose (axis 1)."""
-    x, matrix = with_tail(x, 0, [-1]), with_tail(matrix, 0, [axis])
-    return _contract_axes(x, matrix, (x.ndim - 1,), (1,)) if axis else _times_stored(x, matrix)
-
-
-def _suits_transposing(x: Spec, matrix: Spec, axis: int) -> bool:
-    """One row reads an `[in, out]` weight faster, and many repay XLA's own copy of it."""
-    rows, size = math.prod(x.shape[:-1]), math.prod(matrix.shape)
-    is_large = is_static(size) and size >= 2**19 and min(map(int, matrix.shape)) >= 128
-    is_few = is_large and is_static(rows) and 1 < rows <= row_product.most_columns(int(size))
-    return is_few and axis == 0 and x.dtype == matrix.dtype == jnp.float32
-
-
-def _transposed(matrix: Exact, axis: int) -> list[Array]:
-    return repacked_once(matrix, "transposed", lambda: [matrix.T])
-
-
-def _transposed_product(x: Operand, matrices: Exacts, axis: int) -> Array:
-    return _stored_product(x, matrices[0], 1)
-
-
-_STORED_PRODUCT = RepackingOp(
-    _stored_product,
-    "matmul",
-    axes=SIZED,
-    rowwise=True,
-    suits=_suits_transposing,
-    repack=Op(
-        _transposed,
-        "repack",
-        rule=lambda matrix, axis: [matrix._replace(shape=matrix.shape[::-1])],
-        spans_devices=True,
-    ),
-    repacked=Op(_transposed_product, "matmul", axes=SIZED, id="transposed_product"),
-    id="stored_product",
-)
-
-
-def _softmax_product(scores: Operand, axis: int, values: Operand) -> Array:
-    scores, values = with_tail(scores, -math.inf, [axis]), with_tail(values, 0, [-2])
-    if scores.shape[axis] == 0:
-        return _matmul(scores, values)
-    return softmax_times(scores, values)
-
-
-def _is_attention(scores: Spec, axis: int, values: Spec) -> bool:
-    is_last = axis % len(scores.shape) == len(scores.shape) - 1
-    is_long = all(not is_static(size) or size >= 16 for size in scores.shape[-2:])
-    are_stacks = min(len(scores.shape), len(values.shape)) > 2
-    return is_last and is_long and are_stacks and scores.dtype == values.dtype == jnp.float32
-
-
-@op_with(
-    axes=SIZED,
-    rowwise=True,
-    by_stored_matrix=_STORED_PRODUCT,
-    pairing=Pairing(
-        inspect.unwrap(softmax),
-        Op(_softmax_product, "softmax_matmul", axes=SIZED, rowwise=True, id="softmax_product"),
-        _is_attention,
-    ),
-)
+@op_with(axes=SIZED, rowwise=True)
 def matmul(lhs: Operand, rhs: Operand) -> Array:
     """Multiplies matrices on the last two axes, and broadcasts the others.
 
@@ -107,7 +38,8 @@ def matmul(lhs: Operand, rhs: Operand) -> Array:
     check_min_rank(1, lhs=lhs, rhs=rhs)
     _check_contraction(lhs, lhs.ndim - 1, rhs, max(rhs.ndim - 2, 0))
     broadcast_shapes(**{"the batch axes of lhs": lhs.shape[:-2], "of rhs": rhs.shape[:-2]})
-    return _matmul(with_tail(lhs, 0, [-1]), with_tail(rhs, 0, [max(rhs.ndim - 2, 0)]))
+    lhs, rhs = promote(with_tail(lhs, 0, [-1]), with_tail(rhs, 0, [max(rhs.ndim - 2, 0)]))
+    return vector_product.matmul(lhs, rhs).astype(lhs.dtype)
 
 
 @op_with(axes=SIZED, rowwise=True)
@@ -137,14 +69,6 @@ def _contract_axes(
 ) -> Array:
     lhs, rhs = promote(lhs, rhs)
     return vector_product.tensordot(lhs, rhs, lhs_axes, rhs_axes).astype(lhs.dtype)
-
-
-def _matmul(lhs: Array, rhs: Array) -> Array:
-    lhs, rhs = promote(lhs, rhs)
-    return vector_product.matmul(lhs, rhs).astype(lhs.dtype)
-
-
-_times_stored = row_product.by_swap(row_product.by_bands(row_product.by_pair(_matmul)))
 
 
 def _paired_axes(

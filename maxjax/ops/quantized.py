@@ -1,22 +1,16 @@
 """Quantized weights: uint8 arrays whose last axis holds whole blocks of one of GGML's encodings."""
 
-import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from maxjax._dispatch.define import call_op, composite, op_with
 from maxjax._kit.dtypes import at_least_float32, is_float
-from maxjax._kit.op import Op, Spec
-from maxjax._kit.repacking import RepackingOp, repacked_once
-from maxjax._kit.roles import Exact, Exacts, Operand
+from maxjax._kit.op import Op
+from maxjax._kit.roles import Exact, Operand
 from maxjax._kit.shapes import check_min_rank, is_static, show
-from maxjax._kit.traits import PARALLEL, SIZED
-from maxjax._types.arrays import Shaped
+from maxjax._kit.traits import PARALLEL
 from maxjax._types.quantization import (
     EncodingLike,
     QuantizationConfig,
@@ -24,11 +18,9 @@ from maxjax._types.quantization import (
     expanded_shape,
 )
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError, UsageError
-from maxjax.ops._shared import blocks, planes
-from maxjax.ops._tuned import narrow_product, vector_product
-from maxjax.ops.products import tensordot
-
-_SMALLEST_REPACKED = 2**16  # elements; a smaller product costs less than compiling the tuned one
+from maxjax.ops._shared import blocks
+from maxjax.ops._tuned import vector_product
+from maxjax.ops._tuned.panels import by_panels
 
 
 @op_with(axes=PARALLEL)
@@ -82,12 +74,7 @@ def qmatmul(
         raise ArgumentError(f"config must be None for {encoding.value}, got {config!r}.")
     if len(rhs) != 1:
         raise UsageError(f"{encoding.value} takes one matrix after lhs, got {len(rhs)}.")
-    return call_op(_QMATMUL, lhs, rhs[0], encoding)
-
-
-def times_bfloat16(x: object, matrix: object) -> Any:
-    """`x @ matrix.T`, for which a model repacks a bfloat16 weight as it does a quantized one."""
-    return call_op(_TIMES_BFLOAT16, x, matrix)
+    return call_op(QMATMUL, lhs, rhs[0], encoding)
 
 
 def writable(encoding: EncodingLike) -> QuantizationEncoding:
@@ -134,12 +121,6 @@ def _check_whole_blocks(
         )
 
 
-def _on_rows(product: Callable[[Array], Array], x: Array) -> Array:
-    rows = at_least_float32(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    result = product(rows)
-    return result.reshape(*x.shape[:-1], result.shape[1]).astype(x.dtype)
-
-
 def _qmatmul(lhs: Exact, rhs: Exact, encoding: QuantizationEncoding) -> Array:
     _check_float(lhs=lhs)
     check_min_rank(1, lhs=lhs)
@@ -151,68 +132,15 @@ def _qmatmul(lhs: Exact, rhs: Exact, encoding: QuantizationEncoding) -> Array:
             f"the last axis of lhs must match the {inputs} elements in a row of rhs, "
             f"got {lhs.shape[-1]}."
         )
-    return _on_rows(lambda rows: _times_blocks(rows, rhs, encoding), lhs)
+    rows = at_least_float32(lhs).reshape(math.prod(lhs.shape[:-1]), inputs)
+    product = _times_blocks(rows, rhs, encoding)
+    return product.reshape(*lhs.shape[:-1], rhs.shape[0]).astype(lhs.dtype)
 
 
-@narrow_product.by_panels_of_blocks
+@by_panels
 def _times_blocks(rows: Array, matrix: Array, encoding: QuantizationEncoding) -> Array:
     expanded = blocks.expand(matrix, encoding).astype(rows.dtype)
     return vector_product.tensordot(rows, expanded, (1,), (1,))
 
 
-_times_planes = narrow_product.by_masks(narrow_product.by_panels(planes.product))
-
-
-def _by_planes(lhs: Exact, parts: Exacts, encoding: QuantizationEncoding | None = None) -> Array:
-    return _on_rows(lambda rows: _times_planes(rows, parts, encoding), lhs)
-
-
-def _repack(matrix: Exact, encoding: QuantizationEncoding | None = None) -> Sequence[Array]:
-    return repacked_once(matrix, encoding, lambda: _planes_of(matrix, encoding))
-
-
-def _planes_of(matrix: Array, encoding: QuantizationEncoding | None) -> list[Array]:
-    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        return planes.repack(matrix, encoding)
-
-
-def _repacked_types(matrix: Spec, encoding: QuantizationEncoding | None = None) -> list[Spec]:
-    parts = jax.eval_shape(
-        lambda x: _planes_of(x, encoding), jax.ShapeDtypeStruct(matrix.shape, matrix.dtype)
-    )
-    return [Spec(part.shape, part.dtype, matrix.device) for part in parts]
-
-
-def _is_large(lhs: Shaped, matrix: Spec, encoding: QuantizationEncoding | None = None) -> bool:
-    return math.prod(expanded_shape(tuple(map(int, matrix.shape)), encoding)) >= _SMALLEST_REPACKED
-
-
-def _times_transpose(lhs: Operand, rhs: Operand) -> Array:
-    return inspect.unwrap(tensordot)(lhs, rhs, (-1, 1))
-
-
-def _is_large_bfloat16(lhs: Shaped, matrix: Spec) -> bool:
-    is_whole = len(matrix.shape) == 2 and int(matrix.shape[1]) % blocks.GROUP == 0
-    return is_whole and lhs.dtype in (jnp.bfloat16, jnp.float32) and _is_large(lhs, matrix)
-
-
-# Run between programs, it is compiled once for each shape and not once for each weight.
-_REPACK = Op(_repack, "repack", rule=_repacked_types, spans_devices=True)
-_QMATMUL = RepackingOp(
-    _qmatmul,
-    "qmatmul",
-    axes=PARALLEL,
-    suits=_is_large,
-    repack=_REPACK,
-    repacked=Op(_by_planes, "qmatmul", axes=PARALLEL, is_unrolled=True, id="planes_product"),
-    id="qmatmul",
-)
-_TIMES_BFLOAT16 = RepackingOp(
-    _times_transpose,
-    "tensordot",
-    axes=SIZED,
-    suits=_is_large_bfloat16,
-    repack=_REPACK,
-    repacked=Op(_by_planes, "tensordot", axes=PARALLEL, is_unrolled=True, id="planes_product"),
-    id="bfloat16_product",
-)
+QMATMUL = Op(_qmatmul, "qmatmul", axes=PARALLEL, id="qmatmul")

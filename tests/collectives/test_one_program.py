@@ -76,7 +76,7 @@ def test_tensor_parallel_layers_are_one_padded_program():
 
 def test_the_merged_program_lowers_for_cuda_with_its_all_reduces():
     model = maxjax.compile(lambda xs: mlp(mlp(mlp(xs))), [rows(d, [2, 4]) for d in DEVICES])
-    (stage,) = model.model._plan.stages
+    (stage,) = model.model._plan.schedule.stages
     with jax.enable_x64(True):
         traced = stage._jit(stage.variant_for({})).trace(*stage.argument_types({}))
         assert (

@@ -25,4 +25,4 @@ class Fixture(nn.Module):
 if __name__ == "__main__":
     types = {"ids": TensorType("int64", ["n"], CPU)}, BufferType("bfloat16", [4, 2], CPU)
     compiled = Fixture().compile(*types, buckets={"n": [4]})
-    compiled.save(sys.argv[1], version=2)
+    compiled.save(sys.argv[1])

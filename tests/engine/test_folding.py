@@ -5,10 +5,14 @@ import jax.experimental
 import numpy as np
 import pytest
 
-from maxjax import DType, Graph, InferenceSession, Tensor, custom
+from maxjax import DeviceRef, DType, Graph, InferenceSession, Tensor, TensorType, custom
 from maxjax import functional as F
+from maxjax._kit.target import Target
 from maxjax.driver import CPU
+from maxjax.engine._plan import Interface, make_plan
+from maxjax.engine._schedule import Options
 from maxjax.graph import ops
+from maxjax.graph.graph import frozen
 from tests.support import compile_graph, tensor_type
 
 pytestmark = pytest.mark.bulk
@@ -23,7 +27,7 @@ def load(forward):
 
 
 def steps(model):
-    programs = [stage.program for stage in model._plan.stages if hasattr(stage, "program")]
+    programs = [stage.program for stage in model._plan.schedule.stages if hasattr(stage, "program")]
     return [node for program in programs for node in program.nodes]
 
 
@@ -32,7 +36,7 @@ def ops_run(model):
 
 
 def bytes_held(model):
-    return sum(x.nbytes for x in model._plan.constants if x is not None)
+    return sum(x.nbytes for x in model._arrays.values())
 
 
 def test_work_on_weights_is_done_at_load(tmp_path):
@@ -59,7 +63,7 @@ def test_results_together_take_no_more_than_their_weights():
 def test_a_view_shares_its_weight():
     weight = Tensor(A)
     model = compile_graph(lambda x: x + weight.T.reshape([-1]), tensor_type(np.float32, []))
-    assert any(x is not None and x.shape == A.shape for x in model._plan.constants)
+    assert any(x.shape == A.shape for x in model._arrays.values())
     np.testing.assert_array_equal(model(1.0)[0], A.T.ravel() + 1)
 
 
@@ -125,36 +129,17 @@ def test_loading_under_a_mesh():
 
 def test_a_folded_weight_is_moved_at_load():
     model = load(lambda x, a, b: x.to(CPU(1)) @ (a + b).to(CPU(1)))
-    assert sum(not hasattr(stage, "program") for stage in model._plan.stages) == 1
+    assert sum(not hasattr(stage, "program") for stage in model._plan.schedule.stages) == 1
     np.testing.assert_array_equal(model(X)[0], X @ (A + B))
 
 
-@pytest.mark.parametrize(
-    ("view", "want", "axis"),
-    [
-        (lambda a: a, A, 0),
-        (lambda a: a.T, A.T, 1),
-        (lambda a: a.T.T, A, 0),
-        (lambda a: F.permute(a, [-1, 0]), A.T, 1),
-        (lambda a: F.permute(a, [-2, 1]), A, None),
-        (lambda a: F.transpose(a, 1, -1), A, None),
-    ],
-)
-def test_a_product_learns_how_its_weight_lies(view, want, axis):
-    model = load(lambda x, a, b: x @ view(a))
-    axes = [node.attrs["axis"] for node in steps(model) if "axis" in node.attrs]
-    assert axes == ([] if axis is None else [axis])
-    np.testing.assert_array_equal(model(X)[0], X @ want)
+def test_a_plan_needs_no_device_and_no_array():
+    cards = [DeviceRef.GPU(6), DeviceRef.GPU(7)]
 
+    def forward(x):
+        weight = ops.constant_external("w", TensorType("float32", [256, 256], cards[0])) * 2
+        return F.allreduce_sum([x.to(card) @ weight.to(card) for card in cards])
 
-@pytest.mark.parametrize(("rows", "stored"), [(4, (1024, 512)), (1, (512, 1024))])
-def test_a_weight_is_transposed_for_a_few_rows(rows, stored, tmp_path):
-    weight, x = (np.random.default_rng(n).integers(-4, 5, (512, n)) for n in (1024, rows))
-    weight, x = weight.astype(np.float32), x.T.astype(np.float32)
-    types = [Tensor(x).type]
-    model = InferenceSession().load(Graph("g", lambda x: x @ weight, types))
-    assert [array.shape for array in model._plan.constants if array is not None] == [stored]
-    np.testing.assert_array_equal(model(x)[0].to_numpy(), x @ weight)
-    model.save(tmp_path / "model")
-    loaded = InferenceSession().load(tmp_path / "model")
-    np.testing.assert_array_equal(loaded(x)[0].to_numpy(), x @ weight)
+    program = frozen(Graph("g", forward, [TensorType("float32", ["n", 256], cards[0])])).program
+    plan = make_plan(Interface.of("g", program), program, Target(), Options())
+    assert plan.folds and [stage.devices for stage in plan.schedule.stages] == [tuple(cards)]

@@ -2,7 +2,6 @@
 
 import collections
 import enum
-import gc
 import json
 import random
 import subprocess
@@ -35,8 +34,10 @@ from maxjax._kit.op import ops_by_id
 from maxjax._kit.records import records
 from maxjax._kit.signature import signature_of
 from maxjax.driver import CPU
+from maxjax.engine._saving import v2  # noqa: F401  (it defines the ops that only files name)
 from maxjax.graph import ops
 from maxjax.graph.graph import frozen
+from tests.data.tuned_ops import weight
 
 pytestmark = pytest.mark.bulk
 
@@ -110,15 +111,32 @@ class Scaled(nn.Module):
 def test_a_module_keeps_its_weights_by_name_and_the_form_of_its_results(path):
     module = Scaled()
     compiled = module.compile(TensorType("float32", ["n", 300]))
-    for names in (["inner.bias", "inner.weight"], ["constant.0", "inner.bias"]):
-        compiled.save(path)
-        assert [x.rstrip("01") for x in sorted(safetensors.numpy.load_file(path))] == [
-            x.rstrip("0") for x in names
-        ]
-        result = maxjax.load(path)(np.ones((1, 300), "f4"))
-        assert result.low.tolist() == [[300] * 300] and result.high[0] is None
-        module = None  # then only what was computed from the weight is left
-        gc.collect()
+    compiled.save(path)
+    names = sorted(name.rstrip("01") for name in safetensors.numpy.load_file(path))
+    assert names == ["constant.", "inner.bias"]  # what was computed from a weight has no name
+    result = maxjax.load(path)(np.ones((1, 300), "f4"))
+    assert result.low.tolist() == [[300] * 300] and result.high[0] is None
+
+
+def test_files_with_the_tuned_ops_of_an_earlier_release_still_load(path):
+    """tests/data/tuned_ops.py has the models. Their sums are exact, but for bfloat16's rounding."""
+    x = np.arange(3 * 512, dtype=np.float32).reshape(3, 512) % 3 - 1
+    for name, outputs in [("q4_0", 256), ("bfloat16", 256), ("small-bfloat16", 2)]:
+        rows = x[:, :256].astype("f4" if name == "q4_0" else jnp.bfloat16)
+        want = (x[:, :256] @ weight(outputs, 256).T).astype(rows.dtype)
+        maxjax.load(TESTS / f"data/tuned-ops/{name}.maxjax", devices=[CPU()]).save(path)
+        np.testing.assert_array_equal(maxjax.load(path)(rows), want)
+    scores = weight(1, 16, 16)
+    product, mixed = maxjax.load(TESTS / "data/tuned-ops/three-rows.maxjax")(x, scores)
+    np.testing.assert_array_equal(product, x @ weight(512, 1024) @ weight(1024, 2))
+    np.testing.assert_allclose(mixed, scipy.special.softmax(scores, -1) @ scores, atol=1e-6)
+
+
+def test_a_kernel_may_rely_on_what_another_op_asks_of_a_size(path):
+    third = F.from_jax(lambda x: x[2:3])
+    maxjax.compile(lambda x: {"top": F.top_k(x, 3)[0], "third": third(x)}, VECTOR).save(path)
+    results = maxjax.load(path)(np.arange(5, dtype=np.float32))
+    assert {name: x.tolist() for name, x in results.items()} == {"top": [4, 3, 2], "third": [2]}
 
 
 def test_several_devices_prints_and_counts(path, capsys):
@@ -301,13 +319,13 @@ def test_inspect_compiles_nothing(path, capsys):
         inspect._main([str(path)])
 
 
-if __name__ == "__main__":
-    (TESTS / "saved_ops.txt").write_text("".join(f"{line}\n" for line in contract()))
-
-
 def test_the_keys_of_a_dict_are_kept_or_refused(path):
     vector = TensorType("float32", ["n"])
     maxjax.compile(lambda x: {0.5: x * 5, 0.9: {None: x * 9}}, vector).save(path)
     assert maxjax.load(path)(np.ones(1, "f4"))[0.9][None].tolist() == [9]
     with pytest.raises(RuntimeError, match=r"the key \(1, 2\)"):
         maxjax.compile(lambda x: {(1, 2): x}, vector).save(path)
+
+
+if __name__ == "__main__":
+    (TESTS / "saved_ops.txt").write_text("".join(f"{line}\n" for line in contract()))

@@ -298,7 +298,7 @@ def test_version_1_is_read_even_if_jax_calls_it_expired(monkeypatch):
     model = InferenceSession().load(VERSION_1)
     assert not jax.config.values.get(setting)
     model.warm_up(n=2, capacity=4)
-    assert "n is exact: a file of version 1 is not padded" in model.explain()
+    assert "n is exact: the export of version 1" in model.explain()
 
 
 def test_refuses_other_weights():

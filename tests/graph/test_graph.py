@@ -114,7 +114,7 @@ def test_weights(in_bfloat16):
     model = InferenceSession().load(graph, weights_registry=weights)
     weights["shift"][:] = 9
     assert_same(model(A)[0], A * np.float32([1, 2, 3]) + 1)
-    assert len(model._plan.stages) == 1 and "'scale'" in repr(scale)
+    assert len(model._plan.schedule.stages) == 1 and "'scale'" in repr(scale)
     for registry, message in [
         ({"scales": 0}, "'scale' is missing.*\n.*match no parameter: 'scales'"),
         ({**weights, "scale": A[0]}, r"is float32\[3\], which .* parameter of bfloat16\[3\]"),

@@ -13,10 +13,8 @@ from maxjax._ir.program import Kind, Program
 from maxjax._ir.verifying import verify
 from maxjax._passes.cutting import Count, cut
 from maxjax._passes.folding import fold_constants, fold_moves
-from maxjax._passes.layouts import settle_layouts
 from maxjax._passes.outputs import copy_outputs
 from maxjax._passes.pruning import prune
-from maxjax._passes.repacking import repack_weights
 from maxjax.errors import CompileError
 from maxjax.graph import ops
 from maxjax.graph.graph import frozen
@@ -122,40 +120,6 @@ def test_fold_moves_takes_weights_to_their_devices():
     )
 
 
-def test_settle_layouts_reads_through_a_transpose_of_what_is_stored():
-    program = program_of(lambda x: [x @ weight("w", 3, 2).T, x @ F.relu(x).T], floats("n", 2))
-    assert_prints(
-        prune(settle_layouts(program)),
-        """
-        graph g(%0: float32[n, 2] on cpu:0):
-          %1: float32[3, 2] = weight('w')
-          %2: float32[n, 3] = matmul(%0, %1, axis=1)
-          %3: float32[n, 2] = relu(%0)
-          %4: float32[2, n] = transpose(%3, axis_1=-1, axis_2=-2)
-          %5: float32[n, n] = matmul(%0, %4)
-          return %2, %5
-        """,
-    )
-
-
-def test_repack_weights_lays_a_shared_matrix_out_once():
-    def forward(x):
-        matrix = ops.constant_external("w", TensorType(DType.uint8, [256, 144], CPU))
-        return F.qmatmul("q4_0", None, F.qmatmul("q4_0", None, x, matrix), matrix)
-
-    assert_prints(
-        repack_weights(program_of(forward, floats(1, 256)), lambda part: True),
-        """
-        graph g(%0: float32[1, 256] on cpu:0):
-          %1: int32[4, 8, 256] = constant
-          %2: float32[1, 8, 256] = constant
-          %3: float32[1, 256] = qmatmul(%0, %1, %2, encoding=q4_0)
-          %4: float32[1, 256] = qmatmul(%3, %1, %2, encoding=q4_0)
-          return %4
-        """,
-    )
-
-
 def test_copy_outputs_separates_them():
     assert_prints(
         copy_outputs(program_of(lambda x: [x, x], floats(2))),
@@ -223,9 +187,3 @@ def test_verify_refuses_a_malformed_program():
     ]:
         with pytest.raises(CompileError, match=problem):
             verify(Program(program.inputs, nodes, program.outputs))
-
-
-def test_a_weight_that_cannot_be_repacked_at_load_is_left_as_it_is():
-    program = settle_layouts(program_of(lambda x: x @ weight("w", 512, 1024), floats(4, 512)))
-    assert repack_weights(program, lambda part: False) == program
-    assert repack_weights(program, lambda part: True) != program

@@ -50,8 +50,8 @@ SAMPLES = every_op.SAMPLES | {
     "slice_tensor/weight": (lambda x, w: x + w[: x.shape[0]], X, real(ROWS, 3)),
 }
 
-# No call records these. The passes put them into the graphs of the calls above.
-STAND_INS = {"copy", "stored_product", "softmax_product"}
+# No call records it. A pass puts it into the graphs of the calls above.
+STAND_INS = {"copy"}
 
 
 @pytest.fixture(autouse=True)

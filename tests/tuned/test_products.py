@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from maxjax import functional as F
-from maxjax.ops.products import _stored_product
 
 
 def whole_numbers(*shape, dtype=np.float32):
@@ -43,22 +42,6 @@ def test_rows_through_a_linear_layer(both, shape, axis, dtype):
     x, weight = whole_numbers(*shape, dtype=dtype), spoiled_weight(129, shape[axis], dtype=dtype)
     results = both(lambda x, w: F.tensordot(x, w, (axis, 1)), x, weight, x64=True)
     check(results, x, weight, (axis, 1))
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype", "version"),
-    [
-        ((520,), np.float32, (0, 10, 2)),
-        ((1, 1, 520), np.float32, (0, 10, 2)),
-        ((1, 515), jnp.bfloat16, (0, 10, 2)),
-        ((515,), np.float32, (0, 12, 2)),
-        ((1, 1, 515), np.float32, (0, 12, 2)),
-    ],
-)
-def test_a_row_times_a_stored_matrix(both, monkeypatch, shape, dtype, version):
-    monkeypatch.setattr(jax, "__version_info__", version)
-    x, weight = whole_numbers(*shape, dtype=dtype), spoiled_weight(shape[-1], 1025, dtype=dtype)
-    check(both(lambda x, w: _stored_product(x, w, 0), x, weight), x, weight, (-1, 0))
 
 
 def test_a_batch_of_rows_is_a_matrix_product(both):

@@ -26,16 +26,23 @@ _realizing = threading.RLock()
 
 def realize(target: LazySymbol, *, reveal: bool = True) -> Stored:
     """Computes a symbol and what it needs. `reveal` makes their tensors real."""
-    if target.call is not None:
-        with _realizing, jax.core.eval_context():
-            pending = _needed_for(target, reveal)
-            try:
-                _run_all(pending, reveal)
-            except MaxjaxError as error:
-                _cancel_stores(pending)
-                raise at_the_call(error)  # noqa: B904
-    target.real |= reveal
-    return target.array
+    with _realizing:
+        if target.call is not None:
+            with jax.core.eval_context():
+                pending = _needed_for(target, reveal)
+                try:
+                    _run_all(pending, reveal)
+                except MaxjaxError as error:
+                    _cancel_stores(pending)
+                    raise at_the_call(error)  # noqa: B904
+        target.real |= reveal
+        return target.array
+
+
+def defer(symbol: LazySymbol, call: LazyCall) -> None:
+    """Frees a symbol's array. The call gives the same values again if they are needed."""
+    with _realizing:
+        symbol.call, symbol.array = call, None
 
 
 def _needed_for(target: LazySymbol, reveal: bool) -> deque[LazySymbol]:

@@ -1,15 +1,19 @@
 """A custom kernel or a JAX function, stored as JAX's export, so that a file needs no source."""
 
 import base64
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.errors import InconclusiveDimensionOperation
+from jax.export import Exported
 
 from maxjax._ir.building import Builder, rewrite
 from maxjax._ir.decoding import read_size
@@ -24,13 +28,16 @@ from maxjax._kit.signature import MapsSizes, dims_in, map_sizes
 from maxjax._kit.traits import Parallel
 from maxjax._types.dim import Dim, Length, evaluate, names_in
 from maxjax.engine._saving.constraints import Assumptions, Constraint
+from maxjax.engine._saving.container import ModelFileError
 from maxjax.engine._saving.exporting import (
+    UnreadableExport,
     check_class,
     check_name,
     deserialize,
     export_under,
     with_assumptions,
 )
+from maxjax.errors import CompileError, MaxjaxError
 
 
 @record
@@ -56,19 +63,37 @@ class Kernel:
     def map_sizes(self, convert: MapsSizes) -> "Kernel":
         return dataclasses.replace(self, results=convert(self.results), exact=convert(self.exact))
 
+    def exported(self) -> Exported:
+        return _deserialized(self.program, self.jax)
+
+    def call(self, *arguments: Array) -> list[Array]:
+        """Returns the program's results, and makes its checks those of the run."""
+        results = list(self.exported().call(*arguments))
+        if self.checks:
+            checks = tuple(Check(check_class(error), *rest) for error, *rest in self.checks)
+            absorb(Report(results.pop(), checks))
+        return results
+
     def __str__(self) -> str:
         return f"<exported by JAX {self.jax}>"
 
 
 def store_kernels(program: Program) -> Program:
     """Replaces each op that a file cannot name by its export."""
-    export = functools.cache(_export)  # for this file alone: a closure may differ by the next
+    export = functools.cache(_export)  # for this file alone
+    demands = functools.cache(lambda: _demands(program))
 
     def rule(builder: Builder, node: Node) -> Sequence[Value] | None:
         if node.op.id:
             return None
-        updates, sizes = node.op.updates, tuple(map(Dim, node.names))
-        statics = updates, len(node.inputs) - updates, sizes, export(_numbered(node))
+        try:
+            kernel = export(_numbered(node), ())
+        except CompileError:  # it may rely on what other ops ask of a size, such as `n >= 3`
+            known = {*node.names, *names_in(dims_in(program.inputs))}
+            usable = (x for x in demands() if known.issuperset(names_in([x.left, x.right])))
+            kernel = export(_numbered(node), tuple(usable))
+        updates, sizes = node.op.updates, tuple(map(Dim, kernel.names))
+        statics = updates, len(node.inputs) - updates, sizes, kernel
         op = variant(_STORED, updates, False, node.op.name)
         return builder.keep(dataclasses.replace(node, op=op, statics=statics))
 
@@ -84,8 +109,32 @@ def _numbered(node: Node) -> Node:
     )
 
 
-def _export(node: Node) -> Kernel:
-    program = Program(tuple(Input(x, Kind.ARGUMENT) for x in node.values), (node,), node.outputs)
+def _alone(node: Node) -> Program:
+    return Program(tuple(Input(x, Kind.ARGUMENT) for x in node.values), (node,), node.outputs)
+
+
+def _demands(program: Program) -> list[Constraint]:
+    """Returns what the ops that a file can name need of the sizes. An op's branches may not run."""
+    nodes = [x for x in program.nodes if x.op.id and not (x.programs or x.op.spans_devices)]
+
+    def attempt(assumptions: Assumptions) -> list[Constraint]:
+        for node in dict.fromkeys(map(_numbered, nodes)):
+            sized = map_sizes(_alone(node), lambda dim: evaluate(dim, assumptions.dims))
+            types = [jax.ShapeDtypeStruct(x.value.shape, x.value.dtype) for x in sized.inputs]
+            with (
+                jax.enable_x64(True),
+                contextlib.suppress(MaxjaxError, InconclusiveDimensionOperation),
+            ):
+                jax.eval_shape(functools.partial(trace, sized), types)
+        return assumptions.constraints
+
+    sizes = [size for node in nodes for x in node.outputs for size in x.shape]
+    return with_assumptions(names_in(dims_in(program)), sizes, attempt)
+
+
+def _export(node: Node, given: tuple[Constraint, ...]) -> Kernel:
+    program = _alone(node)
+    names = names_in([*map(Dim, node.names), *(side for x in given for side in (x.left, x.right))])
     arguments = node.arguments
 
     def attempt(assumptions: Assumptions) -> Kernel:
@@ -103,7 +152,7 @@ def _export(node: Node) -> Kernel:
         return Kernel(
             base64.b64encode(export_under(kernel, types).serialize()).decode(),
             jax.__version__,
-            tuple(node.names),
+            tuple(names),
             tuple(
                 (str(left), relation, str(right))
                 for left, relation, right in assumptions.constraints
@@ -116,15 +165,27 @@ def _export(node: Node) -> Kernel:
         )
 
     sizes = [size for x in (*node.inputs, *node.outputs) for size in x.shape]
-    return with_assumptions(node.names, sizes, attempt)
+    slacks = [x.right - x.left for x in given]
+    slacks += [x.left - x.right for x in given if x.relation == "=="]
+    return with_assumptions(names, [*sizes, *slacks], attempt)
 
 
 @functools.lru_cache(maxsize=64)
-def exported(program: str, written_by: str) -> jax.export.Exported:
+def _deserialized(program: str, written_by: str) -> Exported:
     return deserialize(base64.b64decode(program), written_by)
 
 
-def _stored_rule(buffers: object, values: object, sizes: Sizes, kernel: Kernel) -> list[Spec]:
+def check_exports(program: Program, path: Path) -> None:
+    """Refuses a file with an export that this JAX cannot read."""
+    statics = (static for node in program.walk() for static in node.statics)
+    try:
+        for kernel in (static for static in statics if isinstance(static, Kernel)):
+            kernel.exported()
+    except UnreadableExport as error:
+        raise ModelFileError(f"{path} {error}") from error
+
+
+def stored_types(buffers: object, values: object, sizes: Sizes, kernel: Kernel) -> list[Spec]:
     if not names_in(sizes):
         for left, relation, right in kernel.constraints:
             constraint = Constraint(Dim(read_size(left)), relation, Dim(read_size(right)))
@@ -133,12 +194,9 @@ def _stored_rule(buffers: object, values: object, sizes: Sizes, kernel: Kernel) 
 
 
 def _run_stored(buffers: Exacts, values: Exacts, sizes: Sizes, kernel: Kernel) -> list[Array]:
-    types, ok = _stored_rule(buffers, values, sizes, kernel), none_failed()
+    types, ok = stored_types(buffers, values, sizes, kernel), none_failed()
     markers = (jnp.zeros((size, 0), bool) for size in sizes)
-    results = exported(kernel.program, kernel.jax).call(*buffers, *values, *markers)
-    if kernel.checks:
-        checks = tuple(Check(check_class(error), *rest) for error, *rest in kernel.checks)
-        absorb(Report(results[-1], checks))
+    results = kernel.call(*buffers, *values, *markers)
     if ok is not None and buffers:  # nothing is written once a check of the run has failed
         results[: len(buffers)] = lax.cond(ok, lambda: results[: len(buffers)], lambda: buffers)
     return results[: len(types)]
@@ -147,7 +205,7 @@ def _run_stored(buffers: Exacts, values: Exacts, sizes: Sizes, kernel: Kernel) -
 _STORED = Op(
     _run_stored,
     "kernel",
-    _stored_rule,
+    stored_types,
     Parallel(exact=lambda kernel, **_: kernel.exact),
     id="kernel",
 )

@@ -13,18 +13,17 @@ from maxjax._ir.decoding import Place, decode, read_device, typed
 from maxjax._ir.encoding import Json, encode
 from maxjax._ir.program import Kind, Program, Value
 from maxjax._ir.verifying import verify
-from maxjax._kit.body import Data
 from maxjax._kit.signature import dims_in
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import names_in
+from maxjax.engine._binding import Arrays, recorded_array
 from maxjax.engine._buckets import Buckets, BucketsLike
 from maxjax.engine._forms import decode_form, encode_form
 from maxjax.engine._inputs import check_solvable
 from maxjax.engine._plan import Interface, Plan
-from maxjax.engine._saving import container
+from maxjax.engine._saving import container, retired, v1  # noqa: F401  (they define ops that files name)
 from maxjax.engine._saving.container import Contents, ModelFileError, damage_in
-from maxjax.engine._saving.exporting import UnreadableExport
-from maxjax.engine._saving.kernels import Kernel, exported, store_kernels
+from maxjax.engine._saving.kernels import check_exports, store_kernels
 
 _ARRAYS = Kind.WEIGHT, Kind.CONSTANT
 
@@ -40,9 +39,8 @@ class Saved(NamedTuple):
     check_indices: bool
 
 
-def write(plan: Plan, path: Path) -> None:
-    assert plan.source is not None
-    (program, arrays), options = plan.source.latest(), plan.source.options
+def write(plan: Plan, arrays: Arrays, path: Path) -> None:
+    program, options = plan.recorded, plan.options
     tensors: dict[str, np.ndarray] = {}
     inputs = list(program.inputs)
     for position, (value, kind, name) in enumerate(inputs):
@@ -50,7 +48,7 @@ def write(plan: Plan, path: Path) -> None:
             key = name or f"constant.{len(tensors)}"
             while key in tensors or key == "__metadata__":
                 key += "_"
-            tensors[key] = container.stored_form(arrays[value])
+            tensors[key] = container.stored_form(recorded_array(plan, arrays, value))
             inputs[position] = inputs[position]._replace(name=key)
     program = store_kernels(dataclasses.replace(program, inputs=tuple(inputs)))
     description = {
@@ -80,6 +78,7 @@ def describe(contents: Contents, devices: Sequence[DeviceRef] = ()) -> Saved:
         data = json.loads(text)
         program = decode(data["program"], _placing(data["devices"], devices))
         verify(program)
+        program = retired.upgrade(program)
         interface = Interface.of(typed(str, data["name"]), program)
         check_solvable(interface.input_types)
         if forms := data["forms"]:
@@ -105,18 +104,13 @@ def _placing(named: Json, devices: Sequence[DeviceRef]) -> Place:
     return dict(zip(saved, places if moves else saved, strict=True)).__getitem__
 
 
-def read_arrays(contents: Contents, saved: Saved) -> dict[Value, Data]:
+def read_arrays(contents: Contents, saved: Saved) -> dict[Value, np.ndarray]:
     """Returns the weights, still mapped, once they and the kernels have been found sound."""
     for key, checksum in saved.checksums.items():
         if _checksum(contents.tensors[key]) != checksum:
             raise _altered(contents, f"the weight {key!r}")
-    statics = (static for node in saved.program.walk() for static in node.statics)
     with damage_in(contents.path):
-        try:
-            for kernel in (static for static in statics if isinstance(static, Kernel)):
-                exported(kernel.program, kernel.jax)
-        except UnreadableExport as error:
-            raise ModelFileError(f"{contents.path} {error}") from error
+        check_exports(saved.program, contents.path)
     return {x: contents.array(key, x.dtype, x.shape) for x, key in saved.keys.items()}
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Annotated, Any, TypeAlias, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from maxjax._kit.checks import consult
 from maxjax._kit.op import Op, Spec
 from maxjax._kit.packed import Stored, in_form_of, unpack
 from maxjax._kit.padding import fit, is_data
-from maxjax._kit.roles import DeviceLike, Exact, Exacts, Operands, Size
+from maxjax._kit.roles import DeviceLike, Exact, Exacts, Operands, Role, Size
 from maxjax._kit.traits import PARALLEL, SIZED
 
 _R = TypeVar("_R")
@@ -156,14 +156,32 @@ def _rule(
     return [*states, *results, Spec((0,), np.dtype(bool))]
 
 
-COND = Op(_cond, "cond", _rule, PARALLEL, takes_packed=True, id="cond")
-WHILE_LOOP = Op(_while_loop, "while_loop", _rule, PARALLEL, takes_packed=True, id="while_loop")
+def _unchanged(
+    states: Sequence[object],
+    captured: Sequence[object],
+    carry: Sequence[object] = (),
+    xs: Sequence[object] = (),
+    **others: object,
+) -> list[int]:
+    first_row = len(states) + len(captured) + len(carry)
+    return [
+        *range(len(states), len(states) + len(captured)),
+        *range(first_row, first_row + len(xs)),
+    ]
 
-SCAN = Op(_scan, "scan", _scan_rule, SIZED, takes_packed=True, id="scan")
+
+_control = functools.partial(Op, takes_packed=True, unchanged=_unchanged)
+COND = _control(_cond, "cond", _rule, PARALLEL, id="cond")
+WHILE_LOOP = _control(_while_loop, "while_loop", _rule, PARALLEL, id="while_loop")
+SCAN = _control(_scan, "scan", _scan_rule, SIZED, id="scan")
 
 
 def _by_parts(
-    operands: Exacts, body: Program, twins: Twins, cut: tuple[int, ...], count: int
+    operands: Exacts,
+    body: Program,
+    twins: Annotated[Twins, Role.OTHER],
+    cut: tuple[int, ...],
+    count: int,
 ) -> list[Array]:
     """Runs a program on each of `count` parts of the operands that are `cut`, and joins them."""
     parts = {i: operands[i].reshape(count, *body.inputs[i].value.shape) for i in cut}

@@ -12,7 +12,6 @@ import enum
 import functools
 import inspect
 import itertools
-import operator
 import os
 import sysconfig
 import types
@@ -29,7 +28,6 @@ from maxjax._dispatch.storage import Storage
 
 _T = TypeVar("_T")
 _Namespace = Mapping[str, object]
-_State = tuple[_Namespace | None, _Namespace]
 
 _LIBRARIES = tuple(sysconfig.get_path(part) + os.sep for part in ("stdlib", "purelib", "platlib"))
 _PLAIN_RECORDS = (types.SimpleNamespace, argparse.Namespace)
@@ -213,7 +211,7 @@ class _Copier:
             self.contents.append(as_key(form))
             return self._begin(x, jax.tree.unflatten(form, list(map(self.copy, leaves))))
         self.contents.append(as_key(x))
-        if "__wrapped__" in (attributes := getattr(x, "__dict__", ())):  # as by `jax.jit`
+        if "__wrapped__" in (attributes := getattr(x, "__dict__", {})):  # as by `jax.jit`
             self.namespaces.setdefault(id(x), {"__wrapped__": attributes["__wrapped__"]})
         return x
 
@@ -225,20 +223,26 @@ class _Copier:
         except TypeError:  # part of it is written in C
             self.contents.append(as_key(x))
             return x
-        if isinstance(x, list | dict) and isinstance(twin, list | dict):
-            self.contents.append(len(x))
-            for key, item in list(x.items() if isinstance(x, dict) else enumerate(x)):
-                self.contents.append(as_key(key))
-                operator.setitem(twin, key, self.copy(item))
-        state = object.__getstate__(x)  # unlike vars(), it includes slots
-        in_dict, in_slots = cast(_State, state if isinstance(state, tuple) else (state, {}))
-        for name, value in dict(in_dict or {}).items():
+        items = x.items() if isinstance(x, dict) else enumerate(x) if isinstance(x, list) else ()
+        for key, item in list(items):
+            self.contents.append(as_key(key))
+            cast(dict[object, object], twin)[key] = self.copy(item)
+        self.contents.append(None)  # the end of the items
+        in_dict, in_slots = _attributes(x)
+        for name, value in in_dict.items():
             self.contents.append(name)
             vars(twin)[name] = self._named(name, value)
         for name, value in in_slots.items():
             self.contents.append(name)
             object.__setattr__(twin, name, self.copy(value))
         return twin
+
+
+def _attributes(x: object) -> tuple[_Namespace, _Namespace]:
+    """Returns those in an object's dict, and those in its slots."""
+    state = cast(_Namespace | tuple[_Namespace, _Namespace], object.__getstate__(x))
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, {})
+    return in_dict or {}, in_slots
 
 
 def _blank(x: object) -> object:

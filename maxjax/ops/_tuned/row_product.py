@@ -1,7 +1,6 @@
 """A few rows through a weight, as in decoding, at the speed at which memory gives the weight.
 
-Each form suits one layout, and would copy a weight that is a transposed view of the other.
-`matmul` is often given such a view, so it comes here only from a graph, which knows.
+Each form is for an `[out, in]` weight, as `nn.Linear` has, in an eager call or under `jax.jit`.
 """
 
 from collections.abc import Sequence
@@ -12,10 +11,9 @@ from jax import Array, lax
 
 from maxjax._kit.dtypes import at_least_float32, is_float
 from maxjax.ops._tuned._lowering import lowering
-from maxjax.ops._tuned.vector_product import matmul, other_sizes, tensordot
+from maxjax.ops._tuned.vector_product import matmul, other_sizes
 
 _MOST_ROWS = 64
-_BANDS = 8
 
 
 def _count_rows(x: Array, weight: Array, axes: Sequence[int], axis: int) -> int:
@@ -66,44 +64,3 @@ def by_sums(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int])
     """Multiplies and sums, where XLA would widen a bfloat16 `[out, in]` weight into a copy."""
     sums = (at_least_float32(weight) * at_least_float32(x).reshape(1, -1)).sum(1)
     return sums.astype(x.dtype).reshape(*other_sizes(x, x_axes), -1)
-
-
-def _is_float32_row(x: Array, weight: Array) -> bool:
-    return x.dtype == jnp.float32 and _count_rows(x, weight, (0,), 0) == 1
-
-
-def _suits_swap(x: Array, weight: Array) -> bool:
-    is_faster = weight.size >= 2**19 and jax.__version_info__ >= (0, 12, 2)
-    return _is_float32_row(x, weight) and is_faster
-
-
-@lowering(_suits_swap, plain_derivative=True)
-def by_swap(x: Array, weight: Array) -> Array:
-    """Puts an `[in, out]` weight on the left, where JAX 0.12.2 reads it up to twice as fast."""
-    return tensordot(weight, x.ravel(), (0,), (0,)).reshape(*x.shape[:-1], -1)
-
-
-def _suits_bands(x: Array, weight: Array) -> bool:
-    inputs, outputs = weight.shape
-    is_tall = inputs % _BANDS == 0 and inputs >= 512 and outputs <= 8192 and weight.size >= 2**19
-    return _is_float32_row(x, weight) and is_tall and jax.__version_info__ < (0, 12, 2)
-
-
-@lowering(_suits_bands)
-def by_bands(x: Array, weight: Array) -> Array:
-    """Gives threads whole rows of an `[in, out]` weight, where XLA gives them pieces of each."""
-    parts = matmul(x.reshape(_BANDS, 1, -1), weight.reshape(_BANDS, -1, weight.shape[1]))
-    return parts.sum(0).reshape(*x.shape[:-1], -1)
-
-
-def _suits_pair(x: Array, weight: Array) -> bool:
-    is_copied = jax.__version_info__ < (0, 12)
-    return x.dtype == jnp.bfloat16 and _count_rows(x, weight, (0,), 0) == 1 and is_copied
-
-
-@lowering(_suits_pair)
-def by_pair(x: Array, weight: Array) -> Array:
-    """Adds a second row: for one, XLA would widen a bfloat16 `[in, out]` weight into a copy."""
-    pair = lax.optimization_barrier(jnp.tile(x.reshape(1, -1), (2, 1)))
-    products = lax.optimization_barrier(matmul(pair, weight))
-    return products[0].astype(x.dtype).reshape(*x.shape[:-1], -1)

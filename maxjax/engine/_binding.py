@@ -1,0 +1,74 @@
+"""Gives a plan its arrays: places the weights, and does the work on them that the plan asks for."""
+
+from collections.abc import Mapping
+from typing import cast
+
+import jax
+
+from maxjax._dispatch import eager, mode
+from maxjax._dispatch.constants import Constant
+from maxjax._ir.program import Kind, Program, Value
+from maxjax._kit.body import Data
+from maxjax._kit.layouts import UNPACK
+from maxjax._kit.target import Target
+from maxjax.engine._meshes import mesh_of, spread_over
+from maxjax.engine._plan import Interface, Plan, make_plan, spans_devices
+from maxjax.engine._schedule import Options, Schedule
+
+Arrays = dict[Value, Data]
+
+
+def load(
+    interface: Interface, program: Program, constants: Mapping[Value, Constant], options: Options
+) -> tuple[Plan, Arrays]:
+    """Plans a program for this machine, and returns the plan with the arrays that its runs read."""
+    meshes = () if spans_devices(program) else (mesh_of(x.value) for x in constants.values())
+    target = Target(jax.process_count(), next(filter(None, meshes), None))
+    with jax.core.eval_context(), jax.enable_x64(True), mode.off_mesh():
+        plan = make_plan(interface, program, target, options)
+        if (arrays := _bind(plan, dict(constants), target)) is None:
+            # It is for a run to raise the error of a failed check, so the work has to stay there.
+            plan = make_plan(interface, program, target, options, may_fold=False)
+            arrays = _bind(plan, dict(constants), target)
+        assert arrays is not None
+        plan.schedule.bind(arrays)
+    return plan, arrays
+
+
+def _bind(plan: Plan, constants: dict[Value, Constant], target: Target) -> Arrays | None:
+    def placed(value: Value) -> Data:
+        constant = constants[value]
+        if target.mesh and mesh_of(constant.value):
+            return spread_over(target.mesh, cast(Data, constant.value))
+        array = constant.on(value.device)
+        return spread_over(target.mesh, array) if target.mesh else array
+
+    for part, schedule in plan.folds:
+        if (results := _run_now(schedule, {x.value: placed(x.value) for x in part.inputs})) is None:
+            return None
+        constants.update(zip(part.outputs, map(Constant, results), strict=True))
+        del results  # or they would outlive their packing
+    needed = set(plan.tuned.values_of(Kind.WEIGHT, Kind.CONSTANT))
+    arrays = {value: placed(value) for value in needed - plan.packings.keys()}
+    for value, (weight, statics) in plan.packings.items():
+        is_only_use = weight not in needed
+        arrays[value] = constants[weight].packed(statics, value.device, is_only_use=is_only_use)
+    return arrays
+
+
+def _run_now(schedule: Schedule, arrays: Arrays) -> list[Data] | None:
+    """Returns the outputs of a program of weights, unless it fails a check."""
+    values = schedule.slots(arrays)
+    for stage in schedule.stages:
+        if (report := stage.run(values, {})) and report.failure():
+            return None
+    return [values[slot] for slot in schedule.outputs]
+
+
+def recorded_array(plan: Plan, arrays: Arrays, weight: Value) -> Data:
+    """Returns a weight of the plan's recorded program, unpacked if the model holds it packed."""
+    if weight in arrays:
+        return arrays[weight]
+    value, (_, statics) = next(x for x in plan.packings.items() if x[1].weight == weight)
+    with jax.core.eval_context():
+        return cast(Data, eager.run(UNPACK, statics, [arrays[value]], None, True)[0])
