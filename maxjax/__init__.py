@@ -5,7 +5,6 @@ from maxjax.dtype import DType
 from maxjax.engine import InferenceSession
 from maxjax.errors import MaxjaxError
 from maxjax.graph import BufferType, DeviceRef, Dim, Graph, TensorType
-from maxjax.graph import ops as _graph_ops  # noqa: F401  (so that `graph.ops` is always there)
 from maxjax.nn._compiled import compile, load
 from maxjax.tensor import Tensor
 

@@ -1,6 +1,8 @@
 """The functional API, imported as `F`: `from maxjax import functional as F`."""
 
 from maxjax._dispatch.mode import in_graph_context
+from maxjax._graph.sampling import sample
+from maxjax._graph.weight import constant_external
 from maxjax._tensor.contexts import functional, lazy
 from maxjax.collectives import (
     all_to_all,
@@ -16,8 +18,6 @@ from maxjax.collectives import (
 )
 from maxjax.custom._calls import custom, inplace_custom
 from maxjax.custom._extensions import CustomExtensionType
-from maxjax.graph._sampling import sample
-from maxjax.graph.weight import constant_external
 from maxjax.ops.activations import (
     elu,
     gelu,

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from maxjax._graph.cursor import as_stored
 from maxjax._ir.printing import listing
 from maxjax._kit.shapes import show
 from maxjax.engine._saving import container, v2
 from maxjax.errors import MaxjaxError
 from maxjax.graph.weights import load_weights
-from maxjax.graph.weights._cursor import as_stored
 
 __all__: list[str] = []
 

@@ -19,6 +19,7 @@ from maxjax._dispatch import generator
 from maxjax._dispatch.define import call_op, composite, named_in_errors, op_with
 from maxjax._dispatch.handles import Handle, described, device_of, shape_of
 from maxjax._dispatch.storage import is_sharded, location
+from maxjax._graph.keys import graph_state, key_for, using_key
 from maxjax._kit.dtypes import check_integer, check_real, is_float, is_integer
 from maxjax._kit.op import Op
 from maxjax._kit.roles import DeviceLike, DTypeLike, Exact, Sizes
@@ -31,7 +32,6 @@ from maxjax._types.defaults import resolve_dtype
 from maxjax._types.tensor_type import Type
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
-from maxjax.graph._keys import graph_state, key_for, using_key
 from maxjax.ops._shared.drawing import by_true_position, unless_indexed
 from maxjax.ops._shared.numbers import as_number, check_fits
 from maxjax.ops.dropout import check_probability, drop

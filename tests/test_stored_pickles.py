@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from maxjax import BufferType, DeviceRef, Dim, DType, Tensor, TensorType, driver, errors, graph, nn
-from maxjax.engine import TensorSpec
+from maxjax.engine import InferenceSession, TensorSpec
 from tests.support import assert_same
 
 PICKLES = Path(__file__).parent / "data" / "pickles-1"
@@ -119,3 +119,12 @@ def test_modules_keep_their_names_and_ties():
     weights = {name: weight.tolist() for name, weight in modules.parameters}
     assert weights == {"0.weight": [[1, 2], [3, 4]], "0.bias": [1, 2]}
     assert_same(modules[0](Tensor([1.0, 1.0])), np.array([4, 9], "f4"))
+
+
+def test_the_shards_of_a_weight_keep_their_strategy():
+    first, second = load("shards")
+    model = InferenceSession().load(
+        graph.Graph("parts", lambda: [first, second]),
+        weights_registry={"w": np.arange(8, dtype="f4").reshape(4, 2)},
+    )
+    assert [part.tolist() for part in model()] == [[[0, 1], [2, 3]], [[4, 5], [6, 7]]]

@@ -13,11 +13,12 @@ from collections.abc import Callable, Sequence
 import jax
 
 from maxjax._types.device import _local_devices, accelerator_count
-from maxjax.collectives import _job, _launchers, _options, _progress, _report, _verdict
-from maxjax.collectives._job import from_all_processes
+from maxjax.collectives._command import job, launchers, progress, report, verdict
+from maxjax.collectives._command.job import from_all_processes
+from maxjax.collectives._command.measuring import Route, Row, measure, route
+from maxjax.collectives._command.options import parse
+from maxjax.collectives._command.trials import Trial, place_of
 from maxjax.collectives._launch import Devices
-from maxjax.collectives._measuring import Route, Row, measure, route
-from maxjax.collectives._trials import Trial, place_of
 from maxjax.errors import ArgumentError, DeviceError, MaxjaxError
 
 __all__: list[str] = []
@@ -28,16 +29,16 @@ _RETIMINGS = 2
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs the command, and returns its exit status."""
-    return _run(_options.parse(arguments))
+    return _run(parse(arguments))
 
 
 def _run(options: argparse.Namespace) -> int:
-    with _progress.watched(options.timeout, lambda: _job.time_out(options)):
+    with progress.watched(options.timeout, lambda: job.time_out(options)):
         return _status(options)
 
 
 def _status(options: argparse.Namespace) -> int:
-    where = f"\nThis is {_job.this_process(options)}." if _job.is_job(options) else ""
+    where = f"\nThis is {job.this_process(options)}." if job.is_job(options) else ""
     try:
         devices = _start(options)
         with jax.enable_x64(True):
@@ -47,8 +48,8 @@ def _status(options: argparse.Namespace) -> int:
         return 2
     except Exception:  # Python's own status would be 1, which means a wrong element
         traceback.print_exc()
-        if _job.is_job(options) and jax.distributed.is_initialized():
-            _job.wait_for_blame(options)
+        if job.is_job(options) and jax.distributed.is_initialized():
+            job.wait_for_blame(options)
         return 2
 
 
@@ -57,8 +58,8 @@ def _start(options: argparse.Namespace) -> Devices:
     if jax.config.values["jax_num_cpu_devices"] < (options.ngpus or 1):
         with contextlib.suppress(RuntimeError):  # JAX is running: make do with what it has
             jax.config.update("jax_num_cpu_devices", options.ngpus or _DEFAULT_CPUS)
-    if _job.is_job(options):
-        _job.join(options)
+    if job.is_job(options):
+        job.join(options)
     elif options.local_device_ids:
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, options.local_device_ids)))
     kind = "gpu" if accelerator_count() else "cpu" if _local_devices("cpu") else None
@@ -68,7 +69,7 @@ def _start(options: argparse.Namespace) -> Devices:
         raise DeviceError("every process needs the same -g.")
     if count > fewest:
         raise DeviceError(f"-g asks for {count} devices, but JAX sees {fewest} of kind {kind}.")
-    _job.hosts()  # while all processes are in step
+    job.hosts()  # while all processes are in step
     return tuple(device for devices in owned for device in devices[:count])
 
 
@@ -108,24 +109,24 @@ def _test(options: argparse.Namespace, devices: Devices) -> int:
     plan = _plan(options, devices)
     baseline: dict[Trial, float] = {}
 
-    @_progress.doing("opening its files")
+    @progress.doing("opening its files")
     def open_files() -> None:
         for flag, path in (("--json", options.json), ("--plot", options.plot)):
             if path:
-                _report.check_writable(flag, path)
+                report.check_writable(flag, path)
         if options.baseline:
             trials = itertools.chain(*plan.values())
-            baseline.update(_verdict.read_baseline(options.baseline, trials))
+            baseline.update(verdict.read_baseline(options.baseline, trials))
 
-    @_progress.doing("writing its files")
+    @progress.doing("writing its files")
     def write_files() -> None:
         if options.json:
-            _report.write_json(options.json, setup, results, failures)
+            report.write_json(options.json, setup, results, failures)
         if options.plot:
             title = f"{len(devices)} × {devices[0].device_kind}, via {options.via}"
-            _report.write_plot(options.plot, title, results)
+            report.write_plot(options.plot, title, results)
 
-    _job.in_first_process(open_files)
+    job.in_first_process(open_files)
     setup = _introduce(options, devices)
     results = _passes(plan, options)
     if options.baseline:
@@ -133,10 +134,10 @@ def _test(options: argparse.Namespace, devices: Devices) -> int:
         _say(
             f"# The baseline has {sum(row.trial in baseline for row in rows)} of {len(rows)} rows."
         )
-    failures = _verdict.failures(results, options.min_busbw, baseline, options.tolerance)
+    failures = verdict.failures(results, options.min_busbw, baseline, options.tolerance)
     for failure in failures:
         print(f"FAILED: {failure}", file=sys.stderr)
-    _job.in_first_process(write_files)
+    job.in_first_process(write_files)
     return int(from_all_processes(len(failures)).any())  # only process 0 has the baseline
 
 
@@ -158,19 +159,19 @@ def _introduce(options: argparse.Namespace, devices: Devices) -> dict[str, objec
     for rank, device in enumerate(devices):
         _say(f"#   Rank {rank}: {place_of(device)} ({device.device_kind})")
     tasks = os.environ.get("SLURM_NTASKS", "1")
-    if _launchers.is_batch_script() and tasks != "1" and not _job.is_job(options):
+    if launchers.is_batch_script() and tasks != "1" and not job.is_job(options):
         _say(f"# This is one process. To test Slurm's {tasks} tasks, use srun and --cluster.")
-    return setup | {"hosts": _job.hosts()}
+    return setup | {"hosts": job.hosts()}
 
 
-def _passes(plan: dict[str, list[Trial]], options: argparse.Namespace) -> _verdict.Results:
+def _passes(plan: dict[str, list[Trial]], options: argparse.Namespace) -> verdict.Results:
     """Sweeps once, and again until `--duration` is over."""
     start, routes = time.monotonic(), functools.cache(route) if options.duration else route
     results = {}
     for name, trials in plan.items():
-        _say(_report.heading(trials))
+        _say(report.heading(trials))
         results[name] = _sweep(trials, options, routes, 0)
-        _say(_report.footing(results[name]))
+        _say(report.footing(results[name]))
     if options.duration is None:
         return results
     for number in itertools.count(1):
@@ -179,9 +180,9 @@ def _passes(plan: dict[str, list[Trial]], options: argparse.Namespace) -> _verdi
         for name, trials in plan.items():
             later = _sweep(trials, options, routes, number)
             results[name] = list(map(Row.followed_by, results[name], later))
-    _say(_report.spreads(results))
+    _say(report.spreads(results))
     for name, rows in results.items():
-        _say(f"#\n# {name}, over all passes\n{_report.footing(rows)}")
+        _say(f"#\n# {name}, over all passes\n{report.footing(rows)}")
     return results
 
 
@@ -190,24 +191,24 @@ def _sweep(
 ) -> list[Row]:
     def measured(trial: Trial, checks: int) -> Row:
         seeds = range(1 + number * checks, 1 + (number + 1) * checks)
-        with _progress.doing(f"measuring {trial}"):
+        with progress.doing(f"measuring {trial}"):
             return measure(trial, routes(trial), options.iters, options.warmup_iters, seeds)
 
     rows = []
     for trial in trials:
         rows.append(measured(trial, options.check))
         if not (number or trial.link):
-            _say(_report.line(rows[-1]))
-        for fault in _report.faults(rows[-1]):
+            _say(report.line(rows[-1]))
+        for fault in report.faults(rows[-1]):
             _say(fault)
     # A busy host slows any link once. A bad link is slow every time.
     for _ in range(_RETIMINGS):
-        for row in _verdict.slow_links(rows):
+        for row in verdict.slow_links(rows):
             best = min(row.times_us, measured(row.trial, 0).times_us)
             rows[rows.index(row)] = row._replace(times_us=best)
     return rows
 
 
 if __name__ == "__main__":
-    _flags = _options.parse(None)
-    sys.exit(_job.supervised(lambda: _run(_flags), _flags) if _job.is_job(_flags) else _run(_flags))
+    _flags = parse(None)
+    sys.exit(job.supervised(lambda: _run(_flags), _flags) if job.is_job(_flags) else _run(_flags))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from maxjax._dispatch.constants import Constant
+from maxjax._graph.graph import Graph, frozen
 from maxjax._ir.program import Program
 from maxjax._kit.signature import dims_in
 from maxjax._types.defaults import resolve_device
@@ -23,7 +24,6 @@ from maxjax.engine._plan import Interface
 from maxjax.engine._schedule import Options
 from maxjax.engine._weights import find_weights
 from maxjax.errors import ArgumentError, UsageError
-from maxjax.graph.graph import Graph, frozen
 
 
 class InferenceSession:

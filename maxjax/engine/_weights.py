@@ -4,18 +4,18 @@ from collections.abc import Iterator, Mapping
 
 import jax
 
+from maxjax._checkpoints.stored import StoredTensor
 from maxjax._dispatch import host
 from maxjax._dispatch.constants import Constant
 from maxjax._dispatch.handles import Handle, storage_of
 from maxjax._dispatch.lazy import LazySymbol
 from maxjax._dispatch.operands import as_weight
+from maxjax._graph.cursor import as_stored, encoding_of
+from maxjax._graph.graph import FrozenGraph
 from maxjax._ir.program import Kind, Value
 from maxjax._kit.op import Spec
 from maxjax._kit.weights import cast_weight, check_encoding, check_present, check_weight
 from maxjax._types.quantization import QuantizationEncoding
-from maxjax.graph.graph import FrozenGraph
-from maxjax.graph.weights._cursor import as_stored, encoding_of
-from maxjax.graph.weights._stored import StoredTensor
 
 
 def find_weights(graph: FrozenGraph, registry: Mapping[str, object]) -> dict[Value, Constant]:

@@ -1,7 +1,10 @@
 """Graphs, their values and their types. `maxjax.graph.ops` has the ops on values."""
 
+from maxjax._graph.graph import Graph
+from maxjax._graph.value import BufferValue, BufferValueLike, TensorValue, TensorValueLike, Value
+from maxjax._graph.weight import ShardingStrategy, Weight
+from maxjax.graph import _moved, ops  # noqa: F401  (so that `graph.ops` is always there)
 from maxjax.graph.dim import AlgebraicDim, Dim, DimLike, StaticDim, SymbolicDim
-from maxjax.graph.graph import Graph
 from maxjax.graph.shape import Shape, ShapeLike
 from maxjax.graph.type import (
     BufferType,
@@ -12,8 +15,6 @@ from maxjax.graph.type import (
     TensorType,
     Type,
 )
-from maxjax.graph.value import BufferValue, BufferValueLike, TensorValue, TensorValueLike, Value
-from maxjax.graph.weight import ShardingStrategy, Weight
 
 __all__ = [
     "AlgebraicDim",

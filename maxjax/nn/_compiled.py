@@ -9,6 +9,8 @@ import jax
 from maxjax._dispatch import mode
 from maxjax._dispatch.dispatcher import gives_arrays
 from maxjax._dispatch.handles import Handle, new_tensor, storage_of
+from maxjax._graph.graph import Graph
+from maxjax._graph.recorder import current_graph_recorder
 from maxjax._types.device import DeviceLike
 from maxjax._types.dim import parse_dim
 from maxjax._types.tensor_type import TensorType, Type
@@ -17,8 +19,6 @@ from maxjax.engine._buckets import BucketsLike
 from maxjax.engine._forms import encode_form
 from maxjax.engine._model import interface_of, run_traced, set_forms
 from maxjax.errors import UsageError
-from maxjax.graph import Graph
-from maxjax.graph._recorder import current_graph_recorder
 from maxjax.nn._tree import Branch, take_apart
 from maxjax.tensor import Tensor
 

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple, cast
 import jax
 import numpy as np
 
+from maxjax._checkpoints.stored import StoredTensor
 from maxjax._dispatch import host, mode
 from maxjax._dispatch.calls import Symbol
 from maxjax._dispatch.handles import Handle, described, device_of, storage_of
 from maxjax._dispatch.operands import as_weight
 from maxjax._dispatch.storage import is_sharded
+from maxjax._graph.cursor import as_stored, encoding_of
 from maxjax._kit.dtypes import is_float
 from maxjax._kit.op import Spec
 from maxjax._kit.weights import cast_weight, check_encoding, check_present, check_weight, listed
@@ -22,8 +24,6 @@ from maxjax._types.device import DeviceRef
 from maxjax._types.quantization import QuantizationEncoding, expanded_shape
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, UsageError
-from maxjax.graph.weights._cursor import as_stored, encoding_of
-from maxjax.graph.weights._stored import StoredTensor
 from maxjax.nn import _tree
 from maxjax.nn._quantizable import Quantizable, float_type, quantizable_layers, set_weight
 from maxjax.nn._sharding import Shardings, sharded, shardings_of

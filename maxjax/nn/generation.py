@@ -10,11 +10,11 @@ import numpy as np
 from maxjax._dispatch import host
 from maxjax._dispatch.define import named_in_errors
 from maxjax._dispatch.handles import shape_of
+from maxjax._graph.keys import key_for
+from maxjax._graph.sampling import check_options, sample
 from maxjax._kit.shapes import is_tensor, show
 from maxjax._types.arrays import ArrayLike
 from maxjax.errors import ArgumentError, ShapeError, UsageError
-from maxjax.graph._keys import key_for
-from maxjax.graph._sampling import check_options, sample
 from maxjax.nn._checks import count
 from maxjax.nn.kv_cache import KVCache, Rows, check_room, token_rows
 from maxjax.tensor import Tensor

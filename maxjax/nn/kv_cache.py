@@ -30,7 +30,7 @@ from maxjax.errors import (
     UsageError,
 )
 from maxjax.nn._checks import count
-from maxjax.ops._shared import caching
+from maxjax.ops import caching
 from maxjax.tensor import Tensor
 
 __all__ = ["CacheFullError", "KVCache"]

@@ -13,7 +13,7 @@ import pytest
 
 from maxjax import MaxjaxError, collectives
 from maxjax import functional as F
-from maxjax.collectives import _measuring
+from maxjax.collectives._command import measuring
 from tests.collectives.ranks import MODES, arrays_on, draws, in_a_graph, tensors_on
 
 
@@ -102,7 +102,7 @@ def stuck_command(how, *arguments):
             os.kill(os.getpid(), signal.SIGSTOP)
         time.sleep(600)
 
-    _measuring.measure = stick
+    measuring.measure = stick
     sys.argv[1:] = arguments
     runpy.run_module("maxjax.collectives", run_name="__main__")
 

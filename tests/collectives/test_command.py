@@ -15,8 +15,8 @@ from jax import lax
 
 from maxjax import collectives
 from maxjax.collectives import __main__ as command
-from maxjax.collectives import _launchers, _measuring
-from maxjax.collectives._trials import Trial
+from maxjax.collectives._command import launchers, measuring
+from maxjax.collectives._command.trials import Trial
 from tests.collectives.ranks import cpus
 
 pytestmark = pytest.mark.bulk
@@ -152,7 +152,7 @@ def clock(monkeypatch):
         return correct(inputs, pairs)
 
     monkeypatch.setattr(collectives, "collective_permute", timed)
-    monkeypatch.setattr(_measuring, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return clock
 
@@ -221,7 +221,7 @@ SRUN = f"{BATCH} SLURM_STEP_NODELIST=127.0.0.1 SLURM_PROCID=3 SLURM_LOCALID=1"
 def launch(monkeypatch):
     """Sets a launcher's variables, and returns what stands in for JAX's joining."""
     monkeypatch.setattr(jax.distributed, "initialize", initialize := mock.Mock())
-    monkeypatch.setattr(_launchers.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(launchers.importlib.util, "find_spec", lambda name: None)
     for name in list(os.environ):
         if name.startswith(("SLURM_", "OMPI_", "JAX_COORDINATOR")):
             monkeypatch.delenv(name)
@@ -293,7 +293,7 @@ def test_the_timeout_is_for_one_iteration_and_not_for_all(run, monkeypatch):
         return correct(inputs)
 
     monkeypatch.setattr(collectives, "allreduce_sum", slow)
-    monkeypatch.setattr(command._job, "time_out", time_out := mock.Mock())
+    monkeypatch.setattr(command.job, "time_out", time_out := mock.Mock())
     assert run("all_reduce -e 1K --via list -n 25 -T 2")[0] == 0
     assert not time_out.called
 

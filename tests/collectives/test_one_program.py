@@ -9,10 +9,10 @@ import pytest
 import maxjax
 from maxjax import BufferType, DeviceRef, Graph, InferenceSession, Tensor, TensorType
 from maxjax import functional as F
+from maxjax._graph.graph import frozen
 from maxjax._ir.printing import listing
 from maxjax._passes.merging import merge_ranks
 from maxjax.graph import ops
-from maxjax.graph.graph import frozen
 from tests.support import assert_same, counting_compiles
 
 pytestmark = pytest.mark.bulk

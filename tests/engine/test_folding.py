@@ -7,12 +7,12 @@ import pytest
 
 from maxjax import DeviceRef, DType, Graph, InferenceSession, Tensor, TensorType, custom
 from maxjax import functional as F
+from maxjax._graph.graph import frozen
 from maxjax._kit.target import Target
 from maxjax.driver import CPU
 from maxjax.engine._plan import Interface, make_plan
 from maxjax.engine._schedule import Options
 from maxjax.graph import ops
-from maxjax.graph.graph import frozen
 from tests.support import compile_graph, tensor_type
 
 pytestmark = pytest.mark.bulk

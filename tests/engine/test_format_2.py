@@ -27,6 +27,7 @@ from maxjax import (
     nn,
 )
 from maxjax import functional as F
+from maxjax._graph.graph import frozen
 from maxjax._ir.decoding import decode
 from maxjax._ir.encoding import encode, fields_of
 from maxjax._ir.verifying import verify
@@ -36,7 +37,6 @@ from maxjax._kit.signature import signature_of
 from maxjax.driver import CPU
 from maxjax.engine._saving import v2  # noqa: F401  (it defines the ops that only files name)
 from maxjax.graph import ops
-from maxjax.graph.graph import frozen
 from tests.data.tuned_ops import weight
 
 pytestmark = pytest.mark.bulk

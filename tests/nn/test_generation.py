@@ -7,8 +7,8 @@ import pytest
 import maxjax
 from maxjax import DType, InferenceSession, Tensor, TensorType
 from maxjax import functional as F
+from maxjax._graph.sampling import sample
 from maxjax.driver import CPU
-from maxjax.graph._sampling import sample
 from maxjax.nn.generation import generate
 from maxjax.nn.kv_cache import CacheFullError, KVCache
 from tests.support import counting_compiles

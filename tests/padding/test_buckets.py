@@ -12,12 +12,12 @@ import pytest
 import maxjax
 from maxjax import BufferType, Graph, MaxjaxError, Tensor, TensorType, custom, nn
 from maxjax import functional as F
+from maxjax._graph.graph import frozen
 from maxjax._ir.printing import listing
 from maxjax._ir.verifying import verify
 from maxjax._passes.padding import exact_dims, pad
 from maxjax.engine import RecompileWarning
 from maxjax.graph import ops
-from maxjax.graph.graph import frozen
 from tests.support import assert_same, counting_compiles
 
 pytestmark = pytest.mark.bulk

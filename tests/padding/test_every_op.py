@@ -7,9 +7,9 @@ import pytest
 
 from maxjax import DType, Graph, InferenceSession, MaxjaxError, Tensor, TensorType, nn
 from maxjax import functional as F
+from maxjax._graph.graph import frozen
 from maxjax._kit.traits import Parallel
 from maxjax._types.dim import names_in
-from maxjax.graph.graph import frozen
 from tests.ops import samples
 from tests.ops.samples import KEY, real
 from tests.support import as_list, assert_same

@@ -7,9 +7,9 @@ import scipy.special
 
 from maxjax import DType
 from maxjax import functional as F
+from maxjax._graph.graph import frozen
 from maxjax._passes import batching
 from maxjax.graph import Graph
-from maxjax.graph.graph import frozen
 from tests.support import compile_graph, tensor_type
 
 pytestmark = pytest.mark.bulk

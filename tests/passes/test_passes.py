@@ -8,6 +8,7 @@ import pytest
 
 from maxjax import BufferType, DeviceRef, DType, Graph, TensorType
 from maxjax import functional as F
+from maxjax._graph.graph import frozen
 from maxjax._ir.printing import listing
 from maxjax._ir.program import Kind, Program
 from maxjax._ir.verifying import verify
@@ -17,7 +18,6 @@ from maxjax._passes.outputs import copy_outputs
 from maxjax._passes.pruning import prune
 from maxjax.errors import CompileError
 from maxjax.graph import ops
-from maxjax.graph.graph import frozen
 from tests.support import counting_compiles
 
 pytestmark = pytest.mark.bulk

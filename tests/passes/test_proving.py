@@ -5,8 +5,8 @@ import pytest
 
 from maxjax import DType, Graph
 from maxjax import functional as F
+from maxjax._graph.graph import frozen
 from maxjax._passes.proving import prove_indices
-from maxjax.graph.graph import frozen
 from tests.support import assert_same, compile_graph, tensor_type
 
 pytestmark = pytest.mark.bulk

@@ -15,9 +15,9 @@ import pytest
 
 from maxjax import Graph, InferenceSession, MaxjaxError, Tensor
 from maxjax import functional as F
+from maxjax._graph.graph import frozen
 from maxjax._kit.op import ops_by_id
 from maxjax._passes import batching
-from maxjax.graph.graph import frozen
 from tests.ops.samples import KEY, POSITIVE, X, real
 from tests.padding import test_every_op as every_op
 from tests.support import as_list, assert_same, tensor_type

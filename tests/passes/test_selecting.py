@@ -10,6 +10,7 @@ import scipy.special
 import maxjax
 from maxjax import DType, Graph, Tensor, nn
 from maxjax import functional as F
+from maxjax._graph.graph import frozen
 from maxjax._ir.printing import listing
 from maxjax._ir.rules import Rule
 from maxjax._kit.layouts import Layout
@@ -19,7 +20,6 @@ from maxjax._kit.target import Target
 from maxjax._passes.selecting import select_kernels
 from maxjax.engine import _plan
 from maxjax.engine._saving import container
-from maxjax.graph.graph import frozen
 from maxjax.ops._tuned.rules import RULES
 from tests.support import compile_graph, tensor_type
 

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from maxjax import DType, Graph, TensorType
+from maxjax._graph.graph import frozen
 from maxjax._ir.tracing import trace
 from maxjax.graph import ShardingStrategy, Weight, nn, ops
-from maxjax.graph.graph import frozen
 from maxjax.graph.nn.layer import add_layer_hook, clear_hooks, recursive_named_layers
 from maxjax.graph.quantization import QuantizationEncoding
 from maxjax.graph.weights import WeightData

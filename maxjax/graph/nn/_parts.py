@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
 from maxjax import functional as F
+from maxjax._graph.value import TensorValue, on_values
+from maxjax._graph.weight import ShardingStrategy, Weight
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax.errors import ArgumentError, UsageError
 from maxjax.graph.nn.layer import Module, Shardable
-from maxjax.graph.value import TensorValue, on_values
-from maxjax.graph.weight import ShardingStrategy, Weight
 
 _M = TypeVar("_M", bound=Module)
 

@@ -15,7 +15,8 @@ from maxjax._types.dim import DimLike
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError
 from maxjax.nn.rope._stretching import index_of, slowed
-from maxjax.nn.rope.rope import _frequencies, _rotate, embed
+from maxjax.nn.rope.rope import _frequencies
+from maxjax.ops.rotary import embed, rotate_from
 
 
 @dataclass
@@ -85,7 +86,7 @@ class Rotary:
             x = x.rebind([x.shape[0], seq_len, *x.shape[2:]], "seq_len must be the length of x")
         table = table.to(x.device).reshape([shape_of(table)[0], -1, 2])
         start = 0 if start_pos is None else start_pos
-        return self._own_kind(mode.giving_tensors(_rotate, x, table, start, self.interleaved))
+        return self._own_kind(mode.giving_tensors(rotate_from, x, table, start, self.interleaved))
 
 
 class Yarn(Rotary):

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from maxjax._graph.value import TensorValue, on_values
 from maxjax.graph import ops
-from maxjax.graph.value import TensorValue, on_values
 from maxjax.nn import _functions
 
 __all__ = ["activation_function_from_name"]

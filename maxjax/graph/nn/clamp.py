@@ -1,9 +1,9 @@
 """Limits that are each optional."""
 
+from maxjax._graph.value import TensorValue
 from maxjax._types.arrays import TensorLike
 from maxjax.graph import ops
 from maxjax.graph.nn._parts import as_input
-from maxjax.graph.value import TensorValue
 
 __all__ = ["clamp"]
 

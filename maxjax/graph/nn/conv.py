@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+from maxjax._graph.value import TensorValue, on_values
+from maxjax._graph.weight import Weight
 from maxjax._kit.roles import Ints
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
@@ -9,8 +11,6 @@ from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import ArgumentError
 from maxjax.graph.nn._parts import Replicable, as_input, named, value_on
 from maxjax.graph.nn.layer import Module
-from maxjax.graph.value import TensorValue, on_values
-from maxjax.graph.weight import Weight
 from maxjax.nn._checks import count
 from maxjax.nn._functions import spread
 from maxjax.ops.convolution import conv1d, conv2d, conv3d

@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
+from maxjax._graph.value import TensorValue
+from maxjax._graph.weight import Weight
 from maxjax._kit.roles import Ints
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
@@ -10,8 +12,6 @@ from maxjax.dtype import DTypeLike
 from maxjax.graph import ops
 from maxjax.graph.nn._parts import as_input, named, value_on
 from maxjax.graph.nn.layer import Module
-from maxjax.graph.value import TensorValue
-from maxjax.graph.weight import Weight
 
 __all__ = ["ConvTranspose1d", "WeightNormConvTranspose1d"]
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from maxjax import functional as F
+from maxjax._graph.value import TensorValue, on_values
+from maxjax._graph.weight import Weight
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.dim import DimLike
 from maxjax._types.quantization import EncodingLike
@@ -11,8 +13,6 @@ from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import DTypeError
 from maxjax.graph.nn._parts import across_devices, as_input, device_list, value_on
 from maxjax.graph.nn.layer import Module
-from maxjax.graph.value import TensorValue, on_values
-from maxjax.graph.weight import Weight
 from maxjax.nn._functions import look_up
 
 __all__ = ["Embedding", "VocabParallelEmbedding"]

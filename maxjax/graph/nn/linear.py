@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from maxjax import functional as F
+from maxjax._graph.value import TensorValue, on_values
+from maxjax._graph.weight import ShardingStrategy, Weight
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.dim import DimLike
 from maxjax._types.quantization import EncodingLike
@@ -21,8 +23,6 @@ from maxjax.graph.nn._parts import (
 )
 from maxjax.graph.nn.activation import activation_function_from_name
 from maxjax.graph.nn.layer import Module, Shardable
-from maxjax.graph.value import TensorValue, on_values
-from maxjax.graph.weight import ShardingStrategy, Weight
 from maxjax.nn._checks import check_axis_size
 from maxjax.nn._functions import times_transpose
 

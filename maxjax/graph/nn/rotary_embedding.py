@@ -9,15 +9,15 @@ import numpy as np
 
 from maxjax import functional as F
 from maxjax._dispatch import mode
+from maxjax._graph.recorder import GraphRecorder
+from maxjax._graph.value import TensorValue, TensorValueLike, as_value
 from maxjax._types.dim import DimLike
 from maxjax.errors import ArgumentError, ShapeError
-from maxjax.graph._recorder import GraphRecorder
 from maxjax.graph.nn._parts import as_input
 from maxjax.graph.nn._rotary import Rotary, Yarn, YarnScalingParams, magnitude, yarn
 from maxjax.graph.nn.layer import Module
-from maxjax.graph.value import TensorValue, TensorValueLike, as_value
 from maxjax.nn.rope._stretching import slowed
-from maxjax.nn.rope.rope import embed
+from maxjax.ops.rotary import embed
 
 __all__ = [
     "DeepseekYarnRopeScalingParams",

@@ -4,6 +4,8 @@ import sys as _sys
 from typing import TYPE_CHECKING, Any
 
 from maxjax import functional as _functional
+from maxjax._graph.value import TensorValue, TensorValueLike
+from maxjax._graph.value import on_values as _on_values
 from maxjax.graph.ops import allreduce, complex, random, reducescatter
 from maxjax.graph.ops._own import (
     buffer_create,
@@ -16,8 +18,6 @@ from maxjax.graph.ops._own import (
     while_loop,
 )
 from maxjax.graph.ops._paths import offer_submodules as _offer_submodules
-from maxjax.graph.value import TensorValue, TensorValueLike
-from maxjax.graph.value import on_values as _on_values
 from maxjax.ops.printing import print_tensor as print
 from maxjax.ops.resizing import InterpolationMode
 

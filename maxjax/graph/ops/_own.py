@@ -6,16 +6,16 @@ from typing import Any
 from maxjax import functional as F
 from maxjax._dispatch import mode
 from maxjax._dispatch.define import named_in_errors
+from maxjax._graph.graph import Graph, frozen
+from maxjax._graph.inlining import inline
+from maxjax._graph.recorder import current_graph_recorder
+from maxjax._graph.value import BufferValue, TensorValue, as_value, on_values
 from maxjax._kit.roles import Axes
 from maxjax._types.arrays import TensorLike
 from maxjax._types.dim import DimLike
 from maxjax._types.tensor_type import BufferType, check_type
 from maxjax.errors import ArgumentError, UsageError
-from maxjax.graph._inlining import inline
-from maxjax.graph._recorder import current_graph_recorder
-from maxjax.graph.graph import Graph, frozen
 from maxjax.graph.shape import Shape, ShapeLike
-from maxjax.graph.value import BufferValue, TensorValue, as_value, on_values
 from maxjax.tensor import Tensor
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from types import ModuleType
 
 from maxjax import functional as F
+from maxjax._graph.value import TensorValue, on_values
 from maxjax._types.arrays import TensorLike
-from maxjax.graph.value import TensorValue, on_values
 
 __all__ = ["sum"]
 

@@ -1,7 +1,7 @@
 """Complex numbers as a last axis of two."""
 
 from maxjax import functional as F
-from maxjax.graph.value import on_values
+from maxjax._graph.value import on_values
 
 __all__ = ["as_interleaved_complex", "mul"]
 

@@ -1,7 +1,7 @@
 """Summing across devices, with a part of the sum left on each."""
 
 from maxjax import functional as F
-from maxjax.graph.value import on_values
+from maxjax._graph.value import on_values
 
 __all__ = ["sum"]
 

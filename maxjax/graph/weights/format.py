@@ -4,8 +4,8 @@ import enum
 from collections.abc import Sequence
 from pathlib import Path
 
+from maxjax._checkpoints.files import PathLike
 from maxjax.errors import ArgumentError
-from maxjax.graph.weights._files import PathLike
 
 __all__ = ["WeightsFormat", "weights_format"]
 

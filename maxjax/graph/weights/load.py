@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from maxjax._checkpoints.files import PathLike, as_paths
+from maxjax._checkpoints.folders import checkpoint_at
 from maxjax._dispatch.define import named_in_errors
 from maxjax._kit.weights import listed
 from maxjax.errors import ArgumentError
-from maxjax.graph.weights._files import PathLike, as_paths
-from maxjax.graph.weights._folders import checkpoint_at
 from maxjax.graph.weights.format import WeightsFormat, weights_format
 from maxjax.graph.weights.load_gguf import GGUFWeights
 from maxjax.graph.weights.load_safetensors import SafetensorWeights

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from maxjax._checkpoints.files import PathLike, as_paths
+from maxjax._checkpoints.gguf_header import Entry, Header
+from maxjax._checkpoints.open_file import OpenFile
+from maxjax._checkpoints.stored import StoredTensor
+from maxjax._graph.cursor import Cursor
 from maxjax._types.quantization import QuantizationEncoding
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, UnsupportedError
-from maxjax.graph.weights._cursor import Cursor
-from maxjax.graph.weights._files import PathLike, as_paths
-from maxjax.graph.weights._gguf_header import Entry, Header
-from maxjax.graph.weights._open_file import OpenFile
-from maxjax.graph.weights._stored import StoredTensor
 
 if TYPE_CHECKING:
     import gguf

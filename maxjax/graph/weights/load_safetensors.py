@@ -7,15 +7,15 @@ from typing import Self
 
 import numpy as np
 
+from maxjax._checkpoints.files import PathLike, as_paths
+from maxjax._checkpoints.folders import Checkpoint
+from maxjax._checkpoints.open_file import OpenFile
+from maxjax._checkpoints.stored import StoredTensor
+from maxjax._graph.cursor import Cursor
+from maxjax._graph.weight import Weight
+from maxjax._graph.weight_data import WeightData
 from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import ArgumentError, DTypeError
-from maxjax.graph.weight import Weight
-from maxjax.graph.weights._cursor import Cursor
-from maxjax.graph.weights._files import PathLike, as_paths
-from maxjax.graph.weights._folders import Checkpoint
-from maxjax.graph.weights._open_file import OpenFile
-from maxjax.graph.weights._stored import StoredTensor
-from maxjax.graph.weights.weights import WeightData
 
 __all__ = ["SafetensorWeights"]
 

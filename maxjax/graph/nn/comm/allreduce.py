@@ -3,11 +3,11 @@
 import functools
 from collections.abc import Iterable
 
+from maxjax._graph.value import TensorValue
 from maxjax._types.device import CPU, Accelerator, Device, accelerator_count
 from maxjax.collectives import Signals, allreduce_sum
 from maxjax.graph.nn._parts import across_devices
 from maxjax.graph.nn.layer import Module
-from maxjax.graph.value import TensorValue
 from maxjax.nn._checks import count
 
 __all__ = ["Allreduce", "Signals"]

@@ -6,6 +6,9 @@ from typing import NamedTuple, cast
 
 from maxjax._dispatch.handles import described
 from maxjax._dispatch.operands import as_weight
+from maxjax._graph.cursor import Cursor, encoding_of
+from maxjax._graph.weight import Weight
+from maxjax._graph.weight_data import WeightData
 from maxjax._kit.op import Spec
 from maxjax._kit.shapes import is_static
 from maxjax._kit.weights import check_encoding, check_weight
@@ -14,9 +17,6 @@ from maxjax._types.quantization import QuantizationEncoding, expanded_shape
 from maxjax._types.shape import Shape
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError
-from maxjax.graph.weight import Weight
-from maxjax.graph.weights._cursor import Cursor, encoding_of
-from maxjax.graph.weights.weights import WeightData
 
 
 class Fit(NamedTuple):

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, Self, TypeAlias, runtime_checkable
 
 from maxjax._dispatch.define import named_in_errors
+from maxjax._graph.graph import Graph
+from maxjax._graph.weight import ShardingStrategy, Weight
 from maxjax._ir import origins
 from maxjax._types.device import DeviceLike
 from maxjax._types.tensor_type import Type
 from maxjax.driver import Buffer
 from maxjax.errors import ArgumentError, MissingWeightError, UnsupportedError, UsageError
-from maxjax.graph.graph import Graph
 from maxjax.graph.nn.layer._loading import check_names, fit, with_its_encoding
-from maxjax.graph.weight import ShardingStrategy, Weight
 from maxjax.ops._shared.bodies import as_values
 
 __all__ = [

@@ -2,13 +2,13 @@
 
 from typing import Any
 
+from maxjax._graph.value import TensorValue, on_values
+from maxjax._graph.weight import Weight
 from maxjax._types.device import DeviceLike, DeviceRef, accelerator_count
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError
 from maxjax.graph.nn._parts import as_input, value_on
 from maxjax.graph.nn.layer import Module
-from maxjax.graph.value import TensorValue, on_values
-from maxjax.graph.weight import Weight
 from maxjax.nn._checks import check_axis_size, count
 from maxjax.nn._functions import group_norm
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from maxjax._graph.value import TensorValue, on_values
+from maxjax._graph.weight import Weight
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax.dtype import DType, DTypeLike
 from maxjax.graph.nn._parts import Replicable, as_input, device_list, value_on
 from maxjax.graph.nn.layer import Module
-from maxjax.graph.value import TensorValue, on_values
-from maxjax.graph.weight import Weight
 from maxjax.nn._checks import check_axis_size
 from maxjax.nn._functions import layer_norm
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from maxjax._graph.value import TensorValue
+from maxjax._graph.weight import Weight
 from maxjax._types.device import DeviceRef
 from maxjax.dtype import DType, DTypeLike
 from maxjax.graph import ops
 from maxjax.graph.nn._parts import Replicable, as_input, value_on
-from maxjax.graph.value import TensorValue
-from maxjax.graph.weight import Weight
 from maxjax.nn._checks import check_axis_size
 
 __all__ = ["RMSNorm"]

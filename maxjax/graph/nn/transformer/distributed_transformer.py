@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from maxjax._graph.value import TensorValue
 from maxjax.errors import ArgumentError
 from maxjax.graph.nn.transformer.transformer import ReturnHiddenStates, ReturnLogits
-from maxjax.graph.value import TensorValue
 
 __all__ = ["ReturnHiddenStates", "ReturnLogits", "forward_sharded_layers"]
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from maxjax.collectives._measuring import Row
-from maxjax.collectives._trials import Trial
-from maxjax.collectives._verdict import (
+from maxjax.collectives._command.measuring import Row
+from maxjax.collectives._command.trials import Trial
+from maxjax.collectives._command.verdict import (
     Results,
     average_busbw,
     median_busbw,

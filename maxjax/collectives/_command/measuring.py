@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 
 from maxjax import collectives
-from maxjax.collectives import _progress
-from maxjax.collectives._job import from_all_processes
+from maxjax.collectives._command import progress
+from maxjax.collectives._command.job import from_all_processes
+from maxjax.collectives._command.trials import Trial
 from maxjax.collectives._launch import AXIS, joined, local_ranks, mapped, shards
 from maxjax.collectives._ranks import from_every_process
-from maxjax.collectives._trials import Trial
 
 
 class Fault(NamedTuple):
@@ -110,7 +110,7 @@ def _seconds(trial: Trial, run: Callable[[], object], iterations: int, warmups: 
             result = run()
             if is_cpu or not remaining:  # queued CPU collectives deadlock before JAX 0.12
                 jax.block_until_ready(result)
-            _progress.step()
+            progress.step()
 
     repeat(1 + warmups)  # the first call compiles
     from_all_processes(0)
@@ -125,7 +125,7 @@ def _faults(trial: Trial, result: Array | list[Array], iteration: int) -> tuple[
     parts = result if isinstance(result, list) else shards(result, trial.local_devices)
     expected, faults = trial.expected(iteration), []
     for part, rank in zip(parts, local_ranks(trial.devices), strict=True):
-        _progress.step()
+        progress.step()
         got, want = np.asarray(part).ravel(), expected[rank]
         if count := int(np.count_nonzero(differs := trial.differs(got, want))):
             index = int(differs.argmax())
@@ -141,11 +141,11 @@ def measure(trial: Trial, route: Route, iterations: int, warmups: int, checks: r
     waiting = f"waiting for the result of {trial}"
 
     def result_of(inputs: object) -> Array | list[Array]:
-        with _progress.doing(waiting):
+        with progress.doing(waiting):
             return jax.block_until_ready(run(inputs))
 
     def time_on(inputs: object) -> float:
-        with _progress.doing(waiting):
+        with progress.doing(waiting):
             return _seconds(trial, functools.partial(run, inputs), iterations, warmups)
 
     seconds = time_on(load(trial.inputs(0)))

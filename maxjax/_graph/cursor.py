@@ -9,7 +9,10 @@ from typing import Self
 import numpy as np
 import numpy.typing as npt
 
+from maxjax._checkpoints.stored import StoredTensor
 from maxjax._dispatch import host
+from maxjax._graph.weight import Weight
+from maxjax._graph.weight_data import WeightData
 from maxjax._kit.shapes import show
 from maxjax._tensor.encodings import noted_encoding
 from maxjax._types.arrays import ArrayLike
@@ -18,9 +21,6 @@ from maxjax._types.quantization import EncodingLike, QuantizationEncoding, expan
 from maxjax._types.shape import Shape, ShapeLike
 from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import ArgumentError, DTypeError, MissingWeightError, ShapeError
-from maxjax.graph.weight import Weight
-from maxjax.graph.weights._stored import StoredTensor
-from maxjax.graph.weights.weights import WeightData
 
 
 class Cursor(Mapping[str, "Cursor"]):

@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from maxjax.collectives import _progress
+from maxjax.collectives._command import progress
 from maxjax.collectives._ranks import from_every_process
 from maxjax.errors import ArgumentError, MaxjaxError
 
@@ -36,7 +36,7 @@ def from_all_processes(value: float) -> np.ndarray:
     """Returns each process's number. It is also a barrier."""
     if jax.process_count() == 1:
         return np.array([value])
-    with _progress.doing("waiting for the other processes"):
+    with progress.doing("waiting for the other processes"):
         return multihost_utils.process_allgather(np.array(value))
 
 
@@ -73,11 +73,11 @@ def _give_up(message: str) -> NoReturn:
 def time_out(options: argparse.Namespace) -> NoReturn:
     """Every process says what it is doing, so a stuck one stands out from those that wait."""
     advice = "If it is only slow, raise --timeout."
-    if _progress.activity() == _JOINING:
+    if progress.activity() == _JOINING:
         advice = "Check that each has started, with the same coordinator and an id of its own."
     _give_up(
         f"timed out after {options.timeout} s: {this_process(options)} is still "
-        f"{_progress.activity()}.\n{advice}"
+        f"{progress.activity()}.\n{advice}"
     )
 
 
@@ -94,7 +94,7 @@ def _check_port(address: str) -> None:
         ) from None
 
 
-@_progress.doing(_JOINING)
+@progress.doing(_JOINING)
 def join(options: argparse.Namespace) -> None:
     if options.process_id == 0 and options.coordinator:
         _check_port(options.coordinator)
@@ -118,7 +118,7 @@ def join(options: argparse.Namespace) -> None:
 
 def wait_for_blame(options: argparse.Namespace) -> NoReturn:
     """After a failed exchange: if a process is dead, XLA names it and ends this one."""
-    _progress.step()
+    progress.step()
     time.sleep(max(0.9 * options.timeout - _LINGER, 0))
     _give_up(f"{this_process(options)} cannot go on with the others.")
 
@@ -144,7 +144,7 @@ def supervised(run: Callable[[], int], options: argparse.Namespace) -> int:
         os.kill(worker, signal.SIGKILL)
 
     with (
-        _progress.watched(options.timeout + _GRACE, end_frozen_worker),
+        progress.watched(options.timeout + _GRACE, end_frozen_worker),
         open(log, errors="replace") as lines,
     ):
         text = _passed_on(lines)

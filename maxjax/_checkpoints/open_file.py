@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
+from maxjax._checkpoints.files import check_file, truncated
 from maxjax.errors import ArgumentError
-from maxjax.graph.weights._files import check_file, truncated
 
 _CLOCK_TICK = 0.02  # seconds; writes that are closer than this may get the same time stamp
 

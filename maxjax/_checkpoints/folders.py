@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from maxjax._checkpoints.files import MissingFileError, check_file
 from maxjax._kit.weights import listed
 from maxjax.errors import ArgumentError
-from maxjax.graph.weights._files import MissingFileError, check_file
 
 _INDEX = ".index.json"
 _NUMBERED = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")

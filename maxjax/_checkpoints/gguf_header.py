@@ -8,8 +8,8 @@ import struct
 from collections import Counter
 from typing import NamedTuple
 
+from maxjax._checkpoints.open_file import OpenFile
 from maxjax.errors import ArgumentError
-from maxjax.graph.weights._open_file import OpenFile
 
 _NUMBERS = dict(enumerate("BbHhIif?")) | {10: "Q", 11: "q", 12: "d"}  # `struct`'s codes, by GGUF's
 _STRING, _ARRAY = 8, 9

@@ -13,6 +13,7 @@ from jax import Array, lax
 from maxjax._dispatch.define import composite, op_with
 from maxjax._dispatch.handles import Handle, described
 from maxjax._dispatch.storage import location
+from maxjax._graph.keys import key_for
 from maxjax._kit.checks import require
 from maxjax._kit.dtypes import as_float, at_least_float32, check_real, index_dtype
 from maxjax._kit.op import Spec
@@ -23,7 +24,6 @@ from maxjax._kit.sizes import check_broadcasts_to
 from maxjax._kit.traits import Sized
 from maxjax._types.arrays import ArrayLike, Shaped, TensorLike
 from maxjax.errors import ArgumentError, ShapeError, UsageError
-from maxjax.graph._keys import key_for
 from maxjax.ops import ordering
 from maxjax.ops._shared.drawing import by_true_position, unless_indexed
 

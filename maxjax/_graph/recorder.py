@@ -27,7 +27,7 @@ from maxjax._types.quantization import QuantizationEncoding
 from maxjax.errors import ArgumentError, NoGraphError, ShapeError, UsageError
 
 if TYPE_CHECKING:
-    from maxjax.graph.graph import Graph
+    from maxjax._graph.graph import Graph
 
 
 class GraphRecorder(Recorder):

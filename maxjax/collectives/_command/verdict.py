@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from maxjax.collectives._measuring import Row
-from maxjax.collectives._trials import Trial
+from maxjax.collectives._command.measuring import Row
+from maxjax.collectives._command.trials import Trial
 from maxjax.errors import ArgumentError
 
 Results = Mapping[str, Sequence[Row]]

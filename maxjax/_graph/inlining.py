@@ -7,6 +7,8 @@ from maxjax._dispatch.handles import Handle, device_of, new_tensor, shape_of, st
 from maxjax._dispatch.operands import Converted
 from maxjax._dispatch.recorder import Recorder, unnamed_size
 from maxjax._dispatch.storage import Storage
+from maxjax._graph.graph import FrozenGraph
+from maxjax._graph.recorder import GraphRecorder
 from maxjax._ir.origins import moved
 from maxjax._ir.program import Kind, Literal, Use, Value
 from maxjax._kit.body import as_list
@@ -16,8 +18,6 @@ from maxjax._kit.signature import map_sizes
 from maxjax._types.dim import Dim, Length, SymbolicDim, evaluate, names_in
 from maxjax._types.tensor_type import BufferType, TensorType
 from maxjax.errors import ArgumentError, UsageError
-from maxjax.graph._recorder import GraphRecorder
-from maxjax.graph.graph import FrozenGraph
 from maxjax.ops.stores import check_destination
 
 

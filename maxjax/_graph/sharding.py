@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from maxjax._graph.value import TensorValue, on_values
 from maxjax._kit.shapes import check_axis
 from maxjax.errors import ArgumentError, ShapeError, UnsupportedError
-from maxjax.graph.value import TensorValue, on_values
 from maxjax.ops.joining import concat
 
 if TYPE_CHECKING:
-    from maxjax.graph.weight import Weight
+    from maxjax._graph.weight import Weight
 
 
 @dataclass(frozen=True)

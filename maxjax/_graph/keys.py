@@ -16,6 +16,7 @@ from maxjax._dispatch.define import call_op, op_with
 from maxjax._dispatch.handles import described, new_tensor, storage_of
 from maxjax._dispatch.lazy import LazyRecorder
 from maxjax._dispatch.storage import Hold, Storage
+from maxjax._graph.recorder import GraphRecorder
 from maxjax._kit.op import Op
 from maxjax._kit.roles import DeviceLike, Exact
 from maxjax._kit.shapes import is_tensor, show
@@ -25,7 +26,6 @@ from maxjax._types.defaults import resolve_device, setting
 from maxjax._types.device import DeviceRef
 from maxjax.dtype import DType
 from maxjax.errors import ShapeError, UsageError
-from maxjax.graph._recorder import GraphRecorder
 from maxjax.ops._shared.drawing import THREEFRY
 from maxjax.tensor import Tensor
 

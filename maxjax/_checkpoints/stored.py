@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from maxjax._checkpoints.open_file import OpenFile
 from maxjax._kit.weights import CAST_AT_LOAD
 from maxjax._types.quantization import QuantizationEncoding
-from maxjax.graph.weights._open_file import OpenFile
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxjax.collectives import _progress
-from maxjax.collectives._job import from_all_processes, hosts
+from maxjax.collectives._command import progress
+from maxjax.collectives._command.job import from_all_processes, hosts
 from maxjax.collectives._launch import Devices, local_ranks
 from maxjax.errors import ArgumentError
 
@@ -157,7 +157,7 @@ class Trial:
 
     def input(self, rank: int, iteration: int) -> np.ndarray:
         """Returns a rank's input, which any process can work out. No element is zero."""
-        _progress.step()  # a check works out every rank's, which is slow in a large job
+        progress.step()  # a check works out every rank's, which is slow in a large job
         length = self.count * (1 if self.collective == "all_gather" else self.parts)
         top = max(self.largest_value, 1)
         rng = np.random.default_rng([rank, iteration])

@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from maxjax.collectives import _launchers
-from maxjax.collectives._trials import COLLECTIVES, OPS, ROUTES
+from maxjax.collectives._command import launchers
+from maxjax.collectives._command.trials import COLLECTIVES, OPS, ROUTES
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError
 
@@ -134,7 +134,7 @@ def _parser() -> argparse.ArgumentParser:
         "--cluster",
         nargs="?",
         const="auto",
-        choices=[*_launchers.CLUSTERS, "auto"],
+        choices=[*launchers.CLUSTERS, "auto"],
         help="take the job from the environment of Slurm or Open MPI",
     )
     add("--num-processes", type=positive, help="how many join the job (default 1)")
@@ -147,20 +147,20 @@ def _parser() -> argparse.ArgumentParser:
 
 def _take_launchers_job(options: argparse.Namespace) -> None:
     """Fills in the flags that `--cluster` stands for. JAX at most has to find process 0."""
-    cluster = options.cluster = _launchers.find(options.cluster)
-    launcher = _launchers.CLUSTERS[cluster]
-    options.num_processes = _launchers.job_size(cluster)
-    options.process_id = _launchers.number(launcher.rank)
+    cluster = options.cluster = launchers.find(options.cluster)
+    launcher = launchers.CLUSTERS[cluster]
+    options.num_processes = launchers.job_size(cluster)
+    options.process_id = launchers.number(launcher.rank)
     if not (options.local_device_ids or os.environ.get("JAX_LOCAL_DEVICE_IDS")):
         count = options.ngpus or 1
-        first = count * _launchers.number(launcher.local_rank)
+        first = count * launchers.number(launcher.local_rank)
         options.local_device_ids = list(range(first, first + count))
     if options.coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS"):
         return
-    options.detection = _launchers.detection(cluster)
+    options.detection = launchers.detection(cluster)
     if options.detection:
         return
-    if _launchers.is_on_one_machine(cluster):
+    if launchers.is_on_one_machine(cluster):
         options.coordinator = _COORDINATOR
     elif cluster == "slurm":
         raise ArgumentError("--cluster finds no SLURM_STEP_NODELIST: start it with srun")
@@ -179,7 +179,7 @@ def _settle_job(parser: argparse.ArgumentParser, options: argparse.Namespace) ->
         if options.cluster:
             _take_launchers_job(options)
         elif options.num_processes is None:
-            _launchers.check_is_alone()
+            launchers.check_is_alone()
     except ArgumentError as error:
         parser.error(str(error))
     if not options.cluster:

@@ -1,0 +1,1 @@
+"""Finds the files of a checkpoint, and reads their headers and their tensors' bytes."""

@@ -1,0 +1,1 @@
+"""`Graph`, its recorder, its values and its weights. `maxjax.graph` exports them."""
