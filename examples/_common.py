@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from tokenizers import Tokenizer
 
-from maxjax import MaxjaxError, nn
+from maxjax import InferenceSession, MaxjaxError, nn
 from maxjax.graph import weights
 
 # A repository also holds its weights in other formats, which are not worth downloading.
@@ -164,8 +164,10 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 
 
 def use_compilation_cache() -> None:
-    """Keeps compiled programs on disk for later runs. JAX_COMPILATION_CACHE_DIR moves them."""
-    if jax.config.jax_compilation_cache_dir is None:
-        caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(caches / "maxjax"))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    """Keeps compiled programs on disk for later runs, unless the user has named a cache."""
+    is_named = os.environ.get("MAXJAX_CACHE") or jax.config.jax_compilation_cache_dir
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    try:
+        InferenceSession(cache=None if is_named else caches / "maxjax")
+    except MaxjaxError as error:
+        print(f"note: compiling without a cache: {first_line(error)}", file=sys.stderr)

@@ -12,6 +12,7 @@ from typing import Protocol
 import jax
 from _common import fail, first_line, load_config, note_unused_decoding
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 import maxjax
 from maxjax import MaxjaxError, Tensor
@@ -128,15 +129,19 @@ def sampling(options: argparse.Namespace, turn: int) -> dict[str, object]:
 
 def text_pieces(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
     """Yields the text of tokens as they come. A character may take several tokens to complete."""
-    ids, text = list(prompt), tokenizer.decode(prompt)
-    shown = len(text)
+    stream, held = DecodeStream(prompt, skip_special_tokens=True), []
+    # The stream holds back text that ends in this character, and would then repeat the prompt.
+    echo = text if (text := tokenizer.decode(prompt)).endswith("\N{REPLACEMENT CHARACTER}") else ""
     for token in tokens:
-        ids.append(token)
-        text = tokenizer.decode(ids)
-        complete = max(shown, len(text.rstrip("\N{REPLACEMENT CHARACTER}")))
-        yield text[shown:complete]
-        shown = complete
-    yield text[shown:]
+        held.append(token)
+        try:
+            piece = stream.step(tokenizer, token) or ""
+        except Exception:  # a stray byte has changed text that is shown; there is no narrower class
+            piece, stream = tokenizer.decode(held), DecodeStream([token], skip_special_tokens=True)
+        yield piece.removeprefix(echo)
+        if piece:
+            held, echo = [], ""
+    yield tokenizer.decode(held)
 
 
 def end_tokens(folder: Path) -> list[int]:

@@ -98,9 +98,9 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     devices = find_devices(options.devices)
     print("devices:", *(f"{device.label}:{device.id}" for device in devices), file=sys.stderr)
+    use_compilation_cache()  # only now, since it starts JAX's devices
     run(options, functools.partial(TensorParallelGPT2, devices=devices))
 
 
 if __name__ == "__main__":
-    use_compilation_cache()
     main()

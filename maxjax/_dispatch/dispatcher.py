@@ -40,16 +40,11 @@ def gives_arrays(operands: Iterable[object]) -> bool:
     return not has_handle and mode.current_trace() is not None
 
 
-def dispatch(
-    op: Op, args: tuple[object, ...], kwargs: dict[str, object], statics: Statics | None = None
-) -> Any:
-    """Returns an array, a Tensor or a list of either. Updated operands are not among them.
-
-    A caller that has the call's `statics` already passes its operands alone as `args`.
-    """
+def dispatch(op: Op, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    """Runs or records a call, and returns its results but for the operands that it updates."""
     signature = signature_of(op.function)
     try:
-        statics, operands = (statics, [*args]) if statics else signature.split(args, kwargs)
+        statics, operands = signature.split(args, kwargs)
         current, key = mode.current.get(), None
         is_eager = mode.current_trace() is None and mode.no_mesh()
         if is_eager and (current is None or current.recorder is None):

@@ -2,7 +2,6 @@
 
 import abc
 import itertools
-import sys
 from collections.abc import Callable, Sequence
 
 import jax
@@ -11,7 +10,7 @@ from maxjax._dispatch.calls import Bindings, Call, Recorded, Symbol
 from maxjax._dispatch.handles import Handle
 from maxjax._dispatch.operands import Converted
 from maxjax._dispatch.storage import Storage, location
-from maxjax._ir.origins import with_module
+from maxjax._ir.origins import callers_line
 from maxjax._ir.program import SizeOperand
 from maxjax._kit.body import as_list
 from maxjax._kit.inference import infer
@@ -86,7 +85,7 @@ class Recorder(abc.ABC):
         specs = tuple(Spec(x.shape, x.dtype, location(x) or device) for x in inputs)
         typed = infer(op, statics, specs, self.x64 or jax.enable_x64.value)
         outputs = [self.new_symbol(x._replace(device=x.device or device)) for x in as_list(typed)]
-        self.keep(Call(op, statics, inputs, outputs, tuple(names), origin or _callers_line()))
+        self.keep(Call(op, statics, inputs, outputs, tuple(names), origin or callers_line()))
         return outputs if isinstance(typed, list) else outputs[0]
 
     def record_update(
@@ -128,10 +127,3 @@ def unknown_dim(dim: object) -> ShapeError:
         f"the dim {dim} has no size here.\n"
         "A name gets its size from a graph's input types, from F.rebind or from an out_dim."
     )
-
-
-def _callers_line() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "maxjax":
-        frame = frame.f_back
-    return with_module(f"{frame.f_code.co_filename}:{frame.f_lineno}")

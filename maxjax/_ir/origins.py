@@ -1,9 +1,11 @@
-"""The path of the module that a call is recorded in, which errors and profiles show."""
+"""The line and the module that a call is recorded in, which errors and profiles show."""
 
 import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
+from types import FrameType
 
 import jax
 
@@ -26,9 +28,18 @@ def inside(
     return setting(_current, (paths[id(module)], paths))
 
 
-def with_module(line: str) -> str:
-    current = _current.get()
-    return f"{line} in {current[0]}" if current else line
+def users_frame() -> tuple[FrameType, int]:
+    """Returns the nearest frame outside maxjax, and its `stacklevel` for the caller's warning."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "maxjax":
+        frame, level = frame.f_back, level + 1
+    return frame, level
+
+
+def callers_line() -> str:
+    """Returns the user's file and line, and the module that is being called there, if any."""
+    (frame, _), current = users_frame(), _current.get()
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" + (f" in {current[0]}" if current else "")
 
 
 def moved(origin: str, old: str, new: str) -> str:

@@ -1,8 +1,7 @@
 """Finds the types of a call's results without running it."""
 
 import functools
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -12,8 +11,9 @@ from maxjax._kit.checks import collecting
 from maxjax._kit.op import Op, Spec, Statics
 from maxjax._kit.shapes import UndecidedSize, as_size, is_static, show
 from maxjax._kit.signature import dims_in, map_sizes, signature_of
+from maxjax._kit.stand_ins import StandIns, symbolic
 from maxjax._types.arrays import Shaped
-from maxjax._types.dim import Dim, Length, parse_dim
+from maxjax._types.dim import Dim, Length
 from maxjax.errors import MaxjaxError, ShapeError, reword
 
 _S = TypeVar("_S", bound=Shaped)
@@ -46,34 +46,26 @@ def _checked(result: Shaped, convert: Callable[[Length], Length]) -> Spec:
 
 
 @functools.cache
-def _stand_ins(count: int) -> dict[str, object]:
-    """Returns JAX dims by name. The user's own names may not parse as JAX's."""
-    names = [f"dim__{number}" for number in range(count)]
-    constraints = [f"{name} >= {_LARGE}" for name in names]
-    dims = jax.export.symbolic_shape(",".join(names), constraints=constraints) if names else ()
-    return dict(zip(names, dims, strict=True))
+def _large(*names: str) -> Sequence[Length]:
+    return symbolic(names, [f"{name} >= {_LARGE}" for name in names])
 
 
 def _trace(
     op: Op, statics: Statics, operands: tuple[Spec, ...], dims: list[Dim]
 ) -> Spec | list[Spec]:
-    stand_ins = _stand_ins(len(dims))
-    to_jax = dict(zip(dims, stand_ins.values(), strict=True)).__getitem__
-    from_jax = dict(zip(stand_ins, dims, strict=True)).__getitem__
+    stand_ins = StandIns(dims)
+    to_jax = dict(zip(dims, _large(*stand_ins), strict=True)).__getitem__
 
     def to_dim(size: Length) -> Length:
-        return size if is_static(size) else as_size(parse_dim(str(size), from_jax))
-
-    def in_users_names(text: str) -> str:
-        return re.sub(r"dim__\d+", lambda match: str(from_jax(match[0])), text)
+        return size if is_static(size) else as_size(stand_ins.to_dim(size))
 
     arrays = [jax.ShapeDtypeStruct(map_sizes(x.shape, to_jax), x.dtype) for x in operands]
     try:
         result = jax.eval_shape(lambda *xs: run_body(op, map_sizes(statics, to_jax), xs), *arrays)
         return _each(result, lambda array: _checked(array, to_dim))
     except (UndecidedSize, jax.errors.InconclusiveDimensionOperation) as error:
-        cause = in_users_names(str(error).partition("\n")[0])
+        cause = stand_ins.reworded(str(error).partition("\n")[0])
         raise ShapeError(f"the result depends on the value of a named dim: {cause}") from None
     except MaxjaxError as error:
-        reword(error, in_users_names)
+        reword(error, stand_ins.reworded)
         raise

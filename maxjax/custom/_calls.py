@@ -1,6 +1,5 @@
 """`F.custom` and `F.inplace_custom`."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ import numpy as np
 
 from maxjax._dispatch import host, mode
 from maxjax._dispatch.define import call_op
-from maxjax._dispatch.dispatcher import dispatch
 from maxjax._dispatch.handles import (
     Handle,
     described,
@@ -22,16 +20,14 @@ from maxjax._dispatch.handles import (
 from maxjax._dispatch.operands import convert_operands
 from maxjax._dispatch.storage import Storage, is_sharded, location
 from maxjax._kit.dtypes import is_float
-from maxjax._kit.op import Op, Statics
 from maxjax._kit.signature import signature_of
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax.custom import _forms
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
 from maxjax.custom._forms import Form, Outputs, OutType, Prepared, as_sequence, op_for, prepare
-from maxjax.custom._registry import Registration, look_up
+from maxjax.custom._registry import look_up
 from maxjax.errors import ArgumentError, DeviceError, MaxjaxError, UsageError, at_the_call, blame
 from maxjax.ops.stores import check_destination
-from maxjax.tensor import Tensor
 
 
 def custom(
@@ -95,11 +91,6 @@ def _call(
     load_extensions(custom_extensions)
     registration = look_up(name)
     try:
-        if find_writes is _no_writes and (
-            usual := _as_usual(registration, device, values, out_types, parameters)
-        ):
-            op, statics = usual
-            return dispatch(op, tuple(values), {}, statics)
         values = with_scalars_typed(unwrapped(as_sequence("values", values)))
         device = _named_device(device)
         frozen, out_types = _forms.freeze_parameters(parameters), _forms.check_out_types(out_types)
@@ -117,42 +108,6 @@ def _call(
         return call_op(call.op, [], list(values), call.outputs, None if is_spread else device)
     except MaxjaxError as error:
         raise at_the_call(blame(error, name, overrule=True))  # noqa: B904
-
-
-def _as_usual(
-    registration: Registration,
-    device: DeviceLike | None,
-    values: Sequence[object],
-    out_types: Sequence[OutType],
-    parameters: Mapping[str, object] | None,
-) -> tuple[Op, Statics] | None:
-    """Returns the op and its statics in a few steps, unless the call needs any care."""
-    if type(values) is not list or type(out_types) is not list:
-        return None
-    for x in values:
-        if not isinstance(x, (Tensor, jax.Array)) or is_sharded(described(x)):
-            return None
-    try:
-        frozen, x64 = _forms.freeze_parameters(parameters), jax.enable_x64.value
-        return _usual(registration, frozen, len(values), device, x64, *out_types)
-    except (MaxjaxError, TypeError):  # the full route names the cause
-        return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _usual(
-    registration: Registration,
-    parameters: _forms.Parameters,
-    count: int,
-    device: DeviceLike | None,
-    x64: bool,
-    *out_types: OutType,
-) -> tuple[Op, Statics] | None:
-    device = _named_device(device)
-    form = Form(registration, parameters, (count, len(out_types)), device, x64)
-    call = prepare(form, _forms.check_out_types(out_types))
-    is_usual = not (call.misplaced or registration.writes)
-    return (call.op, (0, count, call.outputs, device)) if is_usual else None
 
 
 def _named_device(device: DeviceLike | None) -> DeviceRef | None:

@@ -2,13 +2,13 @@
 
 import itertools
 import math
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 
 import jax
 
 from maxjax._dispatch import mode
+from maxjax._ir.origins import users_frame
 from maxjax.engine._compiled import Compiled, Variant
 from maxjax.errors import ArgumentError, OutOfRangeError, ShapeError
 
@@ -120,12 +120,4 @@ class RecompileWatch:
                 *_dims(stage),
                 _compiled(stage)[-1],
             ]
-            warnings.warn("\n".join(lines), RecompileWarning, stacklevel=_users_level())
-
-
-def _users_level() -> int:
-    """Returns the `stacklevel`, for the caller's warning, of the nearest frame outside maxjax."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "maxjax":
-        frame, level = frame.f_back, level + 1
-    return level
+            warnings.warn("\n".join(lines), RecompileWarning, stacklevel=users_frame()[1])

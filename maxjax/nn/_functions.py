@@ -1,6 +1,6 @@
 """What the layers compute, apart from how they hold weights. `graph.nn` calls these too."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,12 +8,10 @@ import numpy as np
 
 from maxjax import functional as F
 from maxjax._dispatch.handles import Handle, shape_of
-from maxjax._kit.roles import Ints
 from maxjax._types.arrays import TensorLike
 from maxjax._types.quantization import QuantizationEncoding
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError
-from maxjax.nn._checks import count
 from maxjax.ops.quantized import dequantize, qmatmul
 from maxjax.tensor import Tensor
 
@@ -77,16 +75,3 @@ def _in_dtype_of(x: object, result: Tensor) -> Tensor:
     if isinstance(x, Handle) and x.dtype.is_float() and x.dtype != result.dtype:
         return result.cast(x.dtype)
     return result
-
-
-def spread(
-    layer: str, axes: int, argument: str, value: Ints, length: int, least: int
-) -> tuple[int, ...]:
-    """Returns `length` ints for an option of a convolution, repeating each of those given."""
-    given = list(value) if isinstance(value, Iterable) else [value]
-    if len(given) not in (1, axes, length):
-        *fewer, most = map(str, sorted({1, axes, length}))
-        allowed = f"{', '.join(fewer)} or {most} ints" if fewer else "one int"
-        raise ArgumentError(f"{layer}: {argument} must be {allowed}, got {value!r}.")
-    repeats = range(length // len(given))
-    return tuple(count(layer, argument, item, least) for item in given for _ in repeats)

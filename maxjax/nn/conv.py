@@ -13,9 +13,8 @@ from maxjax._types.dim import Length
 from maxjax._types.habits import explains_bad_calls
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
 from maxjax.dtype import DTypeLike
-from maxjax.errors import ArgumentError, ShapeError
-from maxjax.nn._checks import count
-from maxjax.nn._functions import spread
+from maxjax.errors import ShapeError
+from maxjax.nn._checks import conv_window, grouped
 from maxjax.nn.module import Module
 from maxjax.ops.convolution import conv1d, conv2d
 from maxjax.tensor import Tensor
@@ -44,20 +43,12 @@ class _Conv(Module[[TensorLike], Any]):
         permute: bool = False,
         name: str | None = None,
     ) -> None:
-        self.kernel_size = self._spread("kernel_size", kernel_size, self._axes, least=1)
-        self.in_channels = count(self, "in_channels", in_channels)
-        self.out_channels = count(self, "out_channels", out_channels)
-        self.stride = self._spread("stride", stride, self._axes, least=1)
-        self.padding = self._spread("padding", padding, 2 * self._axes, least=0)
-        self.dilation = self._spread("dilation", dilation, self._axes, least=1)
-        self.num_groups = count(self, "num_groups", num_groups, least=1)
-        self.permute = permute
-        self.name = name
-        if self.in_channels % self.num_groups or self.out_channels % self.num_groups:
-            raise ArgumentError(
-                f"Conv{self._axes}d: num_groups must divide in_channels, {in_channels}, and "
-                f"out_channels, {out_channels}, got {num_groups}."
-            )
+        window = conv_window(self, self._axes, kernel_size, stride, padding, dilation)
+        self.kernel_size, self.stride, self.padding, self.dilation = window
+        self.num_groups, self.in_channels, self.out_channels = grouped(
+            self, num_groups, in_channels=in_channels, out_channels=out_channels
+        )
+        self.permute, self.name = permute, name
         if device is not None:
             self.device = DeviceRef.from_device(device).to_device()
         inputs, outputs = self.in_channels // self.num_groups, self.out_channels
@@ -65,9 +56,6 @@ class _Conv(Module[[TensorLike], Any]):
         shape = (outputs, inputs, *kernel) if permute else (*kernel, inputs, outputs)
         self.weight: Tensor = random.normal(shape, dtype=dtype, device=device)
         self.bias: Any = random.normal([outputs], dtype=dtype, device=device) if has_bias else 0
-
-    def _spread(self, argument: str, value: Ints, length: int, least: int) -> tuple[int, ...]:
-        return spread(f"Conv{self._axes}d", self._axes, argument, value, length, least)
 
     def _check_layout(self, shape: tuple[Length, ...]) -> None:
         """Advises `permute`, where the op's error would name arguments the layer lacks."""

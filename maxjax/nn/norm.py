@@ -8,8 +8,8 @@ from maxjax._dispatch.handles import shape_of
 from maxjax._types.arrays import TensorLike
 from maxjax._types.dim import Dim, DimLike
 from maxjax._types.habits import explains_bad_calls
-from maxjax.errors import ArgumentError, UsageError
-from maxjax.nn._checks import check_axis_size, count
+from maxjax.errors import UsageError
+from maxjax.nn._checks import check_axis_size, count, grouped
 from maxjax.nn._functions import group_norm, layer_norm
 from maxjax.nn.module import Module
 from maxjax.ops.batch_norm import batch_norm
@@ -129,13 +129,7 @@ class GroupNorm(Module[[TensorLike], Any]):
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
     ) -> None:
-        self.num_groups = count(self, "num_groups", num_groups, least=1)
-        self.num_channels = count(self, "num_channels", num_channels)
-        if self.num_channels % self.num_groups:
-            raise ArgumentError(
-                f"GroupNorm: num_channels, {num_channels}, must be divisible by num_groups, "
-                f"got {num_groups}."
-            )
+        self.num_groups, self.num_channels = grouped(self, num_groups, num_channels=num_channels)
         self.eps = eps
         self.affine = affine
         self.weight = Tensor.ones([self.num_channels]) if affine else None

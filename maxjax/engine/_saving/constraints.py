@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from maxjax._types.dim import Dim, _from_terms, evaluate, names_in, parse_dim
+from maxjax._kit.stand_ins import StandIns, symbolic
+from maxjax._types.dim import Dim, Length, _from_terms, evaluate, names_in
 from maxjax._types.polynomial import Monomial
 from maxjax.errors import ShapeError
 
@@ -33,25 +33,14 @@ class Assumptions:
     """A growing list of constraints, and JAX's dims for the names under them."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        # The user's own names may not parse as JAX's.
-        self._names = {f"dim__{number}": name for number, name in enumerate(names)}
+        self.stand_ins = StandIns(map(Dim, names))
         self._unconstrained = self._make_dims([])
         self.dims = self._unconstrained
         self.constraints = [Constraint(Dim(1), "<=", Dim(name)) for name in self.dims]
 
-    def _make_dims(self, constraints: Sequence[str]) -> dict[str, Any]:
-        scope = jax.export.SymbolicScope(constraints)
-        return {
-            name: jax.export.symbolic_shape(stand_in, scope=scope)[0]
-            for stand_in, name in self._names.items()
-        }
-
-    def to_dim(self, size: Any) -> Dim:
-        """Returns one of JAX's sizes in the user's names."""
-        return parse_dim(str(size), lambda stand_in: Dim(self._names[stand_in]))
-
-    def reworded(self, text: str, form: str = "%s") -> str:
-        return re.sub(r"dim__\d+", lambda match: form % self._names[match[0]], text)
+    def _make_dims(self, constraints: Sequence[str]) -> dict[str, Length]:
+        dims = symbolic(list(self.stand_ins), constraints)
+        return dict(zip(map(str, self.stand_ins.values()), dims, strict=True))
 
     def assume(self, small: Dim, large: Dim) -> bool:
         """Adds `small <= large`, and returns whether that is news."""

@@ -1,6 +1,5 @@
 """The safetensors file around a saved model of any version."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from maxjax._checkpoints.safetensors_header import Header
 from maxjax._ir.encoding import Json
 from maxjax._kit.body import Data
 from maxjax._kit.packed import unpack
@@ -59,23 +59,21 @@ def is_model(path: Path) -> bool:
     if not path.is_file():
         return False
     with reading(path), path.open("rb") as file:
-        size = int.from_bytes(file.read(8), "little")
-        return file.peek(1)[:1] == b"{" and f'"format":"{FORMAT}"'.encode() in file.read(
-            min(size, 2**27)
-        )
+        text = Header.read(file).text
+    return text.startswith(b"{") and f'"format":"{FORMAT}"'.encode() in text
 
 
 def read(path: Path) -> Contents:
-    with reading(path):
+    with reading(path), path.open("rb") as file:
         try:
-            with safetensors.safe_open(path, "numpy") as file:
-                metadata = file.metadata() or {}
+            with safetensors.safe_open(path, "numpy") as checked:
+                metadata = checked.metadata() or {}
         except safetensors.SafetensorError as error:
             raise ModelFileError(
                 f"{path} is truncated, or is not a saved model: {error}.\n"
                 "If Model.save wrote it, copy it again."
             ) from None
-        data = np.asarray(np.memmap(path, np.uint8, "r"))
+        header, data = Header.read(file), np.asarray(np.memmap(path, np.uint8, "r"))
     if metadata.get("format") != FORMAT:
         raise ModelFileError(
             f"{path} is a safetensors file, but not a saved model: it has no program.\n"
@@ -87,10 +85,7 @@ def read(path: Path) -> Contents:
                 f"{path} has format version {version}, and this maxjax reads up to {NEWEST}.\n"
                 "Upgrade maxjax."
             )
-        start = 8 + int.from_bytes(data[:8].tobytes(), "little")  # the library would copy each
-        entries = json.loads(data[8:start].tobytes())
-        del entries["__metadata__"]
-        tensors = {key: data[start:][slice(*x["data_offsets"])] for key, x in entries.items()}
+        tensors = {name: data[place] for name, *_, place in header.entries()}
     return Contents(path, version, metadata, tensors)
 
 

@@ -35,13 +35,13 @@ def with_assumptions(
             try:
                 return attempt(assumptions)
             except UndecidedSize as undecided:
-                sides = map(assumptions.to_dim, (undecided.small, undecided.large))
+                sides = map(assumptions.stand_ins.to_dim, (undecided.small, undecided.large))
                 if not assumptions.assume(*sides):
                     raise
     except Exception as error:  # JAX refuses with many classes of error
         cause = str(error) if isinstance(error, MaxjaxError) else str(error).partition("\n")[0]
         advice = "\nStatic sizes in place of the named dims may help." if assumptions.dims else ""
-        problem = f"the graph cannot be saved: {assumptions.reworded(cause)}{advice}"
+        problem = f"the graph cannot be saved: {assumptions.stand_ins.reworded(cause)}{advice}"
         raise CompileError(problem) from error
 
 

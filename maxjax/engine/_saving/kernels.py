@@ -158,7 +158,8 @@ def _export(node: Node, given: tuple[Constraint, ...]) -> Kernel:
                 for left, relation, right in assumptions.constraints
             ),
             tuple(
-                (check_name(c.error), c.op, assumptions.reworded(c.message, "{%s}")) for c in checks
+                (check_name(c.error), c.op, assumptions.stand_ins.reworded(c.message, "{%s}"))
+                for c in checks
             ),
             tuple((x.shape, x.dtype) for x in node.outputs),
             tuple(map(Dim, names_in(dims_in(node.op.axes.exact_parts(arguments))))),

@@ -14,7 +14,7 @@ from maxjax._types.device import DeviceRef
 from maxjax._types.dim import DimLike
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError
-from maxjax.nn.rope._stretching import index_of, slowed
+from maxjax.nn.rope._stretching import index_of, magnitude, yarn
 from maxjax.nn.rope.rope import _frequencies
 from maxjax.ops.rotary import embed, rotate_from
 
@@ -98,7 +98,7 @@ class Yarn(Rotary):
         if (p := self.scaling_params) is None:
             return super()._frequencies()
         length = p.original_max_position_embeddings
-        return yarn(self.head_dim, self.theta, length, p.factor, p.beta_fast, p.beta_slow)
+        return max_yarn(self.head_dim, self.theta, length, p.factor, p.beta_fast, p.beta_slow)
 
     def _table(self, frequencies: Any) -> Any:
         if self.scaling_params is None:
@@ -106,9 +106,10 @@ class Yarn(Rotary):
         return embed(frequencies, self.max_seq_len) * magnitude(self.scaling_params.factor)
 
 
-def yarn(
+def max_yarn(
     dim: int, base: float, length: int, factor: float, fast: float, slow: float, slack: float = 0.0
 ) -> np.ndarray:
+    """Returns YaRN's frequencies, with the ends of the ramp rounded as MAX's layers do."""
     if base <= 1 or min(length, factor, fast, slow) <= 0:
         raise ArgumentError(
             "YaRN needs a theta above 1, and a positive original length, factor and betas, got "
@@ -116,9 +117,4 @@ def yarn(
         )
     start = max(math.floor(index_of(fast, dim, base, length)), 0)
     end = min(math.trunc(index_of(slow, dim, base, length)) + 1, dim - 1) + slack
-    share = (np.arange(dim // 2) - start) / (end - start or 0.001)
-    return slowed(_frequencies(dim, base), share, factor)
-
-
-def magnitude(factor: float, strength: float = 1.0) -> float:
-    return 1 + 0.1 * strength * math.log(factor) if factor > 1 else 1.0
+    return yarn(_frequencies(dim, base), start, end, factor)

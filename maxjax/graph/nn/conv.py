@@ -8,11 +8,9 @@ from maxjax._kit.roles import Ints
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.layouts import ConvInputLayout, FilterLayout
 from maxjax.dtype import DType, DTypeLike
-from maxjax.errors import ArgumentError
 from maxjax.graph.nn._parts import Replicable, as_input, named, value_on
 from maxjax.graph.nn.layer import Module
-from maxjax.nn._checks import count
-from maxjax.nn._functions import spread
+from maxjax.nn._checks import conv_window, grouped
 from maxjax.ops.convolution import conv1d, conv2d, conv3d
 
 __all__ = ["Conv1D", "Conv2d", "Conv3D"]
@@ -46,22 +44,14 @@ class _Conv(Module):
         permute: bool = False,
         name: str | None = None,
     ) -> None:
-        owner, axes = type(self).__name__, self._axes
-        kernel = spread(owner, axes, "kernel_size", kernel_size, axes, 1)
-        strides = spread(owner, axes, "stride", stride, axes, 1)
-        dilations = spread(owner, axes, "dilation", dilation, axes, 1)
+        window = conv_window(self, self._axes, kernel_size, stride, padding, dilation)
+        kernel, strides, self.padding, dilations = window
         self.kernel_size, self.stride, self.dilation = (
-            sizes if axes > 1 else sizes[0] for sizes in (kernel, strides, dilations)
+            sizes if self._axes > 1 else sizes[0] for sizes in (kernel, strides, dilations)
         )
-        self.padding = spread(owner, axes, "padding", padding, 2 * axes, 0)
-        self.in_channels = count(self, "in_channels", in_channels)
-        self.out_channels = count(self, "out_channels", out_channels)
-        self.num_groups = count(self, "num_groups", num_groups, least=1)
-        if self.in_channels % self.num_groups or self.out_channels % self.num_groups:
-            raise ArgumentError(
-                f"{owner}: num_groups must divide in_channels, {in_channels}, and "
-                f"out_channels, {out_channels}, got {num_groups}."
-            )
+        self.num_groups, self.in_channels, self.out_channels = grouped(
+            self, num_groups, in_channels=in_channels, out_channels=out_channels
+        )
         self.dtype, self.permute = DType(dtype), permute
         self.device = DeviceRef.from_device(device or DeviceRef.CPU())
         inputs, outputs = self.in_channels // self.num_groups, self.out_channels

@@ -14,9 +14,9 @@ from maxjax._graph.value import TensorValue, TensorValueLike, as_value
 from maxjax._types.dim import DimLike
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.graph.nn._parts import as_input
-from maxjax.graph.nn._rotary import Rotary, Yarn, YarnScalingParams, magnitude, yarn
+from maxjax.graph.nn._rotary import Rotary, Yarn, YarnScalingParams, max_yarn
 from maxjax.graph.nn.layer import Module
-from maxjax.nn.rope._stretching import slowed
+from maxjax.nn.rope._stretching import llama3, magnitude
 from maxjax.ops.rotary import embed
 
 __all__ = [
@@ -130,10 +130,8 @@ class Llama3RotaryEmbedding(_Scaled[Llama3RopeScalingParams]):
         frequencies = super()._frequencies()
         if (p := self.scaling_params) is None:
             return frequencies
-        turns = p.orig_max_position * frequencies / math.tau
-        if width := p.high_freq_factor - p.low_freq_factor:
-            return slowed(frequencies, (p.high_freq_factor - turns) / width, p.factor)
-        return np.where(turns > p.high_freq_factor, frequencies, frequencies / p.factor)
+        turns = p.low_freq_factor, p.high_freq_factor
+        return llama3(frequencies, p.orig_max_position, *turns, p.factor)
 
 
 class YarnRotaryEmbedding(Yarn, _Scaled[YarnScalingParams]):
@@ -167,7 +165,7 @@ class DeepseekYarnRotaryEmbedding(_Scaled[DeepseekYarnRopeScalingParams]):
     def _frequencies(self) -> np.ndarray:
         p = self._params
         length, betas = p.original_max_position_embeddings, (p.beta_fast, p.beta_slow)
-        return yarn(self.dim, self.theta, length, p.scaling_factor, *betas, slack=0.001)
+        return max_yarn(self.dim, self.theta, length, p.scaling_factor, *betas, slack=0.001)
 
     def _table(self, frequencies: Any) -> Any:
         p = self._params

@@ -1,6 +1,5 @@
 """Reads safetensors files."""
 
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -9,29 +8,15 @@ import numpy as np
 
 from maxjax._checkpoints.files import PathLike, as_paths
 from maxjax._checkpoints.folders import Checkpoint
-from maxjax._checkpoints.open_file import OpenFile
+from maxjax._checkpoints.safetensors_header import open_tensors
 from maxjax._checkpoints.stored import StoredTensor
 from maxjax._graph.cursor import Cursor
 from maxjax._graph.weight import Weight
 from maxjax._graph.weight_data import WeightData
-from maxjax.dtype import DType, DTypeLike
-from maxjax.errors import ArgumentError, DTypeError
+from maxjax.dtype import DTypeLike
+from maxjax.errors import ArgumentError
 
 __all__ = ["SafetensorWeights"]
-
-_DTYPES = {
-    "BOOL": DType.bool,
-    "BF16": DType.bfloat16,
-    "C64": DType.complex64,
-    "F8_E4M3": DType.float8_e4m3fn,
-    "F8_E4M3FNUZ": DType.float8_e4m3fnuz,
-    "F8_E5M2": DType.float8_e5m2,
-    "F8_E5M2FNUZ": DType.float8_e5m2fnuz,
-    "F8_E8M0": DType.float8_e8m0fnu,
-    **{f"F{bits}": DType(f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": DType(f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": DType(f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
 
 
 class SafetensorWeights(Cursor):
@@ -60,7 +45,7 @@ def _contents(
     for checkpoint in checkpoints:
         shards = {}
         for path in checkpoint.files:
-            shards[path], own = _open(path)
+            shards[path], own = open_tensors(path)
             metadata |= own
         tensors |= _joined(shards, checkpoint)
     return tensors, metadata
@@ -81,39 +66,3 @@ def _joined(
                     f"both {homes[name]} and {path} hold {name!r}, and no index says which counts."
                 )
     return {name: shards[path][name] for name, path in homes.items()}
-
-
-def _open(path: Path) -> tuple[dict[str, StoredTensor], dict[str, object]]:
-    """The library only checks the file: it would map it, and gives NumPy no 8-bit floats."""
-    import safetensors  # on first use, to keep `import maxjax` quick
-
-    file = OpenFile(path)
-    length = int.from_bytes(file.stream.read(8), "little")
-    try:
-        with safetensors.safe_open(path, "numpy"):
-            text = file.stream.read(length)
-    except safetensors.SafetensorError as error:
-        file.check_reaches(_promised_size(file, length))
-        raise ArgumentError(f"{path} is not a valid safetensors file: {error}") from None
-    file.check_unchanged()
-    header, tensors = json.loads(text), {}
-    metadata = header.pop("__metadata__", {}) or {}  # it may be null
-    for name, entry in header.items():
-        if (dtype := _DTYPES.get(entry["dtype"])) is None:
-            raise DTypeError(f"{name!r} in {path} is {entry['dtype']}, which is not read.")
-        start = 8 + length + entry["data_offsets"][0]
-        tensors[name] = StoredTensor.at(file, start, tuple(entry["shape"]), dtype.dtype)
-    return tensors, metadata
-
-
-def _promised_size(file: OpenFile, length: int) -> int:
-    """Returns the size that a refused file's header gives, or 0 if that makes no sense."""
-    if file.stream.peek(1)[:1] not in (b"{", b""):
-        return 0
-    if (start := 8 + length) > file.size:
-        return start
-    try:
-        entries = json.loads(file.stream.read(length)).values()
-        return start + max(x["data_offsets"][1] for x in entries if "data_offsets" in x)
-    except (ValueError, TypeError, LookupError):
-        return 0

@@ -8,6 +8,7 @@ import numpy as np
 
 from maxjax._dispatch.define import named_in_errors
 from maxjax.errors import ArgumentError, UnsupportedError
+from maxjax.nn.rope._stretching import index_of, llama3, magnitude, yarn
 from maxjax.nn.rope.rope import _frequencies
 
 __all__ = ["frequencies"]
@@ -37,31 +38,23 @@ def frequencies(
         return float(value)
 
     plain, gain = _frequencies(dim, base), 1.0
-    slowed: np.ndarray | float  # how much of the stretch each frequency takes
     if kind == "default":
-        return plain.astype(np.float32), gain
-    if kind == "linear":
-        slowed = 1.0
+        scaled = plain
+    elif kind == "linear":
+        scaled = plain / option("factor")
     elif kind == "llama3":
-        turns = plain * option("original_max_position_embeddings") / math.tau
-        slowed = 1 - _ramp(turns, option("low_freq_factor"), option("high_freq_factor"))
+        names = "original_max_position_embeddings", "low_freq_factor", "high_freq_factor", "factor"
+        scaled = llama3(plain, *map(option, names))
     elif kind == "yarn":
-        length = option("original_max_position_embeddings")
-        start, end = (
-            dim / 2 * math.log(length / (math.tau * turns), base)
-            for turns in (option("beta_fast", 32), option("beta_slow", 1))
-        )
+        length, factor = option("original_max_position_embeddings"), option("factor")
+        betas = option("beta_fast", 32), option("beta_slow", 1)
+        start, end = (index_of(turns, dim, base, length) for turns in betas)
         if given.get("truncate", True):
             start, end = math.floor(start), math.ceil(end)
-        slowed = _ramp(np.arange(len(plain)), max(start, 0), min(end, dim - 1))
-        growth = max(math.log(option("factor")), 0) / 10
+        scaled = yarn(plain, max(start, 0), min(end, dim - 1), factor)
         over, under = (cast(float, given.get(name)) for name in ("mscale", "mscale_all_dim"))
-        usual = (1 + growth * over) / (1 + growth * under) if over and under else 1 + growth
-        gain = option("attention_factor", usual)
+        ratio = over and under and magnitude(factor, over) / magnitude(factor, under)
+        gain = option("attention_factor", ratio or magnitude(factor))
     else:
         raise UnsupportedError(f"rope_type is {kind!r}, not default, linear, llama3 or yarn.")
-    return (plain * (1 - slowed + slowed / option("factor"))).astype(np.float32), gain
-
-
-def _ramp(x: np.ndarray, start: float, end: float) -> np.ndarray:
-    return np.clip((x - start) / (end - start or 1e-3), 0, 1)
+    return scaled.astype(np.float32), gain

@@ -2,11 +2,9 @@
 
 import math
 
-import numpy as np
-
 from maxjax._dispatch.define import named_in_errors
 from maxjax.errors import ArgumentError
-from maxjax.nn.rope._stretching import index_of, slowed
+from maxjax.nn.rope._stretching import index_of, yarn
 from maxjax.nn.rope.rope import _frequencies, _table
 from maxjax.tensor import Tensor
 
@@ -49,7 +47,6 @@ def positional_embedding(
             f"alpha {alpha} and beta {beta} give an empty ramp, from frequency {start} to {end}.\n"
             "alpha is the larger, as in alpha=32, beta=1."
         )
-    ramp = (np.arange(len(frequencies)) - start) / (end - start)
     stretch = max_sequence_length / original_max_sequence_length
-    blended = slowed(frequencies, ramp, stretch)
+    blended = yarn(frequencies, start, end, stretch)
     return _table(blended, max_sequence_length, scale=1 + math.log(stretch) / 10)

@@ -6,10 +6,9 @@ from maxjax._graph.value import TensorValue, on_values
 from maxjax._graph.weight import Weight
 from maxjax._types.device import DeviceLike, DeviceRef, accelerator_count
 from maxjax.dtype import DType
-from maxjax.errors import ArgumentError
 from maxjax.graph.nn._parts import as_input, value_on
 from maxjax.graph.nn.layer import Module
-from maxjax.nn._checks import check_axis_size, count
+from maxjax.nn._checks import check_axis_size, grouped
 from maxjax.nn._functions import group_norm
 
 __all__ = ["GroupNorm"]
@@ -34,13 +33,7 @@ class GroupNorm(Module):
         affine: bool = True,
         device: DeviceLike | None = None,
     ) -> None:
-        self.num_groups = count(self, "num_groups", num_groups, least=1)
-        self.num_channels = count(self, "num_channels", num_channels)
-        if self.num_channels % self.num_groups:
-            raise ArgumentError(
-                f"GroupNorm: num_channels, {num_channels}, must be divisible by num_groups, "
-                f"got {num_groups}."
-            )
+        self.num_groups, self.num_channels = grouped(self, num_groups, num_channels=num_channels)
         self.eps, self.affine = eps, affine
         self.device = DeviceRef.from_device(
             device or DeviceRef("gpu" if accelerator_count() else "cpu")
