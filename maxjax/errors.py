@@ -69,6 +69,10 @@ class UnsupportedError(UsageError, NotImplementedError):
     """The call asks for something that maxjax does not do."""
 
 
+class OutsideStoreError(UsageError):
+    """A store's destination comes from outside the graph or the JAX transform that makes it."""
+
+
 class CompileError(MaxjaxError, RuntimeError):
     """A graph cannot be compiled or saved, or a size is asked for before it is known."""
 

@@ -23,7 +23,7 @@ from maxjax._kit.checks import Check, Report, absorb
 from maxjax._kit.dtypes import allowed_dtype
 from maxjax._kit.packed import Stored, unpack
 from maxjax._types.defaults import setting
-from maxjax.errors import DTypeError, UsageError
+from maxjax.errors import DTypeError, OutsideStoreError
 
 
 @dataclass
@@ -66,7 +66,7 @@ def store(storage: Storage, value: Stored) -> None:
     elif storage.trace == mode.current_trace():
         storage.value = value
     else:
-        raise UsageError(
+        raise OutsideStoreError(
             "the destination comes from outside this JAX transform, so the store would be "
             "lost.\nPass the tensor in as an argument, and return it."
         )

@@ -24,7 +24,7 @@ from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import names_in
 from maxjax._types.quantization import QuantizationEncoding
-from maxjax.errors import ArgumentError, NoGraphError, ShapeError, UsageError
+from maxjax.errors import ArgumentError, NoGraphError, OutsideStoreError, ShapeError, UsageError
 
 if TYPE_CHECKING:
     from maxjax._graph.graph import Graph
@@ -90,7 +90,7 @@ class GraphRecorder(Recorder):
 
     def write(self, storage: Storage, symbol: Symbol) -> None:
         if not (isinstance(storage.value, Symbol) and storage.value.recorder is self):
-            raise UsageError(
+            raise OutsideStoreError(
                 f"the destination comes from outside {self}, where it is a constant.\n"
                 "Declare an input with a BufferType, and pass the tensor when the model runs."
             )

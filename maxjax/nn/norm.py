@@ -8,7 +8,7 @@ from maxjax._dispatch.handles import shape_of
 from maxjax._types.arrays import TensorLike
 from maxjax._types.dim import Dim, DimLike
 from maxjax._types.habits import explains_bad_calls
-from maxjax.errors import UsageError
+from maxjax.errors import OutsideStoreError, UsageError
 from maxjax.nn._checks import check_axis_size, count, grouped
 from maxjax.nn._functions import group_norm, layer_norm
 from maxjax.nn.module import Module
@@ -200,14 +200,12 @@ class BatchNorm(Module[[TensorLike], Any]):
         vectors = self.running_mean, self.running_var, self.weight, self.bias
         try:
             return batch_norm(x, *vectors, self.training, self.momentum, self.eps, axis=self.axis)
-        except UsageError as error:
-            if "destination comes from outside" not in str(error):
-                raise
-        raise UsageError(
-            "BatchNorm is training, but the update of its running statistics would be lost.\n"
-            "Call model.eval() to compile or to infer. To train under a JAX transform, pass the "
-            "model in as an argument, and return it."
-        )
+        except OutsideStoreError:
+            raise UsageError(
+                "BatchNorm is training, but the update of its running statistics would be lost.\n"
+                "Call model.eval() to compile or to infer. To train under a JAX transform, pass "
+                "the model in as an argument, and return it."
+            ) from None
 
     def __rich_repr__(self) -> Iterable[object]:
         yield "num_features", self.num_features

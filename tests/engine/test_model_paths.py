@@ -129,7 +129,7 @@ def test_a_write_that_stops_halfway(model, old):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
-        error = assert_fails(model.save, old, safetensors.SafetensorError, "file too large")
+        error = assert_fails(model.save, old, OSError, "file too large")
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert error.errno == errno.EFBIG

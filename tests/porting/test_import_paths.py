@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 
 import maxjax
-import maxjax.nn
+import maxjax.experimental.nn
 from maxjax.experimental import _alias
 
 pytestmark = pytest.mark.bulk
 
 NN_MODULES = [
-    found.name.removeprefix("maxjax.")
-    for found in pkgutil.walk_packages(maxjax.nn.__path__, "maxjax.nn.")
-    if "._" not in found.name and ".comm" not in found.name
+    found.name.removeprefix("maxjax.experimental.")
+    for found in pkgutil.walk_packages(maxjax.experimental.nn.__path__, "maxjax.experimental.nn.")
+    if not re.search(r"common_layers|norm\.", found.name)
 ]
 
 IMPORTED = {

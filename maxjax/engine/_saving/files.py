@@ -32,15 +32,6 @@ class NoPermissionError(FileSystemError, PermissionError):
     """A model's file, or its folder, is closed to this user."""
 
 
-# Programs catch these two by their last base, which is what safetensors raises.
-class UnreadableFileError(NoPermissionError, FileNotFoundError):
-    """This user may not read a model's file."""
-
-
-class FailedWriteError(FileSystemError, SafetensorError):
-    """A write failed, as it does on a full disk."""
-
-
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a draft to write, which then takes the place of the file that `path` leads to."""
@@ -115,10 +106,10 @@ def _diagnose(action: Action, path: Path, code: int | None) -> tuple[type[FileSy
         return NoSuchPathError, f"there is no folder {folder}.\nCreate it first."
     if code in (errno.EACCES, errno.EPERM):
         if action == "load":
-            return UnreadableFileError, cause
+            return NoPermissionError, cause
         return NoPermissionError, f"{cause}\nBoth the file and its folder must be writable."
     if code == errno.ELOOP:
         return NoSuchPathError, cause
     if action == "load":
         return FileSystemError, cause
-    return FailedWriteError, cause and f"{cause}\nWhat was at the path is unchanged."
+    return FileSystemError, cause and f"{cause}\nWhat was at the path is unchanged."
