@@ -53,10 +53,10 @@ class Writer:
         length, limit = len(prompt), self.max_positions
         if not 0 < length <= limit:
             fail(f"the prompt has {length} tokens, but the model takes 1 to {limit}.")
-        if count > (room := limit - length + 1):
+        if count > (most := limit - length + 1):
             fail(
                 f"the prompt has {length} tokens and the model takes {limit}, "
-                f"so --max-new-tokens can be at most {room}, got {count}."
+                f"so --max-new-tokens can be at most {most}, got {count}."
             )
         if (token := max(prompt)) >= self.vocabulary:
             fail(f"the prompt has the token {token}, but the model knows only {self.vocabulary}.")
@@ -70,7 +70,7 @@ class Writer:
         kept = next((i for i, (a, b) in enumerate(pairs) if a != b), min(held, len(prompt) - 1))
         cache.truncate(kept)
         if (needed := len(prompt) + count - 1) > cache.capacity:
-            # Each capacity compiles, and each token reads all of it: leave room only in a chat.
+            # Each capacity compiles, and each token reads all of it: only a chat gets extra.
             cache.resize(min(needed * (2 if self.seen else 1), self.max_positions))
         self.seen, new = list(prompt), prompt[kept:]
         if count > 1:

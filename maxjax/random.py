@@ -257,7 +257,10 @@ def _seed(state: Exact) -> Array:
 
 
 def _working_dtype(dtype: np.dtype) -> type:
-    """Narrow floats are rounded from float32, which has enough bits for the tails."""
+    """Returns the dtype to draw in.
+
+    Narrow floats are rounded from float32, which has enough bits for the tails.
+    """
     return jnp.float64 if dtype.itemsize == 8 else jnp.float32
 
 

@@ -84,7 +84,7 @@ def _indexed(index: Path) -> Checkpoint:
 
 
 def _numbered(first: Path) -> Checkpoint | None:
-    """Without an index, the name of a shard still tells how many there are."""
+    """Finds a checkpoint's shards without an index, by the count in the first one's name."""
     if not (match := _NUMBERED.fullmatch(first.name)):
         return None
     stem, count = match.groups()

@@ -19,7 +19,7 @@ _CLOCK_TICK = 0.02  # seconds; writes that are closer than this may get the same
 
 
 class OpenFile:
-    """It stays open, so a file that is deleted, or replaced by a rename, keeps its old bytes.
+    """A file that is held open, so it keeps its bytes if it is deleted or replaced by a rename.
 
     Attributes:
         stream: For reading the header. Call `check_unchanged` afterwards.

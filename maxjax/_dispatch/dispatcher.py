@@ -190,7 +190,7 @@ def _pinned_to(x: Converted) -> DeviceRef | None:
 def _are_together(
     signature: Signature, statics: Statics, values: Sequence[Data], placed: int
 ) -> bool:
-    """A quick test for the usual call, whose result goes where all its operands are."""
+    """Whether all operands are in one place and the call names no device: the usual case."""
     if not placed or signature.device(statics):
         return False
     return placed == 1 or len({x.sharding for x in values if hasattr(x, "sharding")}) < 2

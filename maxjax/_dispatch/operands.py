@@ -53,7 +53,7 @@ def _common_dtype(*dtypes: np.dtype) -> np.dtype | None:
 def convert_operands(
     operands: Sequence[Any], parameters: Sequence[Parameter], *, arrays_are_weak: bool, widens: bool
 ) -> list[Converted]:
-    """Python scalars take the dtype of their peers, and so do host arrays if `arrays_are_weak`."""
+    """Gives Python scalars their peers' dtype, and host arrays too if `arrays_are_weak`."""
     converted = list(operands)
     scalars, arrays, dtypes = [], [], []
     for i, x in enumerate(operands):

@@ -19,7 +19,10 @@ Twins: TypeAlias = tuple[int | None, ...]
 
 
 def find_twins(program: Program) -> Twins:
-    """Compares nodes while their dims have names: two padded sizes may have the same room."""
+    """Numbers the nodes that do the same work.
+
+    Call it while the dims still have names: two padded dims may get the same bucket size.
+    """
     numbers: dict[object, int] = {}
     works = ((x.op, x.statics, *((y.shape, y.dtype) for y in x.inputs)) for x in program.nodes)
     twins = [numbers.setdefault(work, len(numbers)) for work in works]
@@ -47,9 +50,10 @@ def trace(program: Program, arguments: Sequence[Stored], twins: Twins = ()) -> l
 
 
 class _SharedBody:
-    """What JAX traces once for all the layers of a model, and copies to each.
+    """The body of several nodes that do the same work, which JAX traces once and copies to each.
 
-    A body that makes or heeds a run-time check belongs to its place in the program.
+    This saves tracing each layer of a model again. A body that makes a run-time check, or asks
+    whether one has failed, depends on its place in the program, so it is traced at each node.
     """
 
     def __init__(self, node: Node) -> None:

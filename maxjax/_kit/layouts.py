@@ -35,7 +35,7 @@ def _each(convert: Callable[[Array], Array], stacked_axes: int) -> Callable[[Arr
 
 
 def _pack(weight: Exact, layout: Layout, stacked_axes: int) -> Array:
-    """The leading `stacked_axes` count the weights of a `scan`'s steps."""
+    """Packs a weight, or each of those that a `scan` stacks along its `stacked_axes`."""
     return _each(layout.pack, stacked_axes)(weight)
 
 

@@ -42,29 +42,32 @@ class Op:
     Attributes:
         function: The body. Its annotations give each parameter's role. It returns an array or
             a list of them.
-        id: What saved models call it, for good, as they do its parameters. An op without one is
-            saved as JAX's export of its body.
-        name: The name in errors, printed graphs and profiles. No code depends on it.
-        rule: Gives the results' `Spec`s from the same arguments, with `Spec`s for operands.
-            It is used when named dims are involved, and needed only where JAX cannot infer them.
-        axes: What the op does to its operands' axes.
-        rowwise: A batch may be cut into parts, if it is the first axis of every result and no other
-            axis of anything. Either a flag, or a function of the arguments by name.
-        index_bound: Takes the arguments by name, and returns a size that the integers of the last
-            result are valid indices for, or None.
-        indexed_size: Likewise returns the size that the last operand indexes, if that is all that
-            the op checks as it runs.
-        widens: A Python int that the other operands' dtype cannot hold stays an int64,
-            where otherwise it is refused.
+        id: The op's name in saved models. Neither it nor a parameter's name may ever change. An op
+            without an id is saved as JAX's export of its body.
+        name: The op's name in errors, printed graphs and profiles. No code depends on it.
+        rule: The shape rule. It takes the op's arguments, with `Spec`s for operands, and returns
+            the results' `Spec`s. It is used when named dims are involved, and is needed only where
+            JAX cannot infer them.
+        axes: How the op treats the padding of its operands' axes.
+        rowwise: Whether the op may run on parts of a batch, given that the batch is the first axis
+            of every result and no other axis of anything. Either a flag, or a function of the
+            arguments by name.
+        index_bound: For an op whose last result holds indices, such as `argmax`: takes the
+            arguments by name, and returns a size for which they are all valid, or None.
+        indexed_size: For an op whose only run-time check is that of the indices in its last
+            operand: takes the arguments by name, and returns the size that they index.
+        widens: Whether a Python int that the other operands' dtype cannot hold becomes an int64.
+            Otherwise such an int is refused.
         updates: How many of the leading operands are stored into. Their memory is donated, and
             as many leading results are their new values.
-        takes_packed: The body gets an operand that is stored as `Packed` bits in that form.
-        has_effect: The op runs even if nothing uses its results. It has at least one.
-        spans_devices: The operands and results may be on several devices. The body is not
-            compiled, but runs between programs, and `rule` always gives the results' types.
-        on_axis: For such an op, takes a mesh's devices and then the op's own arguments. It returns
-            the op and the statics that do the same to one rank's operand, or None if none can.
-        unchanged: For an op with branches or a loop body, takes the arguments by name. It returns
+        takes_packed: Whether the body gets a buffer that is stored as `Packed` bits in that form.
+        has_effect: Whether the op runs even if nothing uses its results. It needs at least one.
+        spans_devices: Whether the operands and results may be on several devices. The body of such
+            an op is not compiled: it runs between programs, and `rule` always gives its types.
+        on_axis: For an op that spans devices: takes a mesh's devices and then the op's arguments.
+            It returns the op and the statics that do the same work on one rank's operand inside
+            `shard_map`, or None if no op can.
+        unchanged: For an op with branches or a loop body: takes the arguments by name, and returns
             the positions of the operands that reach those programs as they are, or row by row.
     """
 

@@ -1,7 +1,7 @@
 """What an op's body can know about padding, and the means to keep it out of the results.
 
-A padded axis has more room than data. Its true entries come first, and its tail is garbage, NaN
-and bad indices included. Outside a padded program every function here does nothing.
+A padded axis is as long as its bucket size. The true entries come first, and the rest, the *tail*,
+is garbage, NaN and bad indices included. Outside a padded program every function here does nothing.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def _arithmetic(apply: Callable[..., int]) -> Callable[[int, int], int]:
 
 
 class Extent(int):
-    """A padded size. As an int it is the room, and `true_size` gives how much of that is data.
+    """A padded size. As an int it is the bucket size, and `true_size` gives that of the data.
 
     Arithmetic with ints keeps track of both. In a check's message it reads as the true size.
     """
@@ -52,10 +52,10 @@ class Extent(int):
         return f"{{{self.dim}}}"
 
 
-def extent(room: int, dim: Length) -> int:
+def extent(bucket: int, dim: Length) -> int:
     if not isinstance(dim, Dim) or isinstance(dim, StaticDim):
-        return room
-    size = Extent(room)
+        return bucket
+    size = Extent(bucket)
     size.dim = dim
     return size
 
@@ -81,13 +81,13 @@ def true_size(size: Length | Array) -> int | Array:
     return cast(int | Array, size)
 
 
-def rooms(shape: _Shape) -> tuple[Length, ...]:
-    """Returns a shape without `Extent`s, for code that is not ours."""
+def bucket_shape(shape: _Shape) -> tuple[Length, ...]:
+    """Returns a shape with plain ints in place of `Extent`s, for code outside maxjax."""
     return tuple(int(size) if isinstance(size, Extent) else size for size in shape)
 
 
 def true_shape(x: Stored) -> tuple[int, ...]:
-    """Returns the shape, with `Extent`s, of an operand itself or of what was `known_as`."""
+    """Returns the shape, with `Extent`s, of an op's operand or of an array given to `known_as`."""
     known = true_shapes.get()
     return known[id(x)][1] if known and id(x) in known else x.shape
 
@@ -142,7 +142,7 @@ def last_in_order(dtype: np.dtype) -> ArrayLike:
 
 
 def fit(x: Array, shape: _Shape) -> Array:
-    """Gives an array other room around the same data."""
+    """Pads or crops an array to another bucket shape, and keeps its true data."""
     if true_shapes.get() is None or x.shape == tuple(shape):
         return x
     widths = [(0, int(new) - old, 0) for old, new in zip(x.shape, shape, strict=True)]
@@ -152,7 +152,10 @@ def fit(x: Array, shape: _Shape) -> Array:
 def take_range(
     x: Array, axis: int, first: int | Array, length: int, step: int | Array = 1
 ) -> Array:
-    """A slice whose room may overrun the axis, where `lax.dynamic_slice` would shift the data."""
+    """Returns a slice of an axis, whose tail may reach past the axis's end.
+
+    `lax.dynamic_slice` would shift the data to make such a slice fit.
+    """
     if is_padded(length, *true_shape(x)) and type(first) is int and type(step) is int and step > 0:
         part = x[(slice(None),) * axis + (slice(first, first + int(length) * step, step),)]
         return fit(part, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
@@ -160,19 +163,19 @@ def take_range(
 
 
 def reshaped(x: Array, shape: _Shape) -> Array:
-    """`lax.reshape` of the true data, which gathers it where a tail would come between."""
+    """Reshapes the true data of an array, by a gather where a tail would land inside it."""
     old = true_shape(x)
     if not is_padded(*old, *shape):
         return lax.reshape(x, cast(Sequence[int], shape))
     groups = list(_groups(old, shape))
     x = x.reshape([math.prod(map(int, before)) for before, _ in groups])
     for axis, (before, after) in enumerate(groups):
-        room = math.prod(map(int, after))
+        length = math.prod(map(int, after))
         if is_padded(*before[1:], *after[1:]):
-            positions = _rebased(_rebased(jnp.arange(room), after, int, true_size), before)
+            positions = _rebased(_rebased(jnp.arange(length), after, int, true_size), before)
             x = jnp.take(x, positions, axis, mode="clip")
         else:
-            x = fit(x, (*x.shape[:axis], room, *x.shape[axis + 1 :]))
+            x = fit(x, (*x.shape[:axis], length, *x.shape[axis + 1 :]))
     return known_as(x.reshape(tuple(map(int, shape))), shape)
 
 

@@ -53,8 +53,8 @@ class UndecidedSize(Exception):
 def at_most(small: Length, large: Length) -> bool:
     """Whether `small <= large`, for a check that fails if not.
 
-    Named dims pass: the check runs again on real sizes when the graph does. So does any room,
-    since a padded program runs only at true sizes that its ops' rules have passed.
+    Named dims pass: the check runs again on real sizes when the graph does. In a padded program
+    every size passes, since it runs only at true sizes that its ops' rules have accepted.
     """
     if true_shapes.get() is not None:
         return True

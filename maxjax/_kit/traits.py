@@ -1,6 +1,7 @@
 """What an op does to the axes of its operands. `Op` has the other facts that passes use.
 
-`_kit/padding.py` has the rule that these uphold: nothing in a tail may reach a true result.
+Each trait is a way to keep one rule: nothing in the *tail* of a padded axis, the part after its
+data, may reach a true result. `_kit/padding.py` has the helpers.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -49,7 +50,7 @@ class View(Parallel):
 
 
 class Sized(Parallel):
-    """The body minds the tails itself, through `true_shape` and `true_size`."""
+    """The body masks the tails itself, through `true_shape` and `true_size`."""
 
     def prepared(self, x: Array, arguments: Arguments) -> Array:
         """Returns the first operand as the body is to get it."""

@@ -46,7 +46,10 @@ def check_encoding(
     needed: QuantizationEncoding | None,
     advice: str,
 ) -> None:
-    """Bare bytes suit any encoding, and a receiver that declares none takes any bytes."""
+    """Raises if a weight's encoding is not the one that its receiver declares.
+
+    Bare bytes suit any encoding, and a receiver that declares none takes any bytes.
+    """
     if given and needed and given != needed:
         raise DTypeError(
             f"the weight {name!r} holds {given.value}, but would be read as {needed.value}.\n"

@@ -1,1 +1,5 @@
-"""The compiler. Each pass takes a `Program` and returns one; `engine/_plan.py` lists them."""
+"""The compiler. Most passes take a `Program` and return one.
+
+`engine/_plan.py` runs those that need only types, and `engine/_compiled.py` those that need sizes.
+Each module's docstring shows a program before (left) and after (right), without most types.
+"""

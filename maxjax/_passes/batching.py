@@ -1,4 +1,11 @@
-"""Runs a large batch in parts, so that what one op writes is still in the cache for the next."""
+"""Runs a large batch in parts, so that what one op writes is still in the CPU's cache for the next.
+
+With a batch of 32 and parts of 8 rows:
+
+    %2: [batch, 512] = matmul(%0, %1)       %3: [batch, 512] = a loop over 4 parts of %0:
+    %3: [batch, 512] = relu(%2)                 %2: [8, 512] = matmul(%0, %1)
+                                                %3: [8, 512] = relu(%2)
+"""
 
 import dataclasses
 import math
@@ -20,7 +27,7 @@ _CACHED_BYTES = 2**24
 
 
 def split_batch(program: Program, sizes: Mapping[str, int], padded: Collection[str]) -> Program:
-    """Makes the program a loop over parts of a named dim, if its rows never meet."""
+    """Makes the program a loop over parts of a named dim, if no op mixes the rows of that dim."""
     batch = next((x.shape[0] for x in program.outputs if x.shape), None)
     if not isinstance(batch, Dim) or names_in([batch]) != [name := str(batch)] or name in padded:
         return program
@@ -57,7 +64,7 @@ def _rows_of_a_part(program: Program, batch: Dim, sizes: Mapping[str, int]) -> i
 
 
 def _keeps_rows_apart(program: Program, batch: Dim) -> bool:
-    """Whether each row of the outputs is made of the same row of the inputs, and of weights."""
+    """Whether each row of the outputs depends only on that row of the inputs, and on weights."""
 
     def mentions(part: object) -> bool:
         return str(batch) in names_in(dims_in(part))

@@ -1,6 +1,11 @@
 """Cuts a program into the parts that run one after another.
 
-It is cut only where a size that depends on data is read, and between devices.
+A cut comes only where a size that depends on data is read, and where values cross devices. XLA
+needs such a size before it can compile what follows:
+
+    %1 = nonzero_length(%0)             Program: %1 = nonzero_length(%0)
+    dim count = %1                      Count:   count = %1
+    %2 = nonzero(%0, count)             Program: %2 = nonzero(%0, count)
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,11 @@
-"""Moves work on weights out of every run, and into the load."""
+"""Takes work that depends on weights alone out of the program, so that it is done once, at load.
+
+    %1 = weight('w')
+    %2 = mul(%1, 0.5)                   %2 = constant
+    %3 = matmul(%0, %2)                 %3 = matmul(%0, %2)
+
+The nodes that were taken out form a program of their own, which goes to a `Precompute`.
+"""
 
 import dataclasses
 import math
@@ -33,7 +40,7 @@ def fold_moves(program: Program, precompute: Precompute) -> Program:
             continue
         used.update(node.values)
         is_pure = not (node.op.has_effect or node.op.updates or node.op.spans_devices)
-        if is_known and is_pure and node.outputs and not node.names and _takes_no_more_room(node):
+        if is_known and is_pure and node.outputs and not node.names and _does_not_grow(node):
             parts.append(node)
             recipe = node.op, frozenset(recipes[x] for x in node.values)
             recipes.update(dict.fromkeys(node.outputs, recipe))
@@ -44,7 +51,7 @@ def fold_moves(program: Program, precompute: Precompute) -> Program:
     return fold(program, moved, precompute)
 
 
-def _takes_no_more_room(node: Node) -> bool:
+def _does_not_grow(node: Node) -> bool:
     return sum(map(_elements, node.outputs)) <= sum(map(_elements, node.values))
 
 
@@ -55,7 +62,7 @@ def _elements(value: Value) -> int:
 def fold_constants(program: Program, precompute: Precompute) -> Program:
     """Computes what depends on weights alone, in no more memory than they take themselves."""
     sources = _large_sources(program)
-    room = {x: _bytes(x) for x in program.values_of(Kind.WEIGHT, Kind.CONSTANT)}
+    bytes_left = {x: _bytes(x) for x in program.values_of(Kind.WEIGHT, Kind.CONSTANT)}
     counts = {value for _, value in program.counts}
     needed = {*program.outputs, *counts, *(last for _, last in program.stores)}
     folded: list[Value] = []
@@ -63,7 +70,7 @@ def fold_constants(program: Program, precompute: Precompute) -> Program:
         wanted = [x for x in node.outputs if x in needed]
         is_constant = wanted and counts.isdisjoint(wanted) and wanted[0] in sources
         is_work = is_constant and not node.op.axes.is_view
-        if is_work and _take_room(room, sources[wanted[0]], sum(map(_bytes, wanted))):
+        if is_work and _charge(bytes_left, sources[wanted[0]], sum(map(_bytes, wanted))):
             folded += wanted
         elif wanted or node.op.has_effect:
             needed.update(node.values)
@@ -84,13 +91,13 @@ def fold(program: Program, values: list[Value], precompute: Precompute) -> Progr
     return prune(dataclasses.replace(program, inputs=inputs, nodes=nodes))
 
 
-def _take_room(room: dict[Value, int], weights: Collection[Value], size: int) -> bool:
+def _charge(bytes_left: dict[Value, int], weights: Collection[Value], size: int) -> bool:
     """Charges a result's bytes to the weights that it comes from, if they have that many left."""
-    if not 0 < size <= sum(room[x] for x in weights):
+    if not 0 < size <= sum(bytes_left[x] for x in weights):
         return False
     for weight in weights:
-        taken = min(size, room[weight])
-        room[weight] -= taken
+        taken = min(size, bytes_left[weight])
+        bytes_left[weight] -= taken
         size -= taken
     return True
 

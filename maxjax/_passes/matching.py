@@ -1,4 +1,8 @@
-"""Finds the nodes in which several devices do the same work."""
+"""Finds the nodes in which several devices do the same work, for `merging.py`.
+
+cpu:0: matmul, add, relu            (matmul on cpu:0, matmul on cpu:1),
+cpu:1: matmul, relu                 (relu on cpu:0, relu on cpu:1)
+"""
 
 import difflib
 from collections.abc import Hashable, Sequence

@@ -1,7 +1,13 @@
 """Makes one program of a graph whose devices do the same work, with its collectives inside.
 
-The merged program is one rank's. Each of its values stands for a column: at most one of the graph's
-values on each device. What a device does alone runs in a branch on the rank.
+    %2 = relu(%0) on cpu:0              %4, %5 = merged(%0, %1), where every rank runs:
+    %3 = relu(%1) on cpu:1                  %b = relu(%a)
+    %4, %5 = allreduce(%2, %3)              %c = allreduce(%b), over the mesh's axis
+
+A *rank* is a device's position in the collectives. The merged program is written for one rank. Each
+of its values stands for a *column*: at most one of the graph's values on each device, as `%b`
+stands for `%2` and `%3`. A *lane* is the list of one device's nodes between two collectives. Work
+that only one device does runs in a branch that tests the rank.
 """
 
 import dataclasses
@@ -61,7 +67,7 @@ def _merged_op(updates: int) -> Op:
 
 
 class _Unlike(Exception):
-    """Why the devices cannot share a program."""
+    """Raised, with the reason, when the devices cannot share a program."""
 
 
 def merge_ranks(program: Program, on_refusal: Callable[[str], object]) -> Program:
@@ -119,7 +125,7 @@ class _Round:
         self.shared = {id(node) for row in self.alike for node in row}
 
     def lone_ends(self, program: Program, is_start: bool) -> list[Node]:
-        """Returns the unshared nodes that can run before all the shared ones, or after."""
+        """Returns the unshared nodes that can run before all shared nodes, or after them."""
         step, chosen = 1 if is_start else -1, []
         busy: set[DeviceRef] = set()
         tied: set[Value] = set()
@@ -207,7 +213,10 @@ class _Merger:
             self._bind(self._inputs[-1], new)
 
     def _operand(self, uses: Sequence[Use]) -> Use:
-        """Returns what is, on each rank, its own of `uses`. A single use serves its own rank."""
+        """Returns the merged value that holds, on each rank, that rank's item of `uses`.
+
+        Given a single use, the result is right only on the rank that the use is on.
+        """
         self._take_inputs(uses)
         each = [self._stand_ins[x] if isinstance(x, Value) else x for x in uses]
         distinct = list(dict.fromkeys(each))
@@ -253,7 +262,7 @@ class _Merger:
             self._bind(result, values)
 
     def _add_lone(self, rank: int, lane: deque[Node], shared: set[int]) -> None:
-        """Takes the next nodes of a lane that no other has, as far as their operands are ready."""
+        """Moves a lane's next unshared nodes, as far as their operands are ready, into a branch."""
         nodes: list[Node] = []
         made: dict[Value, None] = {}
         while lane and id(lane[0]) not in shared:

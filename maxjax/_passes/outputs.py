@@ -1,4 +1,9 @@
-"""Gives each output memory of its own."""
+"""Gives each output memory of its own, so that a store into one cannot change another value.
+
+                                    %1 = copy(%0)
+                                    %2 = copy(%0)
+return %0, %0                       return %1, %2
+"""
 
 import dataclasses
 

@@ -1,4 +1,11 @@
-"""Lets one compiled program serve every size of some named dims, up to the room that it has."""
+"""Lets one compiled program serve every size of some named dims, up to their bucket sizes.
+
+`pad` wraps each op that would read the padding, so that its body learns the true shapes.
+`with_sizes` then gives each dim its bucket size. With a bucket size of 16 for `n`:
+
+    %1: [n] = exp(%0)                   %1: [16] = exp(%0)
+    %2: [1] = sum(%1)                   %2: [1] = sum(%1), with zeros from position n on
+"""
 
 import dataclasses
 import functools
@@ -24,7 +31,7 @@ from maxjax.errors import MaxjaxError
 
 
 def exact_dims(program: Program) -> dict[str, str]:
-    """Returns the names that cannot be padded, each with the first reason."""
+    """Returns the named dims that cannot be padded, each with the first reason found."""
     reasons = dict.fromkeys(
         names_in(dims_in(tuple(program.values_of(Kind.BUFFER)))),
         "it is a size of a buffer, which is updated in place",
@@ -41,7 +48,10 @@ def exact_dims(program: Program) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=1024)
 def _falls_with(dim: Dim) -> list[str]:
-    """Probes a size. `Demands` makes sure of each case, so a miss here costs only a compile."""
+    """Returns the names whose growth can make a size smaller, as `n` does for `16 - n`.
+
+    It only tries some sizes. `Demands` checks each real one, so a miss here costs just a compile.
+    """
     names = names_in([dim])
 
     def falls(name: str) -> bool:
@@ -55,7 +65,7 @@ def _falls_with(dim: Dim) -> list[str]:
 
 
 def pad(program: Program, names: Collection[str]) -> Program:
-    """Tells each op that has to mind a tail along these dims the true shapes of its operands."""
+    """Wraps each op that must mask padding along these dims, and passes it the true shapes."""
 
     def rule(builder: Builder, node: Node) -> Sequence[Value] | None:
         if not isinstance(node.op.axes, Sized) or not set(names) & set(node.names):
@@ -67,14 +77,14 @@ def pad(program: Program, names: Collection[str]) -> Program:
 
 
 def _without_ids(node: Node) -> Node:
-    """Lets the nodes that do the same work compare equal."""
+    """Sets a node's value ids to 0, so that nodes which do the same work compare equal."""
     inputs = tuple(x._replace(id=0) if type(x) is Value else x for x in node.inputs)
     outputs = tuple(x._replace(id=0) for x in node.outputs)
     return dataclasses.replace(node, inputs=inputs, outputs=outputs)
 
 
-def with_room(program: Program, sizes: Mapping[str, int], padded: Collection[str]) -> Program:
-    """Gives the dims their sizes. Those of the `padded` names are rooms, and become `Extent`s."""
+def with_sizes(program: Program, sizes: Mapping[str, int], padded: Collection[str]) -> Program:
+    """Gives the dims their sizes. A `padded` name's is a bucket size, and becomes an `Extent`."""
     unknown = {name: Dim(name) if name in padded else size for name, size in sizes.items()}
     return map_sizes(
         program, functools.cache(lambda dim: extent(evaluate(dim, sizes), evaluate(dim, unknown)))
@@ -103,7 +113,11 @@ def _run_padded(operands: Exacts, padded: _Original) -> Result:
 
 
 def _known_apart(x: Array, shape: tuple[Length, ...]) -> Array:
-    """True shapes go by identity, and a slice with the room of its source is that very tracer."""
+    """Records an operand's true shape, on a copy if its tracer is already known by another shape.
+
+    True shapes are looked up by a tracer's identity. A slice that has the bucket size of its source
+    is the same tracer as that source, though its true size is smaller.
+    """
     _, known = (true_shapes.get() or {}).get(id(x), (x, shape))
     differs = list(map(str, known)) != list(map(str, shape))
     return known_as(lax.optimization_barrier(x) if differs else x, shape)
@@ -123,7 +137,11 @@ def _padded(op: Op) -> Op:
 
 
 class Demands:
-    """What a program asks of its sizes. An exact one finds that out while it is traced."""
+    """The conditions that a program's ops put on its true sizes.
+
+    An unpadded program checks them while it is traced. A padded one is traced once for many sizes,
+    so each new size is checked here first.
+    """
 
     def __init__(self, program: Program) -> None:
         nodes = [node for node in program.walk() if node.names]
@@ -132,11 +150,11 @@ class Demands:
         ruled = (node for node in nodes if node.op.rule and not node.programs)
         self._nodes = tuple({(x.op, x.statics, *_specs(x.inputs)): x for x in ruled}.values())
 
-    def are_met(self, sizes: Mapping[str, int], rooms: Mapping[str, int]) -> bool:
-        """Whether no op refuses these true sizes, and each fits its room and is not 0."""
+    def are_met(self, sizes: Mapping[str, int], buckets: Mapping[str, int]) -> bool:
+        """Whether every op accepts these true sizes, and each is above 0 and fits its bucket."""
         size_of = functools.cache(lambda dim: evaluate(dim, sizes))
         try:
-            if not all(0 < size_of(dim) <= evaluate(dim, rooms) for dim in self._dims):
+            if not all(0 < size_of(dim) <= evaluate(dim, buckets) for dim in self._dims):
                 return False
             return all(map(_is_typed, map_sizes(self._nodes, size_of)))
         except (MaxjaxError, ZeroDivisionError):

@@ -1,4 +1,10 @@
-"""Drops the run-time checks of indices that cannot be out of range."""
+"""Drops the run-time checks of indices that cannot be out of range.
+
+Here `%0` has the shape `[n]`, so `argsort` gives only indices below `n`:
+
+    %1 = argsort(%0)                    %1 = argsort(%0)
+    %2 = gather(%0, %1), checked        %2 = gather(%0, %1), unchecked
+"""
 
 import dataclasses
 import functools
@@ -13,7 +19,7 @@ from maxjax._types.dim import Length
 
 
 def prove_indices(program: Program) -> Program:
-    """Unchecks each op whose `indexed_size` is no less than what bounds its indices."""
+    """Turns off the check of each op whose indices have a bound within the op's `indexed_size`."""
     return rewrite(program, _proven)
 
 

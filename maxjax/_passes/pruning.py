@@ -1,4 +1,10 @@
-"""Drops what a run does not need."""
+"""Drops the nodes and the weights that no output, store or print needs.
+
+%1 = weight('w')
+%2 = matmul(%0, %1)
+%3 = relu(%0)                       %3 = relu(%0)
+return %3                           return %3
+"""
 
 from maxjax._ir.program import Kind, Program
 

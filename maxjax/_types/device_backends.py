@@ -23,7 +23,10 @@ def check_backends() -> None:
 
 @functools.cache
 def _failure() -> str | None:
-    """The answer is kept, since JAX raises only once and from then on has the CPU alone."""
+    """Returns why a backend cannot start, if one cannot.
+
+    The answer is kept, since JAX raises only once and from then on has the CPU alone.
+    """
     asked = jax.config.values["jax_platforms"]
     try:
         platform = jax.default_backend()

@@ -15,7 +15,10 @@ ShapeLike: TypeAlias = Iterable[DimLike]
 
 
 def _as_dim(size: DimLike) -> Dim:
-    """Under `jax.export` a size may be one of JAX's symbolic dims, which stays as it is."""
+    """Converts a size to a `Dim`.
+
+    Under `jax.export` a size may be one of JAX's symbolic dims, which stays as it is.
+    """
     is_jaxs = type(size) is not int and is_symbolic_dim(cast(int, size))
     return cast(Dim, size) if is_jaxs else Dim(size)
 

@@ -84,7 +84,10 @@ def _sum_of_root(x: Array, axis_name: Hashable, root: int) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def from_root(x: Array, axis_name: Hashable, root: int) -> Array:
-    """XLA has no broadcast on CPUs, so this sums. Summing bits keeps -0.0 and subnormals."""
+    """Broadcasts the root rank's array.
+
+    XLA has no broadcast on CPUs, so this sums. Summing bits keeps -0.0 and subnormals.
+    """
     if is_complex(x.dtype):
         return lax.complex(*from_root(jnp.stack([x.real, x.imag]), axis_name, root))
     if not jnp.issubdtype(x.dtype, jnp.floating) or jnp.finfo(x.dtype).bits < 8:

@@ -238,7 +238,10 @@ def _call(collective: Collective, inputs: list[object], axis_name: Hashable) -> 
 
 
 def _check_not_mapped(inputs: list[object]) -> None:
-    """A list of one is its own sum, which inside a mapped function would pass for the real one."""
+    """Refuses a call without `axis_name` inside a mapped function.
+
+    A list of one is its own sum, which inside a mapped function would pass for the real one.
+    """
     if len(inputs) == 1 and (axes := jax.sharding.get_abstract_mesh().manual_axes):
         raise UsageError(
             "axis_name is needed inside jax.shard_map or jax.pmap.\n"

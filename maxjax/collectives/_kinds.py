@@ -48,7 +48,7 @@ class Collective(abc.ABC):
 
     @property
     def mixed_axes(self) -> tuple[int, ...]:
-        """Those that it cuts or joins, which therefore cannot be padded."""
+        """The axes that the collective cuts or joins, which cannot be padded."""
         return ()
 
     def transposed(self) -> Collective:

@@ -17,7 +17,7 @@ from maxjax._kit.checks import none_failed
 from maxjax._kit.dtypes import allowed_dtype
 from maxjax._kit.op import Op, Spec, Statics
 from maxjax._kit.packed import Stored, unpack
-from maxjax._kit.padding import rooms
+from maxjax._kit.padding import bucket_shape
 from maxjax._kit.roles import DeviceLike, Exacts
 from maxjax._kit.shapes import as_size, is_tensor, show
 from maxjax._kit.signature import MapsSizes, dims_in, map_sizes
@@ -100,7 +100,7 @@ class Outputs(NamedTuple):
         return [Spec(shape, allowed_dtype(dtype)) for shape, dtype in zip(*self, strict=True)]
 
     def structs(self) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(rooms(x.shape), x.dtype) for x in self.specs()]
+        return [jax.ShapeDtypeStruct(bucket_shape(x.shape), x.dtype) for x in self.specs()]
 
     def __repr__(self) -> str:
         return show(f"{dtype}{show(shape)}" for shape, dtype in zip(*self, strict=True))

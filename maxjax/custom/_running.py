@@ -35,7 +35,10 @@ def as_list(result: object) -> list[Any]:
 
 
 def _true_float32() -> contextlib.AbstractContextManager[object]:
-    """On a GPU, a float32 product is TF32 unless told otherwise, in Triton as in XLA."""
+    """Returns a context in which float32 products use full precision.
+
+    On a GPU, a float32 product is TF32 unless told otherwise, in Triton as in XLA.
+    """
     return jax.default_matmul_precision("highest") if precision() else contextlib.nullcontext()
 
 

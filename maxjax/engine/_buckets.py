@@ -33,7 +33,7 @@ class Buckets:
             for name, sizes in self.chosen.items()
         }
 
-    def room(self, name: str, size: int) -> int | None:
+    def bucket_of(self, name: str, size: int) -> int | None:
         """Returns the bucket of a size, or None if it is alone in it and needs no padding."""
         ladder = self._ladders.get(name, _LADDER)
         step = bisect.bisect_left(ladder, size)

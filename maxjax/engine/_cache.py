@@ -24,7 +24,7 @@ def _local_path(name: str) -> Path:
 
 
 def keep_programs_in(folder: str | os.PathLike[str] | None) -> None:
-    """JAX has one cache for the process, so this holds for all that is compiled from now on."""
+    """Points JAX's one cache at a folder, for all that the process compiles from now on."""
     if folder is None and not (folder := os.environ.get("MAXJAX_CACHE")):
         return
     if not isinstance(folder, str | os.PathLike):

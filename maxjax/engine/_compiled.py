@@ -18,7 +18,7 @@ from maxjax._kit.packed import Stored, pack
 from maxjax._kit.padding import true_sizes
 from maxjax._kit.signature import dims_in
 from maxjax._passes.batching import split_batch
-from maxjax._passes.padding import Demands, exact_dims, pad, with_room
+from maxjax._passes.padding import Demands, exact_dims, pad, with_sizes
 from maxjax._passes.proving import prove_indices
 from maxjax._types.defaults import setting
 from maxjax._types.device import DeviceRef, jax_device
@@ -38,7 +38,7 @@ Function: TypeAlias = Callable[..., Outcome]
 
 
 class Variant(NamedTuple):
-    """What a program is compiled for: a size for each name, which for a padded one is its room."""
+    """The sizes that a program is compiled for. That of a `padded` name is its bucket size."""
 
     sizes: tuple[int, ...]
     padded: tuple[str, ...] = ()
@@ -54,7 +54,7 @@ class Route(NamedTuple):
 
 
 def _picker(slots: Sequence[int]) -> Callable[[Slots], Sequence[Data]]:
-    """With hundreds of weights, picking them one by one would show in the time of a call."""
+    """Returns a function that reads these slots at once, which is quick for many weights."""
     return operator.itemgetter(*slots) if len(slots) > 1 else lambda xs: [xs[i] for i in slots]
 
 
@@ -62,9 +62,9 @@ class Compiled:
     """A program that one device runs without a break.
 
     Attributes:
-        buckets: None if it is compiled for each size.
+        buckets: The bucket sizes of its names, or None if the program is compiled for each size.
         varied: The names that have had more than one size, or are expected to.
-        variants: Those that have been compiled, in order.
+        variants: The variants that have been compiled, in order.
     """
 
     sharing = ""  # how several devices come to share it, for `explain`
@@ -123,7 +123,7 @@ class Compiled:
         named = prove_indices(self.program)
         named = split_batch(named, sizes, padded) if in_parts else named
         named = pad(named, padded) if padded else named
-        sized, twins = with_room(named, sizes, padded), find_twins(named)
+        sized, twins = with_sizes(named, sizes, padded), find_twins(named)
 
         def program(*arguments: Array) -> Outcome:
             known = {name: arguments[-1][i] for i, name in enumerate(padded)}
@@ -149,21 +149,25 @@ class Compiled:
         return self._jit(variant)
 
     def variant_for(self, sizes: Mapping[str, int]) -> Variant:
-        """The first sizes are compiled exactly, and a name is padded once it has had another."""
+        """Chooses the variant that runs a call of these true sizes.
+
+        The first sizes that a stage meets are compiled exactly. A name is padded once it has had a
+        second size. A variant that is compiled already is preferred to a new one.
+        """
         exact = Variant(tuple(sizes[name] for name in self.names))
         self.varied.update(n for n in self.names if self._first.setdefault(n, sizes[n]) != sizes[n])
         if self.buckets is None or exact in self.variants:
             return exact
-        rooms = {
-            name: room
+        buckets = {
+            name: bucket
             for name in self.names
             if (name in self.varied or name in self.buckets.chosen)
             and name not in self.exact_dims
-            and (room := self.buckets.room(name, sizes[name]))
+            and (bucket := self.buckets.bucket_of(name, sizes[name]))
         }
-        # One that is compiled already may be exact in a name that has varied since.
+        # Try the compiled variants first. One may be exact in a name that has varied since.
         for padded in (*(x.padded for x in list(self.variants)), None):
-            chosen = {n: room for n, room in rooms.items() if padded is None or n in padded}
+            chosen = {n: bucket for n, bucket in buckets.items() if padded is None or n in padded}
             variant = Variant(tuple(chosen.get(n, sizes[n]) for n in self.names), tuple(chosen))
             is_wanted = variant in self.variants if padded is not None else bool(chosen)
             if is_wanted and variant not in self._refused:
@@ -173,21 +177,21 @@ class Compiled:
     def _find_route(self, *true: int) -> Route:
         sizes = self._named(true)
         variant = self.variant_for(sizes)
-        rooms = self._named(variant.sizes)
+        buckets = self._named(variant.sizes)
 
         def changes(values: Iterable[Value], to: dict[str, int]) -> dict[int, tuple[int, ...]]:
             named = ((i, x) for i, x in enumerate(values) if variant.padded and names_in(x.shape))
-            return {i: _shape(x, to) for i, x in named if _shape(x, sizes) != _shape(x, rooms)}
+            return {i: _shape(x, to) for i, x in named if _shape(x, sizes) != _shape(x, buckets)}
 
         return Route(
             variant,
             (np.array([sizes[name] for name in variant.padded], np.int64),) * bool(variant.padded),
-            changes((input.value for input in self.program.inputs), rooms),
+            changes((input.value for input in self.program.inputs), buckets),
             changes(self.program.outputs, sizes),
         )
 
     def warm(self, variant: Variant) -> None:
-        """Compiles ahead of any call, and keeps the result for good."""
+        """Compiles a variant ahead of any call, and keeps it for the model's life."""
         if variant not in self._warm:
             jitted = self._compiled(variant) if variant in self.variants else self._jit(variant)
             types = self.argument_types(self._named(variant.sizes))
@@ -224,8 +228,8 @@ class Compiled:
         if not route.extra:
             return self._deliver(values, *compiled(*self._arguments(values)))
         arguments = list(self._arguments(values))
-        for position, room in route.pads.items():
-            arguments[position] = _edges.padded(arguments[position], room, self._on_host)
+        for position, shape in route.pads.items():
+            arguments[position] = _edges.padded(arguments[position], shape, self._on_host)
         results, report = compiled(*arguments, *route.extra)
         for position, shape in route.crops.items():
             results[position] = _edges.cropped(results[position], shape, self._on_host)

@@ -16,13 +16,13 @@ def _blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.zeros(shape, dtype)
 
 
-def padded(x: Data, room: tuple[int, ...], on_host: bool) -> Data:
+def padded(x: Data, bucket: tuple[int, ...], on_host: bool) -> Data:
     if isinstance(x, Packed):
-        return jax.tree.map(lambda bits: padded(bits, room, on_host), x)
+        return jax.tree.map(lambda bits: padded(bits, bucket, on_host), x)
     if not (on_host or isinstance(x, np.ndarray)):
-        widths = [(0, new - old, 0) for old, new in zip(x.shape, room, strict=True)]
+        widths = [(0, new - old, 0) for old, new in zip(x.shape, bucket, strict=True)]
         return lax.pad(x, np.zeros((), x.dtype), widths)
-    result = _blank(room, x.dtype)
+    result = _blank(bucket, x.dtype)
     result[tuple(map(slice, x.shape))] = x
     return result
 

@@ -116,9 +116,9 @@ class Ranked(Compiled):
         arguments: list[object] = list(self._fixed)
         for position in self._varying:
             parts = [None if slot is None else values[slot] for slot in self._taken[position]]
-            if room := route.pads.get(position):
+            if bucket := route.pads.get(position):
                 parts = [
-                    None if x is None else _edges.padded(x, room, self._on_host) for x in parts
+                    None if x is None else _edges.padded(x, bucket, self._on_host) for x in parts
                 ]
             arguments[position] = self._joined(parts)
         with one_at_a_time:
@@ -184,8 +184,8 @@ class Partitioned(Compiled):
             if known is None:
                 arguments[position] = spread_over(self._mesh, arguments[position])
         with one_at_a_time:
-            for position, room in route.pads.items():
-                arguments[position] = _edges.padded(arguments[position], room, False)
+            for position, bucket in route.pads.items():
+                arguments[position] = _edges.padded(arguments[position], bucket, False)
                 if self.device.is_cpu():
                     jax.block_until_ready(arguments[position])
             results, report = compiled(*arguments, *route.extra)

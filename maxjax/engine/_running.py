@@ -86,5 +86,5 @@ class Runner:
 
 
 def _with_sizes(sizes: Mapping[str, int], message: str) -> str:
-    """A program that serves many sizes writes each one into a message as `{n + 1}`."""
+    """Fills in the sizes that a padded program has left in a message, such as `{n + 1}`."""
     return re.sub(r"\{([^{}]+)\}", lambda size: str(evaluate(parse_dim(size[1]), sizes)), message)

@@ -56,7 +56,8 @@ def _variants(stage: Compiled, sizes: Mapping[str, list[int]]) -> list[Variant]:
                 stage.variant_for(dict(zip(stage.names, point, strict=True)))
                 for point in itertools.product(*buckets)
             ]
-        # An end that is refused, or that was the model's first size, does not stand for the rest.
+        # A sampled size runs unpadded if an op refuses it, or if it was the model's first size.
+        # The bucket's other sizes still need the padded program, so take the most padded one.
         variants[max(found, key=lambda variant: len(variant.padded))] = None
     return list(variants)
 
@@ -64,7 +65,7 @@ def _variants(stage: Compiled, sizes: Mapping[str, list[int]]) -> list[Variant]:
 def _ends_of_buckets(stage: Compiled, name: str, sizes: list[int]) -> list[set[int]]:
     def bucket(size: int) -> int:
         is_padded = stage.buckets and name not in stage.exact_dims
-        return (is_padded and stage.buckets and stage.buckets.room(name, size)) or size
+        return (is_padded and stage.buckets and stage.buckets.bucket_of(name, size)) or size
 
     groups = (list(group) for _, group in itertools.groupby(sizes, bucket))
     return [{group[0], group[len(group) // 2], group[-1]} for group in groups]

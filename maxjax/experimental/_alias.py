@@ -37,7 +37,10 @@ _NEAREST = {
 
 
 def _left_out(name: str) -> ModuleNotFoundError:
-    """Without `name=`, or `from package import module` would swallow the error."""
+    """Returns the error for a module of MAX that maxjax lacks.
+
+    The error has no `name=`, or `from package import module` would swallow it.
+    """
     nearest = [f"The nearest thing is {x}." for key, x in _NEAREST.items() if name.startswith(key)]
     lines = [*nearest[:1], "docs/porting.md lists what is there."]
     return ModuleNotFoundError(

@@ -88,7 +88,7 @@ def _read(
     layers: Mapping[str, Quantizable],
     shardings: Mapping[Tensor, jax.sharding.Sharding],
 ) -> dict[str, _Loaded]:
-    """Everything is checked before anything is copied, and then tensors are read one by one."""
+    """Checks a whole state before it copies anything, and then reads its tensors one by one."""
     if not hasattr(state, "keys"):
         raise UsageError(f"the weights must map names to arrays, got {type(state).__name__}.")
     given = {

@@ -130,7 +130,7 @@ class MultiheadAttention(Module[..., Any]):
     def _with_dropout(
         self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, is_causal: bool
     ) -> Tensor:
-        """The fused op never shows its weights, so this writes it out."""
+        """Computes attention step by step, since the single op does not expose its weights."""
         dtype, group = queries.dtype, self.num_heads // self.num_kv_heads
         wide = DType.float64 if DType(dtype) is DType.float64 else DType.float32
         keys, values = (F.repeat_interleave(x, group, 2) for x in (keys, values))

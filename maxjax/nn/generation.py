@@ -16,7 +16,7 @@ from maxjax._kit.shapes import is_tensor, show
 from maxjax._types.arrays import ArrayLike
 from maxjax.errors import ArgumentError, ShapeError, UsageError
 from maxjax.nn._checks import count
-from maxjax.nn.kv_cache import KVCache, Rows, check_room, token_rows
+from maxjax.nn.kv_cache import KVCache, Rows, check_capacity, token_rows
 from maxjax.tensor import Tensor
 
 __all__ = ["generate"]
@@ -56,7 +56,7 @@ def generate(
             program but that of decoding.
 
     Raises:
-        CacheFullError: When a row needs more room, after every token so far has been yielded.
+        CacheFullError: When a row exceeds the capacity, after every token so far has been yielded.
 
     Example:
         >>> def count_on(tokens, cache):
@@ -77,7 +77,7 @@ def generate(
     chunk_size = count("generate", "chunk_size", chunk_size, 1)
     stops = {count("generate", "a stop token", token) for token in _each(stop_tokens)}
     check_options(temperature, top_k, top_p, min_p)
-    check_room(cache, list(map(len, rows)))
+    check_capacity(cache, list(map(len, rows)))
     root = None if key is None else _typed(key)
 
     def draw(rows: list[list[int]], number: int) -> list[int]:

@@ -46,7 +46,7 @@ _JITTED = type(jax.jit(abs))
 
 
 class CacheFullError(OutOfRangeError):
-    """A row of a `KVCache` has no room for its next tokens. The cache is as it was."""
+    """A row of a `KVCache` is too full for its next tokens. The cache is as it was."""
 
 
 @jax.tree_util.register_pytree_node_class
@@ -166,7 +166,7 @@ class KVCache:
         window = None if window is None else min(count(self, "window", window, 1), _ALL)
         keys, values = self._buffers[part][2 * layer : 2 * layer + 2]
         _check_operands(query, key, value, self._heads[part], int(keys.shape[1]))
-        # The room is checked once in a step: a check in each layer doubles the time to compile.
+        # Check the capacity once in a step: a check in each layer doubles the time to compile.
         checks = layer == 0 or mode.current_recorder() is None
         mode.giving_tensors(call_op, caching.append, keys, key, span, checks)
         mode.giving_tensors(call_op, caching.append, values, value, span, False)
@@ -184,10 +184,10 @@ class KVCache:
         Any other that hands the cache to a transform must return `(result, cache)`.
 
         Raises:
-            CacheFullError: If a row lacks the room. The step is not run.
+            CacheFullError: If a row would exceed the capacity. The step is not run.
         """
         listed = token_rows(rows, self)
-        check_room(self, counts := list(map(len, listed)))
+        check_capacity(self, counts := list(map(len, listed)))
         if not any(counts):
             raise ArgumentError("every row is empty.")
         tokens = np.zeros((len(listed), max(counts)), np.int64)
@@ -358,7 +358,7 @@ def token_rows(rows: Rows, cache: KVCache) -> list[list[int]]:
     return listed
 
 
-def check_room(cache: KVCache, counts: Sequence[int]) -> None:
+def check_capacity(cache: KVCache, counts: Sequence[int]) -> None:
     capacity = cache.capacity
     for row, (held, more) in enumerate(zip(cache.lengths, counts, strict=True)):
         if held + more > capacity:

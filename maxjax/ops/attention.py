@@ -162,7 +162,10 @@ def _with_xla(
 def _written_out(
     query: Array, key: Array, value: Array, bias: Bias, keep: Keep, is_causal: bool, scale: Scale
 ) -> Array:
-    """JAX's own function gives a hidden key a finite score, which beats seen scores of -inf."""
+    """Computes attention step by step.
+
+    JAX's own function gives a hidden key a finite score, which beats seen scores of -inf.
+    """
     batch, length, heads, dim = query.shape
     key_length, key_heads = key.shape[1:3]
     group = heads // key_heads

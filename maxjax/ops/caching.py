@@ -61,11 +61,11 @@ def _written(buffer: Stored, new: Array, starts: Array, counts: Array) -> Stored
     (batch, length, heads, dim), capacity = new.shape, buffer.shape[2]
 
     def as_window(old: Array, new: Array) -> Array:
-        room = min(length, capacity)
-        first = jnp.minimum(starts[0], capacity - room)  # so that all the window fits
-        at = jnp.arange(room) - (starts[0] - first)
+        width = min(length, capacity)
+        first = jnp.minimum(starts[0], capacity - width)  # so that all the window fits
+        at = jnp.arange(width) - (starts[0] - first)
         new = new if length == 1 else jnp.take(new, at, 2, mode="clip")
-        kept = lax.dynamic_slice_in_dim(old, first, room, 2)
+        kept = lax.dynamic_slice_in_dim(old, first, width, 2)
         new = jnp.where((at >= 0) & (at < counts[0]), new, kept)
         return lax.dynamic_update_slice_in_dim(old, new, first, 2)
 
@@ -107,7 +107,10 @@ def _attention_rule(
 def cached_attention(
     query: Exact, keys: Exact, values: Exact, span: Exact, scale: float | None, window: int | None
 ) -> Array:
-    """The rows of the batch count as further heads, so that the buffers are read as they lie."""
+    """Attends to the keys and values that each row of the cache holds.
+
+    The rows of the batch count as further heads, so that the buffers are read as they lie.
+    """
     batch, length, heads, dim = query.shape
     own = span[0, :, None, None] + jnp.arange(length, dtype=np.int32)[:, None]
     behind = own - jnp.arange(keys.shape[2], dtype=np.int32)
@@ -131,7 +134,7 @@ def cached_attention(
 def _of_visible_alone(
     query: Array, keys: Array, values: Array, visible: Array, scale: float | None
 ) -> Array:
-    """Attention that hidden positions do not reach, whatever they hold. It copies the buffers."""
+    """Computes attention that no hidden position reaches, at the cost of copying the buffers."""
     batch, length, heads, dim = query.shape
     dtype = jnp.result_type(*map(at_least_float32, (query, keys)))
     keys, values = (x.astype(dtype).reshape(batch, -1, *x.shape[1:]) for x in (keys, values))

@@ -149,7 +149,10 @@ def _call(
     x64: bool,
     types: object,
 ) -> JaxCall:
-    """Equal calls are one object, so that they compile once and know their result's form."""
+    """Returns the one object for a call.
+
+    Equal calls are one object, so that they compile once and know their result's form.
+    """
     return JaxCall(name, form, leaves, parallel, x64)
 
 

@@ -51,7 +51,10 @@ def sort(x: Operand, axis: int = -1, *, ascending: bool = True) -> Array:
 
 
 def _tail_last(x: Array, axis: int, ascending: bool) -> Array:
-    """Of equal elements the first comes first, so a tail that ties still follows the data."""
+    """Fills an axis's padding so that it sorts after the data.
+
+    Of equal elements the first comes first, so a tail that ties still follows the data.
+    """
     if not is_padded((shape := true_shape(x))[axis]):
         return x
     x = at_least_float32(x)

@@ -270,11 +270,11 @@ class _Bins(NamedTuple):
         return ends - self.starts()
 
     def totals(self, x: Array, axis: int) -> Array:
-        room = x.shape[axis]
-        if not is_padded(self.length) and room % self.number == 0:
-            shape = *x.shape[:axis], self.number, room // self.number, *x.shape[axis + 1 :]
+        bucket = x.shape[axis]
+        if not is_padded(self.length) and bucket % self.number == 0:
+            shape = *x.shape[:axis], self.number, bucket // self.number, *x.shape[axis + 1 :]
             return partitioned(without(x, [axis]), lambda x: x.reshape(shape).sum(axis + 1), x)
-        offsets = jnp.arange(room // self.number + 2)[None]
+        offsets = jnp.arange(bucket // self.number + 2)[None]
         windows = jnp.take(x, self.starts()[:, None] + offsets, axis, mode="clip")
         is_inside = offsets < self.sizes()[:, None]
         others = [other for other in range(windows.ndim) if other not in (axis, axis + 1)]
@@ -282,7 +282,10 @@ class _Bins(NamedTuple):
 
 
 def _loses_nan(x: Array, identity: float, combine: Callable[..., Array], windows: _Windows) -> bool:
-    """XLA runs windows that share no pixel as a reduction, whose maximum may pass over NaN."""
+    """Whether XLA's maximum over these windows may miss a NaN.
+
+    XLA runs windows that share no pixel as a reduction, whose maximum may pass over NaN.
+    """
     counts = (window.count(length) for window, length in zip(windows, x.shape[1:3], strict=True))
     may_be_disjoint = (
         not is_static(count + window.size) or count == 1 or window.stride >= window.size

@@ -166,7 +166,7 @@ class _Axis:
     """
 
     def __init__(self, axis: int, old: int, new: int, coordinates: int) -> None:
-        self.axis, self.room = axis, int(new) if is_padded(new) else new
+        self.axis, self.bucket = axis, int(new) if is_padded(new) else new
         self.is_known = is_static(old) and is_static(new) and not is_padded(old, new)
         self.numpy = np if self.is_known else jnp
         dtype = np.int64 if self.is_known else index_dtype()
@@ -180,7 +180,7 @@ class _Axis:
 
     def positions(self) -> tuple[_Values, _Values]:
         """Returns the input at or before each output, and how many `unit`ths on that lies."""
-        return divmod(self.step * self.numpy.arange(self.room) + self.first, self.unit)
+        return divmod(self.step * self.numpy.arange(self.bucket) + self.first, self.unit)
 
     def take(self, x: Array, indices: _Values) -> Array:
         return jnp.take(x, indices.clip(0, self.old - 1), self.axis, mode="clip")
@@ -268,8 +268,8 @@ def _shrunk(x: Array, axis: _Axis) -> Array:
     inputs = axis.numpy.arange(x.shape[axis.axis])
     offsets = inputs * axis.unit - axis.first
     before = (offsets // axis.step.clip(1)).clip(0, axis.new - 1)
-    sums = jnp.zeros(with_size(x.shape, axis.axis, axis.room), x.dtype)
-    totals = jnp.zeros(axis.room, x.real.dtype)
+    sums = jnp.zeros(with_size(x.shape, axis.axis, axis.bucket), x.dtype)
+    totals = jnp.zeros(axis.bucket, x.real.dtype)
     for outputs in (before, before + 1):
         distances = abs(offsets - outputs * axis.step) / axis.unit * (axis.new / axis.old)
         weights = (1 - distances).clip(0) * (inputs < axis.old)

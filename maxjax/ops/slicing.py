@@ -121,9 +121,9 @@ def _locate(
     next_offset = iter(() if offsets is None else offsets.astype(index_dtype()))
     next_tensor = iter(tensors)
     located, verdicts = [], []
-    for axis, (span, room) in enumerate(zip(window.spans, shape, strict=True)):
-        first, step, size = span.start, true_size(span.step), true_size(room)
-        where = f"axis {axis} of size {room}"
+    for axis, (span, whole) in enumerate(zip(window.spans, shape, strict=True)):
+        first, step, size = span.start, true_size(span.step), true_size(whole)
+        where = f"axis {axis} of size {whole}"
         if span.source is From.START:
             first = true_size(first)
         elif span.source is From.OFFSET:
@@ -228,10 +228,10 @@ def _write(
 def _moved_back(
     new: Array, axis: int, first: Array, length: Length, old: Array
 ) -> tuple[Array, Array, Array]:
-    """Returns a padded part, a start from which all its room fits, and where it holds data."""
-    room = min(int(length), old.shape[axis])
-    start = jnp.minimum(first, old.shape[axis] - room)
-    at = jnp.arange(room) - (first - start)
+    """Returns a padded part, a start from which its whole bucket fits, and where it holds data."""
+    width = min(int(length), old.shape[axis])
+    start = jnp.minimum(first, old.shape[axis] - width)
+    at = jnp.arange(width) - (first - start)
     inside = jnp.expand_dims((at >= 0) & (at < true_size(length)), range(1, new.ndim - axis))
     return jnp.take(new, at, axis, mode="clip"), start, inside
 

@@ -196,7 +196,7 @@ def istft(
     """
     framing = n_fft, hop_length, win_length, window, center
     result = _istft_rule(x, *framing, normalized, onesided, length, return_complex)
-    frame, count, room = _framing(*framing), true_shape(x)[-2], cast(int, result.shape[-1])
+    frame, count, bucket = _framing(*framing), true_shape(x)[-2], cast(int, result.shape[-1])
     function = jnp.fft.ifft if return_complex else jnp.fft.irfft
     frames = transform(function, x, n_fft, -1, "ortho" if normalized else "backward")
     taper = jnp.broadcast_to(_taper(frames, window, win_length), frames.shape[-2:])
@@ -205,12 +205,12 @@ def istft(
 
     def add_up(frames: Array) -> Array:
         total = add_windows(frames, frames.ndim - 2, frame._replace(after=0), whole)
-        widths = [(0, 0, 0)] * (total.ndim - 1) + [(0, room - total.shape[-1], 0)]
+        widths = [(0, 0, 0)] * (total.ndim - 1) + [(0, bucket - total.shape[-1], 0)]
         return lax.pad(total, jnp.zeros((), total.dtype), widths)
 
     whole = frame.extent(x.shape[-2]) - frame.before
     signal, cover = add_up(frames * jnp.broadcast_to(taper, frames.shape)), add_up(taper * taper)
-    samples = jnp.arange(room)
+    samples = jnp.arange(bucket)
     wanted = frame.cropped(count) if length is None else length
     is_spare = samples >= jnp.minimum(
         true_size(wanted), true_size(frame.extent(count) - frame.before)

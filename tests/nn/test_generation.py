@@ -59,7 +59,7 @@ def test_a_batch_gives_the_tokens_of_its_prompts_one_by_one(step, chunk_size):
 
 
 @pytest.mark.bulk
-def test_rows_stop_on_their_own_and_then_need_no_room(step):
+def test_rows_stop_on_their_own_and_then_need_no_capacity(step):
     want = [greedy(prompt, 5) for prompt in PROMPTS]
     stop, cache = want[0][0], new_cache(7, batch=3)
     want = [row[: row.index(stop) + 1] if stop in row else row for row in want]
@@ -120,7 +120,7 @@ def test_a_bad_token_leaves_the_cache_as_it_was(step):
 
 
 @pytest.mark.bulk
-def test_a_step_that_is_called_directly_checks_its_room(step):
+def test_a_step_that_is_called_directly_checks_its_capacity(step):
     with pytest.raises(IndexError, match="a row needs 13 positions"):
         step(np.ones((1, 13), np.int64), new_cache())
 

@@ -55,8 +55,8 @@ def test_the_default_ladder():
     model = maxjax.compile(centred, VECTOR)
     for size in (7, 1, 2, 3, 5, 8, 7, 9, 16, 17, 128, 129, 193, 257, 0):
         assert_same(model(ramp(size)), ramp(size) - np.float32(size - 1) / 2)
-    rooms = [f"n <= {room}" for room in (4, 8, 16, 32, 128, 192, 256, 384)]
-    assert compiled_for(model) == ["n = 7", "n = 1", "n = 2", *rooms, "n = 0"]
+    buckets = [f"n <= {size}" for size in (4, 8, 16, 32, 128, 192, 256, 384)]
+    assert compiled_for(model) == ["n = 7", "n = 1", "n = 2", *buckets, "n = 0"]
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, Tensor, jax.device_put])
@@ -281,7 +281,7 @@ def test_types_and_inputs_may_be_pytrees_and_any_method_compiles():
         Scaled().compile(VECTOR, method="stop")
 
 
-def test_a_slice_with_the_room_of_its_source_keeps_its_own_size():
+def test_a_slice_with_the_bucket_size_of_its_source_keeps_its_own_size():
     def both(x, y):
         part = x[: y.shape[0]]
         return F.concat([x, part]), F.einsum("i,j->", part, x)
@@ -307,8 +307,8 @@ def test_borrowed_memory_may_be_refilled_once_a_call_has_returned():
         return F.sum(w @ w @ w @ w, None, keepdims=False) + x
 
     model = maxjax.compile(slow, VECTOR, TensorType("float32", [500, 500])).model
-    room, zeros = np.zeros(1040, "f4"), jnp.zeros((500, 500))
-    staging = room[-room.ctypes.data % 64 // 4 :][:1024]
+    memory, zeros = np.zeros(1040, "f4"), jnp.zeros((500, 500))
+    staging = memory[-memory.ctypes.data % 64 // 4 :][:1024]
     borrowed = Tensor.from_dlpack(staging)
     for _ in range(3):
         staging[:] = 1

@@ -53,14 +53,14 @@ def with_names(function, operands):
 
 
 def in_a_bucket(graph, operands):
-    """Returns a model that has room to spare for the operands, and the names of their sizes."""
+    """Returns a model whose buckets exceed the operands, and the names of their sizes."""
     sizes = {
         str(dim): size
         for value, x in zip(graph.inputs, operands, strict=True)
         for dim, size in zip(value.shape, x.shape, strict=True)
         if names_in([dim])
     }
-    # Rooms that are odd and unlike each other, so that no two derived sizes agree by luck.
+    # Buckets that are odd and unlike each other, so that no two derived sizes agree by luck.
     buckets = {name: [size + 3 + i] for i, (name, size) in enumerate(sizes.items())}
     return InferenceSession().load(graph, buckets=buckets), list(sizes)
 

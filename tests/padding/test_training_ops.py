@@ -46,6 +46,6 @@ def test_one_bucket_serves_each_size():
         for got, want in zip(model(x, labels, weight, KEY), wanted, strict=True):
             assert_same(got, np.float32(want))
     assert all(f"{name} is padded" in model.explain() for name in "bnc")
-    labels[0, 0] = 3  # within the room, but no class
+    labels[0, 0] = 3  # within the bucket, but no class
     with pytest.raises(IndexError, match="holds 3, out of range for 3 classes"):
         model(x, labels, weight, KEY)

@@ -71,7 +71,10 @@ def _give_up(message: str) -> NoReturn:
 
 
 def time_out(options: argparse.Namespace) -> NoReturn:
-    """Every process says what it is doing, so a stuck one stands out from those that wait."""
+    """Ends a process that has made no progress.
+
+    Every process says what it is doing, so a stuck one stands out from those that wait.
+    """
     advice = "If it is only slow, raise --timeout."
     if progress.activity() == _JOINING:
         advice = "Check that each has started, with the same coordinator and an id of its own."
@@ -82,7 +85,10 @@ def time_out(options: argparse.Namespace) -> NoReturn:
 
 
 def _check_port(address: str) -> None:
-    """XLA crashes on a taken port, or shares it with the job that has it."""
+    """Raises if the coordinator's port is taken.
+
+    XLA crashes on a taken port, or shares it with the job that has it.
+    """
     host, port = address.rsplit(":", 1)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -117,7 +123,7 @@ def join(options: argparse.Namespace) -> None:
 
 
 def wait_for_blame(options: argparse.Namespace) -> NoReturn:
-    """After a failed exchange: if a process is dead, XLA names it and ends this one."""
+    """Waits after a failed exchange, so that XLA can name a dead process and end this one."""
     progress.step()
     time.sleep(max(0.9 * options.timeout - _LINGER, 0))
     _give_up(f"{this_process(options)} cannot go on with the others.")

@@ -53,7 +53,10 @@ def job_size(cluster: str) -> int:
 
 
 def is_batch_script() -> bool:
-    """Slurm runs a script once, but gives it the variables of the allocation's first task."""
+    """Whether this process is the script of a Slurm job.
+
+    Slurm runs a script once, but gives it the variables of the allocation's first task.
+    """
     is_step = any(name.startswith("SLURM_STEP") for name in os.environ)
     return os.environ.get("SLURM_PROCID") == "0" and not is_step
 

@@ -52,7 +52,7 @@ def export_under(function: Callable[..., object], types: Sequence[object]) -> ja
 
 
 class UnreadableExport(CompileError):
-    """Its message follows the name of the file."""
+    """This JAX cannot read an export. The message is to follow the file's name."""
 
 
 def deserialize(data: bytes, written_by: str) -> jax.export.Exported:
@@ -80,7 +80,7 @@ def _why_unreadable(written_by: str, error: Exception) -> str:
 
 @contextmanager
 def _configured(name: str, value: object) -> Iterator[None]:
-    """JAX has no scoped form of these settings, and the oldest JAX lacks one of them."""
+    """Changes a JAX setting for a block. JAX has no scoped form of it, and may lack it."""
     if name not in jax.config.values:
         yield
         return

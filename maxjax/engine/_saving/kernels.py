@@ -21,7 +21,7 @@ from maxjax._ir.program import Input, Kind, Node, Program, Value
 from maxjax._ir.tracing import trace
 from maxjax._kit.checks import Check, Report, absorb, collecting, none_failed
 from maxjax._kit.op import Op, Spec, variant
-from maxjax._kit.padding import rooms
+from maxjax._kit.padding import bucket_shape
 from maxjax._kit.records import record
 from maxjax._kit.roles import Exacts, Sizes
 from maxjax._kit.signature import MapsSizes, dims_in, map_sizes
@@ -190,7 +190,7 @@ def stored_types(buffers: object, values: object, sizes: Sizes, kernel: Kernel) 
     if not names_in(sizes):
         for left, relation, right in kernel.constraints:
             constraint = Constraint(Dim(read_size(left)), relation, Dim(read_size(right)))
-            constraint.check(dict(zip(kernel.names, rooms(sizes), strict=True)))  # type: ignore[arg-type]
+            constraint.check(dict(zip(kernel.names, bucket_shape(sizes), strict=True)))  # type: ignore[arg-type]
     return [Spec(*result) for result in kernel.results]
 
 

@@ -30,7 +30,10 @@ def as_input(x: Any) -> TensorValue:
 def across_devices(
     collective: Callable[..., object], parts: Iterable[TensorValue], *args: object
 ) -> list[TensorValue]:
-    """On one device there is nothing to exchange, and a collective would cut the program."""
+    """Applies a collective, unless there is only one device.
+
+    On one device there is nothing to exchange, and a collective would cut the program.
+    """
     parts = list(parts)
     return parts if len(parts) == 1 else on_values(collective)(parts, *args)
 

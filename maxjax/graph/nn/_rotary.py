@@ -90,7 +90,7 @@ class Rotary:
 
 
 class Yarn(Rotary):
-    """With `scaling_params`, the table has `max_seq_len` rows."""
+    """YaRN's frequencies and table. With `scaling_params`, the table has `max_seq_len` rows."""
 
     scaling_params: YarnScalingParams | None
 

@@ -37,7 +37,10 @@ def _divides_columns(strategy: ShardingStrategy) -> bool:
 def _part_of_bias(
     bias: Weight, i: int, n: int, weight: Weight, strategy: ShardingStrategy
 ) -> TensorValue:
-    """For any strategy, a user's own too: the shape of the weight's part shows what it divides."""
+    """Returns a shard's part of the bias.
+
+    For any strategy, a user's own too: the shape of the weight's part shows what it divides.
+    """
     rows, columns = strategy(weight, i).shape
     if columns == weight.shape[1]:
         # As a column, the bias has the weight's axes, however the strategy counts them.

@@ -14,7 +14,10 @@ THREEFRY = "threefry2x32"
 
 
 def unless_indexed(generator: str | None, shape: Sizes, **_: object) -> object:
-    """Only under JAX's default settings does a number depend on its position and not the size."""
+    """Returns the sizes of a draw that must not be padded.
+
+    Only under JAX's default settings does a number depend on its position and not the size.
+    """
     is_threefry = (generator or jax.default_prng_impl.value) == THREEFRY
     return () if is_threefry and jax.threefry_partitionable.value else shape
 

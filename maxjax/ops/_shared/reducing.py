@@ -157,7 +157,10 @@ def _multiply(
     x: Array,
     axes: Sequence[int],
 ) -> Array:
-    """JAX differentiates a product by halving its axis, which a symbolic size does not allow."""
+    """Multiplies the elements along some axes.
+
+    JAX differentiates a product by halving its axis, which a symbolic size does not allow.
+    """
     if all(is_static(x.shape[axis]) for axis in axes):
         return at_once(x)
     differentiable = jax.custom_jvp(lambda x: at_once(x))

@@ -113,7 +113,7 @@ def _suits_radix(x: Array, axis: int, ascending: bool) -> bool:
 
 @lowering(_suits_radix)
 def argsort_by_radix(x: Array, axis: int, ascending: bool) -> Array:
-    """XLA's sort calls a compiled function for every comparison."""
+    """Sorts by radix, since XLA's sort calls a compiled function for every comparison."""
     keys = _ranks(jnp.moveaxis(lax.stop_gradient(x), axis, -1), largest=ascending)
     order = batching_itself(_sort_rows)(keys)
     return jnp.moveaxis(order, -1, axis).astype(int)

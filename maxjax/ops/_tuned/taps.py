@@ -126,6 +126,6 @@ def dense_by_patches(x: Array, filter: Array, windows: _Windows, groups: int) ->
 def pool_by_taps(
     x: Array, identity: float, combine: Callable[..., Array], windows: _Windows
 ) -> Array:
-    """XLA's `reduce_window` is not vectorized."""
+    """Pools by combining shifted images, since XLA's `reduce_window` is not vectorized."""
     pooled = functools.reduce(combine, _taps(x, windows, identity))
     return guard_nan(pooled) if combine is lax.max else pooled
