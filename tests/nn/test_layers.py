@@ -128,7 +128,7 @@ def test_sequential_is_a_list_that_chains():
         (lambda: nn.Embedding(3), TypeError, "exactly one"),
         (lambda: nn.Embedding(3, dim=2, dims=[2]), TypeError, "exactly one"),
         (lambda: nn.RMSNorm(4)(normal(3)), ValueError, "must match dim, 4"),
-        (lambda: nn.GroupNorm(3, 4), ValueError, "divisible"),
+        (lambda: nn.GroupNorm(3, 4), ValueError, "must divide num_channels, 4, got 3"),
         (lambda: nn.GroupNorm(2, 4)(normal(4)), ValueError, "axis 1"),
         (lambda: nn.GroupNorm(2, 4)(normal(4, 2)), ValueError, "num_channels, 4"),
         (lambda: nn.Conv2d(3, 4, 3, num_groups=2), ValueError, "num_groups must divide"),
