@@ -2,14 +2,15 @@
 
 import functools
 import gc
+import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
 import time
 import tracemalloc
-import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,6 @@ import numpy as np
 from benchmarks.harness import Comparison, alternate, finish, time_calls
 from maxjax import DType, Graph, InferenceSession, Tensor, TensorType
 from maxjax import functional as F
-from maxjax.engine import RecompileWarning
 
 REPEATS = 50  # calls in one timing, so that the clock and the wait count for little
 ROW = 1024
@@ -148,17 +148,33 @@ def _resident_bytes() -> float:
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-def _memory_over_time() -> Iterator[Comparison]:
+def _eager_work() -> Callable[[int], object]:
     x = Tensor.ones([8])
+    return lambda i: x * i
+
+
+def _model_work() -> Callable[[int], object]:
     model = InferenceSession().load(_chain(1))
-    warnings.simplefilter("ignore", RecompileWarning)
-    for name, count, call in [
-        ("100,000 eager calls", 100_000, lambda i: x * i),
-        ("a model at 500 sizes", 500, lambda i: model(np.zeros(i, np.float32))),
+    return lambda i: model(np.zeros(i, np.float32))
+
+
+def _growth(make_work: Callable[[], Callable[[int], object]], count: int) -> float:
+    """Returns the bytes that a process gains in the last four fifths of some calls."""
+    call = make_work()
+    for i in range(count):
+        call(i)
+        if i == count // 5:
+            early = _resident_bytes()
+    return max(_resident_bytes() - early, 1)
+
+
+def _memory_over_time() -> Iterator[Comparison]:
+    """Each is measured in a new process, where no memory that was freed earlier can hide a leak."""
+    for name, make_work, count, budget in [
+        ("100,000 eager calls", _eager_work, 100_000, 2_000_000),
+        ("a model at 500 sizes", _model_work, 500, 20_000_000),  # it compiles four more buckets
     ]:
-        for i in range(count):
-            call(i)
-            if i == count // 5:
-                early = _resident_bytes()
-        samples = {"at the end": [_resident_bytes()], "after a fifth": [early]}
-        yield Comparison(f"memory after {name}", samples, {"after a fifth": 1.1}, "B")
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            growth = pool.submit(_growth, make_work, count).result()
+        samples = {"maxjax": [growth], "a budget": [budget]}
+        yield Comparison(f"memory gained in {name}", samples, {"a budget": 1}, "B")
