@@ -8,7 +8,7 @@ PROMPT ?= The best thing about a compiler is
 # Compiling every installed file takes minutes, so Python caches just those that it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-models lint notebooks docs bench clean
+.PHONY: demo test test-exhaustive test-all test-models lint notebooks docs bench clean
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/gpt2.py --prompt "$$PROMPT" --max-new-tokens 40
@@ -17,10 +17,13 @@ demo: export PROMPT := $(value PROMPT)
 # XLA reads its flags once, so the tests that may compile cheaply get processes of their own.
 test: $(VENV)/.test
 	$(PYTEST) --bulk -m "not exhaustive and not torch and not download"
-	$(PYTEST) -m "not bulk and not torch and not download"
+	$(PYTEST) -m "not bulk and not exhaustive and not torch and not download"
 
-test-all: $(VENV)/.dev test
-	$(PYTEST) --bulk -m "exhaustive and not torch"
+test-exhaustive: $(VENV)/.test
+	$(PYTEST) --bulk -m "exhaustive and not torch and not download"
+	$(PYTEST) -m "not bulk and exhaustive and not torch and not download"
+
+test-all: $(VENV)/.dev test test-exhaustive
 	$(PYTEST) -m "torch and not download"
 
 test-models: $(VENV)/.dev

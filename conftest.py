@@ -54,6 +54,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     jax.monitoring.register_event_duration_secs_listener(_count_executable)
+    jax.config.update("jax_compilation_cache_dir", str(config.rootpath / "build/jax-cache"))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     if config.getoption("--bulk"):
         _compile_cheaply()
 
@@ -76,7 +78,7 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if isinstance(item, pytest.DoctestItem) or item.get_closest_marker("exhaustive"):
+        if isinstance(item, pytest.DoctestItem):
             item.add_marker("bulk")
         if any(map(item.path.match, _TORCH_FILES)):
             item.add_marker("torch")

@@ -281,6 +281,7 @@ def row_case(page, name, calls):
     return pytest.param(page, name, calls, id=f"{page}-{name}", marks=marks)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("page", "name", "calls"),
     [row_case(page, *row) for page in COUNTS for row in rows_of(page)],

@@ -70,6 +70,7 @@ def test_like_follows_its_argument():
     assert isinstance(random.uniform_like(jnp.zeros(4)), jax.Array)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("seed", [0, 7, -1, 2**63 - 1, np.int32(5)])
 def test_a_seed_is_the_first_key_and_reads_back(seed):
     random.set_seed(seed)

@@ -91,7 +91,7 @@ def as_case(case, is_wanted):
 
 
 def samples_and_others(batch):
-    """An eager call is a program of its own, so in `make test` one case stands for each op."""
+    """An eager call is a program of its own, so the cases that run eagerly are split in two."""
     samples, others, ops = [], [], set()
     for case in batch:
         (others if case["op"] in ops and not case.get("eager_only") else samples).append(case)
@@ -116,6 +116,13 @@ def _on_the_cpu():
         yield
 
 
+@pytest.mark.parametrize("name", FILES)
+def test_one_case_of_each_op(name):
+    firsts = {case["op"]: case for case in reversed(FILES[name]) if "raises" not in case}
+    assert_all_match([as_case(case, {"tensor", "graph"}.__contains__) for case in firsts.values()])
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("batch", list(batches()))
 def test_results(batch):
     samples, others = samples_and_others(batch)

@@ -287,6 +287,7 @@ def test_a_process_that_is_meant_to_be_alone_runs(run, launch, variables, flags)
     assert ("use srun and --cluster" in text) == (variables == BATCH)
 
 
+@pytest.mark.exhaustive
 def test_the_timeout_is_for_one_iteration_and_not_for_all(run, monkeypatch):
     def slow(inputs, correct=collectives.allreduce_sum):
         time.sleep(0.1)
@@ -304,6 +305,7 @@ def test_low_bandwidth_fails_even_unchecked(run):
     assert "under the minimum" in text
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["all_reduce", "pairs -g 2"])
 def test_plot(run, tmp_path, name):
     pytest.importorskip("matplotlib")

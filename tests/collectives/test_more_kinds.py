@@ -65,6 +65,7 @@ def test_the_list_form(call, reference):
     assert_gives(call, list(VALUES), reference(list(VALUES)), IDS)
 
 
+@pytest.mark.exhaustive
 @each_case
 def test_the_list_form_under_transforms(call, reference):
     results, pull_back = jax.vjp(call, arrays_on(VALUES, IDS))

@@ -48,6 +48,7 @@ def free_address():
         return f"127.0.0.1:{server.getsockname()[1]}"
 
 
+@pytest.mark.exhaustive
 def test_a_thousand_calls_on_eight_devices_finish_also_from_two_threads():
     (output,) = run_together(f"{PROGRAMS} back_to_back", JAX_NUM_CPU_DEVICES="8")
     assert "finished" in output
@@ -74,6 +75,7 @@ def test_the_command_makes_its_devices_and_joins_a_job():
 SMALL = "all_reduce -b 1K -e 1K -g 1 -n 1 -w 0"
 
 
+@pytest.mark.exhaustive
 def test_a_slurm_job_names_a_wrong_element_in_another_process():
     address = free_address()
     job = {
@@ -94,6 +96,7 @@ def test_a_slurm_job_names_a_wrong_element_in_another_process():
     assert re.search(r"rank 1 \(process 1, .* 1 wrong, the first at index 5: got -1.0", output)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_process_is_named(victim):
     command = (
@@ -108,6 +111,7 @@ def test_a_killed_process_is_named(victim):
     assert f"error: process {victim} died" in output
 
 
+@pytest.mark.exhaustive
 def test_a_stuck_process_ends_an_open_mpi_5_job():
     flags = f"{SMALL} --timeout 15 --cluster --coordinator {free_address()}"
     job = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}
@@ -129,6 +133,7 @@ def test_a_worker_that_cannot_even_time_out_is_killed():
     assert (status, "is frozen" in output) == (2, True)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("process", [0, 1])
 def test_a_join_that_times_out(process):
     flags = f"--timeout 1 --coordinator {free_address()} --num-processes 2 --process-id {process}"
@@ -137,6 +142,7 @@ def test_a_join_that_times_out(process):
     assert (status, "error: timed out after 1 s" in output) == (2, True)
 
 
+@pytest.mark.exhaustive
 def test_a_taken_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         address = f"127.0.0.1:{server.getsockname()[1]}"

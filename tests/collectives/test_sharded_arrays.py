@@ -71,6 +71,7 @@ def every_family(x):
     return {name: call(x) for name, call in FAMILIES.items()}
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("axes", AXIS_TYPES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_named_sharding(family, axes):

@@ -128,6 +128,7 @@ def test_bad_shardings_change_nothing(shardings, message):
     assert all(x is before[name] for name, x in module.parameters)
 
 
+@pytest.mark.exhaustive
 def test_tensor_and_data_parallelism_on_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -38,6 +38,7 @@ raise SystemExit(main(["all_reduce", "-e", "1K"]))
     assert (result.returncode, result.stdout, "smoke" in result.stderr) == (2, "", True)
 
 
+@pytest.mark.exhaustive
 def test_processes_exchange_messages_without_a_cpu_backend():
     result = python("""
 import jax, pytest, maxjax

@@ -34,6 +34,7 @@ def split_by_rows(x):
 SAMPLES = samples.ELEMENTWISE | samples.ALONG_AXES | samples.MOVING | samples.LINEAR
 
 
+@pytest.mark.exhaustive
 def test_every_op_takes_an_object_with_jax_array():
     refused = {}
     for name, (call, *operands) in SAMPLES.items():
@@ -119,6 +120,7 @@ def test_a_module_shaped_tree_pickles_whatever_its_leaves_are(leaf):
     assert jax.tree.flatten(pickle.loads(pickle.dumps(tree))) == jax.tree.flatten(tree)
 
 
+@pytest.mark.exhaustive
 def test_the_first_import_may_happen_under_jit():
     script = """
 import jax

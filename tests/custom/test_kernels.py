@@ -152,6 +152,7 @@ def test_kv_refusals(new, start, match):
         write(Tensor.zeros([2, 5, 3]), new, start)
 
 
+@pytest.mark.exhaustive
 def test_importing_maxjax_does_not_import_pallas():
     program = "import sys, maxjax.custom; sys.exit('jax.experimental.pallas' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

@@ -258,6 +258,7 @@ def places(node):
         yield from places(node[key])
 
 
+@pytest.mark.exhaustive
 def test_altered_fields_give_an_error_of_ours_or_a_model_that_runs(path):
     rng, outcomes = random.Random(0), collections.Counter()
     values = [None, True, -1, 0, 1, 2, 7, 2**70, 0.5, "", "n", "hits", "add", "int64", [], {}, [[]]]
@@ -278,6 +279,7 @@ def test_altered_fields_give_an_error_of_ours_or_a_model_that_runs(path):
     assert outcomes["ran"] and outcomes["refused"] > 200
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_weight_is_held_once_while_it_loads(path):
     size = 2**27

@@ -232,6 +232,7 @@ def test_runs_on_the_first_device_of_the_session_and_saves_again(path, reloaded)
     assert_same(result, counting(100) ** 2)
 
 
+@pytest.mark.exhaustive
 def test_runs_in_a_process_without_the_source(saved):
     path = saved(compile_graph(lambda x: x @ counting(40, 2), floats("n", 40)))
     assert b".py" not in path.read_bytes()

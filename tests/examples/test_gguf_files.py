@@ -29,6 +29,7 @@ def loaded(folder, model, **changes):
     return llama.Llama(folder / "a.gguf")
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("keys", "rotary"),
     [

@@ -135,6 +135,7 @@ print((peak() - before) / 2**30)
 """
 
 
+@pytest.mark.exhaustive
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
 def test_loading_a_lazy_gigabyte_takes_one_copy():
     output = subprocess.check_output([sys.executable, "-c", MEASURE_PEAK])

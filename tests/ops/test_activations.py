@@ -25,6 +25,7 @@ REFERENCES = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", REFERENCES)
 @assert_on_draws(
     ["int8", "int64", "float16", "float32", "float64"],

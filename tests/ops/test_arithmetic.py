@@ -28,6 +28,7 @@ BINARY = {
 LEFT, RIGHT = np.array([False, False, True, True]), np.array([False, True, False, True])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", BINARY)
 @assert_on_draws(
     [("int8", "int32"), ("uint8", "int16"), ("float16", "float32"), ("float64", "int64")],

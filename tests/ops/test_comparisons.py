@@ -23,6 +23,7 @@ RELATIONS = {
 DTYPES = ["bool", "uint8", "int8", "int64", "float16", "float64"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", RELATIONS)
 @assert_on_draws(
     DTYPES,

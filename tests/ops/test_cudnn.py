@@ -163,6 +163,7 @@ def split(mask=None):
     return [x for x in attention._split_mask(mask, "float32") if x is not None]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "axes",
     [axes for axes in itertools.product([0, None], repeat=4) if 0 in axes and ON_GPU]
@@ -195,6 +196,7 @@ def test_forward_mode():
     check(lambda *xs: jax.jvp(attend, xs, tuple(directions)), arrays, want, FORWARD)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("order", ["jvp_of_grad", "grad_of_grad", "grad_of_jvp"])
 def test_second_derivatives(order):
     arrays, directions = operands(), tuple(operands())

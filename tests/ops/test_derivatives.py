@@ -75,6 +75,7 @@ def test_every_name_is_in_exactly_one_list():
     assert sorted(listed) == sorted(F.__all__)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 @jax.enable_x64(True)
 def test_derivatives_and_vmap(name):
@@ -105,6 +106,7 @@ def test_derivatives_and_vmap(name):
     assert_same(found["mapped"], [value(*row) for row in rows], rtol=1e-12, atol=1e-12)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", NOT_DIFFERENTIABLE)
 @jax.enable_x64(True)
 def test_no_floats_in_or_out_and_vmap(name):

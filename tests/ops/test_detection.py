@@ -50,6 +50,7 @@ def pooled(ratio, aligned, mode):
     return result
 
 
+@pytest.mark.exhaustive
 def test_roi_align():
     def case(options, dtype):
         arrays, want = [IMAGES.astype(dtype), ROIS.astype(dtype)], pooled(*options).astype(dtype)

@@ -36,6 +36,7 @@ def split_type(x, mesh_axes):
     return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=jax.P(*spec))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SAMPLES)
 def test_every_op_and_its_gradient_can_be_traced(name):
     function, *operands = SAMPLES[name]

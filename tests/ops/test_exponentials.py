@@ -20,6 +20,7 @@ REFERENCES = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", REFERENCES)
 @assert_on_draws(
     ["uint8", "int64", "float16", "float32", "float64", "complex64"],

@@ -23,6 +23,7 @@ READS = [
 ]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "name", ["gather", "gather_nd", "gather_nd/batch", "take_along_axis", "nonzero"]
 )

@@ -14,6 +14,7 @@ m, n = Dim("m"), Dim("n")
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
+@pytest.mark.exhaustive
 @assert_on_draws(
     ["?", "u1", "f2", "i8"],
     kept=2,

@@ -10,6 +10,7 @@ from tests.support import Case, assert_matches, assert_named_dims, assert_refuse
 pytestmark = pytest.mark.bulk
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["logical_and", "logical_or", "logical_xor"])
 @assert_on_draws(
     ["bool", "int8", "float32"],

@@ -40,6 +40,7 @@ CALLS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CALLS)
 @assert_on_draws(["int8", "float16", "float32", "float64", "complex64"], data=st.data())
 def test_matrix_ops_match_numpy(name, dtype, data):

@@ -49,6 +49,7 @@ def along_last_axis_in_numpy(*arrays):
     return [reference(*arrays) for _, reference in ALONG_LAST_AXIS]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "index", range(len(ALONG_LAST_AXIS)), ids=["softmax", "logsoftmax", "layer_norm", "rms_norm"]
 )

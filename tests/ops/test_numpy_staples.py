@@ -25,11 +25,13 @@ def like_numpy(ours, numpys, *arguments):
     assert_all_match([case(x, first) for x in KINDS] + [case(X, args) for args in others])
 
 
+@pytest.mark.exhaustive
 def test_sort():
     like_numpy(F.sort, np.sort, (), (0,))
     like_numpy(lambda x: F.sort(x, ascending=False), lambda x: np.sort(x)[:, ::-1], ())
 
 
+@pytest.mark.exhaustive
 def test_flip():
     like_numpy(F.flip, np.flip, (), (-1,), ([1, 0],), ((),))
 

@@ -21,6 +21,7 @@ def selected(x, k, axis, largest):
     return [np.take_along_axis(x, indices, axis), indices]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("largest", [True, False], ids=["top_k", "bottom_k"])
 @assert_on_draws(["bool", "uint8", "int64", jnp.bfloat16, "float32", "float64"], data=st.data())
 def test_ordering_matches_a_stable_sort(largest, dtype, data):

@@ -35,6 +35,7 @@ def pairs(low, high):
     return st.tuples(st.integers(low, high), st.integers(low, high))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["max", "mean", "mean of pixels"])
 @assert_on_draws(
     ["float32", "float64", "int8", "int64"],

@@ -32,6 +32,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", PRODUCTS)
 @assert_on_draws(["int8", "int32", "float16", "float32", "float64", "complex64"], data=st.data())
 def test_products_match_numpy(name, dtype, data):

@@ -28,6 +28,7 @@ REFERENCES = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", REFERENCES)
 @assert_on_draws(["int8", "uint16", "int32", "float32", "float64"], data=st.data())
 def test_reductions_match_numpy(name, dtype, data):

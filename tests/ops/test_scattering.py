@@ -36,6 +36,7 @@ def test_every_way_to_combine_counts_repeats(dtype):
     assert_matches(call, [x, updates, indices], want * 2, modes=["graph"])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("how", UFUNCS)
 @pytest.mark.parametrize("by_vectors", [False, True], ids=["scatter", "scatter_nd"])
 @assert_on_draws(

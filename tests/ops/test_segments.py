@@ -31,6 +31,7 @@ def by_segment(name, values, ids, count):
     return result
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", REFERENCES)
 @assert_on_draws(["int32", "float32", "float64"], data=st.data())
 def test_segment_ops_match_numpy(name, dtype, data):

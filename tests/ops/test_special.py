@@ -85,6 +85,7 @@ def test_the_slope_of_polygamma_is_the_next_one():
     np.testing.assert_allclose(slopes(F.polygamma, n, x), want, rtol=1e-10)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("function", "reference", "operands"),
     [

@@ -30,6 +30,7 @@ def in_both_widths(op, operands, want, **options):
     ]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["fft", "ifft", "rfft"])
 def test_transforms_agree_with_numpy(name):
     op, reference, cases = getattr(F, name), getattr(np.fft, name), []

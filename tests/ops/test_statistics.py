@@ -23,6 +23,7 @@ REFERENCES = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", REFERENCES)
 @assert_on_draws(["int32", "float16", "float32", "float64"], data=st.data())
 def test_statistics_match_numpy(name, dtype, data):

@@ -38,6 +38,7 @@ FIXED = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SAMPLES)
 def test_every_op_and_its_gradient_can_be_traced(name):
     function, *operands = SAMPLES[name]

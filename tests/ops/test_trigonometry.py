@@ -27,6 +27,7 @@ NAMES = [
 ]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", NAMES)
 @assert_on_draws(
     ["int8", "int64", "float16", "float32", "float64"],

@@ -37,6 +37,7 @@ def torch_fold(x, *args, **kwargs):
     return image.numpy().astype(x.dtype)
 
 
+@pytest.mark.exhaustive
 @assert_on_draws(
     ["float32", "float16", "int64", "complex64", "bool"],
     kept=2,

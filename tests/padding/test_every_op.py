@@ -84,6 +84,7 @@ def check_padded(graph, function, operands):
     return padded
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", SAMPLES)
 def test_every_op_in_a_bucket(name):
     function, *operands = SAMPLES[name]
@@ -246,6 +247,7 @@ def check_all_padded(function, inputs):
     assert check_padded(graph, function, operands) == names
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CASES)
 def test_sizes_that_come_from_names(name):
     check_all_padded(CASES[name], INPUTS)

@@ -52,6 +52,7 @@ CASES = {
 }
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CASES)
 def test_every_named_dim_is_padded(name):
     check_all_padded(CASES[name], OPERANDS)

@@ -52,6 +52,7 @@ def graph_of(function):
     return Graph("case", lambda x: function(Tensor(x)), [TensorType(X.dtype, ["b", "n", 4])])
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("name", CASES)
 def test_batch_and_length_are_padded(name):
     assert check_padded(graph_of(CASES[name]), CASES[name], [X]) == {"b", "n"}

@@ -22,7 +22,7 @@ from tests.ops.samples import KEY, POSITIVE, X, real
 from tests.padding import test_every_op as every_op
 from tests.support import as_list, assert_same, tensor_type
 
-pytestmark = pytest.mark.exhaustive
+pytestmark = [pytest.mark.bulk, pytest.mark.exhaustive]
 
 ROWS = 4
 CUBE = real(3, 3, 3)

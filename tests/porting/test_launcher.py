@@ -36,6 +36,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "arguments", [["app/program.py", "-m", "--help"], ["-m", "program", "exit"]]
 )

@@ -76,6 +76,7 @@ def test_layer_norm(both):
     np.testing.assert_allclose(*both(layer_norm, x), rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("call", "shape"), [(F.cumsum, (129, 129)), (F.gelu, (1025,)), (layer_norm, (1024, 1024))]
 )

@@ -69,6 +69,7 @@ CONVOLUTIONS = [
 ]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("convolve", "kernel"), CONVOLUTIONS)
 def test_convolutions_in_other_dtypes(both, convolve, kernel):
     for dtype in (jnp.bfloat16, np.float64):
@@ -76,6 +77,7 @@ def test_convolutions_in_other_dtypes(both, convolve, kernel):
         np.testing.assert_array_equal(*both(convolve, *operands, x64=True), strict=True)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("convolve", "kernel"), CONVOLUTIONS)
 def test_convolutions_under_transforms(both, convolve, kernel):
     def transformed(x, filter):
@@ -112,6 +114,7 @@ def test_max_pool_of_signed_zeros(both):
     np.testing.assert_array_equal(np.signbit(tuned), np.signbit(plain))
 
 
+@pytest.mark.exhaustive
 def test_pools_under_transforms(both):
     def pooled(x):
         return F.avg_pool2d(x, (2, 2), padding=1) + F.max_pool2d(x, (2, 2), padding=1)
