@@ -2,16 +2,17 @@
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from maxjax._ir.building import Builder
-from maxjax._ir.program import Node, Use, Value
+from maxjax._ir.program import Input, Node, Use, Value
 from maxjax._kit.body import as_list
 from maxjax._kit.inference import infer
 from maxjax._kit.layouts import PACK, Layout
 from maxjax._kit.op import Op, Spec
+from maxjax._kit.signature import dims_in
 from maxjax._kit.target import Target
 from maxjax._kit.traits import Arguments, View
 
@@ -47,7 +48,11 @@ class Weight(NamedTuple):
 
 @dataclass
 class Site:
-    """What a pattern can see of the program before a node."""
+    """What a pattern can see of the program before a node.
+
+    Attributes:
+        layouts: Those that some node, perhaps a later one, is known to have a weight packed in.
+    """
 
     node: Node
     target: Target
@@ -55,6 +60,7 @@ class Site:
     weights: Collection[Value]
     uses: Counter[Use]
     packs: dict[tuple[Value, Layout, int], Value]
+    layouts: Mapping[Use, Layout]
 
     def made_by(self, x: object, *ops: OpLike) -> Arguments | None:
         """Returns the arguments of the node that gives `x`, if it is one of these ops.
@@ -67,14 +73,30 @@ class Site:
         is_match = isinstance(source, Node) and source.op.function in map(body_of, ops)
         return source.arguments if isinstance(source, Node) and is_match else None
 
-    def weight(self, x: object) -> Weight | None:
+    def viewed(self, x: Use) -> tuple[Use, tuple[int | None, ...]]:
+        """Returns the array that `x` is a view of, and which of its axes each of `x`'s is.
+
+        An axis of size 1 may be any, so it has None.
+        """
+        views: list[Node] = []
+        while isinstance(x, Value) and _is_view(source := self.builder.source(x)):
+            assert isinstance(source, Node)
+            views.append(source)
+            x = source.inputs[0]
+        sizes = [1 if size == 1 else 2 + axis for axis, size in enumerate(x.shape)]
+        probe = Spec(tuple(sizes), x.dtype)  # its axes can be told apart by their sizes
+        for node in reversed(views):
+            probe = as_list(infer(node.op, node.statics, (probe,), True))[0]
+        return x, tuple(None if size == 1 else int(size) - 2 for size in probe.shape)
+
+    def weight(self, x: Use) -> Weight | None:
         """Returns the weight that `x` is, or is the transpose of."""
-        is_transposed = False
-        while isinstance(x, Value) and x not in self.weights:
-            if not (isinstance(source := self.builder.source(x), Node) and _transposes(source)):
-                return None
-            x, is_transposed = source.values[0], not is_transposed
-        return Weight(x, is_transposed) if isinstance(x, Value) else None
+        source, axes = self.viewed(x)
+        if not (isinstance(source, Value) and source in self.weights):
+            return None
+        if source.shape == x.shape and all(axis in (i, None) for i, axis in enumerate(axes)):
+            return Weight(source, False)
+        return Weight(source, True) if len(source.shape) == len(axes) == 2 else None
 
     def packed(self, weight: Value, layout: Layout, stacked_axes: int = 0) -> Value:
         """Returns a weight in another layout, which is made once, when the model is loaded."""
@@ -83,8 +105,7 @@ class Site:
         return self.packs[key]
 
 
-def _transposes(node: Node) -> bool:
-    if not isinstance(node.op.axes, View) or [len(x.shape) for x in node.values] != [2]:
+def _is_view(source: Input | Node) -> bool:
+    if not isinstance(source, Node) or source.op.spans_devices or dims_in(source.statics):
         return False
-    oblong = Spec((2, 3), node.values[0].dtype)
-    return as_list(infer(node.op, node.statics, (oblong,), True))[0].shape == (3, 2)
+    return isinstance(source.op.axes, View) and len(source.inputs) == len(source.outputs) == 1

@@ -10,8 +10,8 @@ Nodes are offered in order, so a rule may go on from the kernel that an earlier 
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple, cast
 
 from maxjax._ir.building import Builder, rewrite
 from maxjax._ir.program import Input, Kind, Node, Program, Use, Value
@@ -34,7 +34,12 @@ def select_kernels(
 ) -> tuple[Program, dict[Value, Packing]]:
     """Returns the tuned program, and how each of its new constants is to be made at load."""
     weights = set(program.values_of(Kind.WEIGHT, Kind.CONSTANT))
-    tuned = _Selector(rules, target).select(program, weights)
+    selector = _Selector(rules, target)
+    tuned = selector.select(program, weights, {})
+    # A weight that is also read as it is would be held twice. Its readers get a second offer.
+    layouts = {x.inputs[0]: cast(Layout, x.attrs["layout"]) for x in tuned.nodes if x.op is PACK}
+    if any(x in layouts for node in tuned.nodes if node.op is not PACK for x in node.values):
+        tuned = selector.select(program, weights, layouts)
     packs = {x.outputs[0]: Packing(x.values[0], x.statics) for x in tuned.nodes if x.op is PACK}
     inputs = (*tuned.inputs, *(Input(value, Kind.CONSTANT) for value in packs))
     nodes = tuple(node for node in tuned.nodes if node.op is not PACK)
@@ -49,13 +54,15 @@ class _Selector:
             for op in rule.last:
                 self._rules.setdefault(body_of(op), []).append(rule)
 
-    def select(self, program: Program, weights: Collection[Value]) -> Program:
+    def select(
+        self, program: Program, weights: Collection[Value], layouts: Mapping[Use, Layout]
+    ) -> Program:
         uses = collections.Counter[Use](x for node in program.nodes for x in node.values)
         uses.update([*program.outputs, *(x for _, x in (*program.stores, *program.counts))])
         packs: dict[tuple[Value, Layout, int], Value] = {}
 
         def offer(builder: Builder, node: Node) -> Sequence[Value] | None:
-            site = Site(node, self._target, builder, weights, uses, packs)
+            site = Site(node, self._target, builder, weights, uses, packs, layouts)
             if node.programs:
                 return builder.keep(self._within(site))
             for rule in self._rules.get(node.op.function, ()):
@@ -72,9 +79,13 @@ class _Selector:
     def _within(self, site: Site) -> Node:
         """Tunes a node's branches or loop bodies, and hands them their weights ready packed."""
         node = site.node
-        places = {i for i in node.op.unchanged(**node.arguments) if node.inputs[i] in site.weights}
+        found = {i: site.weight(node.inputs[i]) for i in node.op.unchanged(**node.arguments)}
+        weights = {i: x.value for i, x in found.items() if x and not x.is_transposed}
+        places = set(weights)
         while True:
-            bodies = [self.select(x, {x.inputs[i].value for i in places}) for x in node.programs]
+            bodies = [
+                self.select(x, {x.inputs[i].value for i in places}, {}) for x in node.programs
+            ]
             readings = {i: {x for body in bodies for x in _readings(body, i)} for i in places}
             # A weight comes in once, so all its readers must want the same form of it.
             if not (disputed := {i for i in places if len(readings[i]) > 1}):
@@ -83,8 +94,8 @@ class _Selector:
         inputs = list(node.inputs)
         for place in sorted(places):
             if pack := next(iter(readings[place]), None):
-                (_, layout, _), weight = pack, inputs[place]
-                assert isinstance(layout, Layout) and isinstance(weight, Value)
+                (_, layout, _), weight = pack, weights[place]
+                assert isinstance(layout, Layout)
                 packed = site.packed(weight, layout, len(weight.shape) - len(layout.shape))
                 inputs[place] = packed
                 bodies = [_taking_packed(body, place, weight, packed) for body in bodies]

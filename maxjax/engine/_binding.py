@@ -14,6 +14,7 @@ from maxjax._kit.target import Target
 from maxjax.engine._meshes import mesh_of, spread_over
 from maxjax.engine._plan import Interface, Plan, make_plan, spans_devices
 from maxjax.engine._schedule import Options, Schedule
+from maxjax.ops._tuned.native.library import choose_kernels
 
 Arrays = dict[Value, Data]
 
@@ -23,7 +24,9 @@ def load(
 ) -> tuple[Plan, Arrays]:
     """Plans a program for this machine, and returns the plan with the arrays that its runs read."""
     meshes = () if spans_devices(program) else (mesh_of(x.value) for x in constants.values())
-    target = Target(jax.process_count(), next(filter(None, meshes), None))
+    mesh = next(filter(None, meshes), None)
+    kernels = (None, "its weights are sharded") if mesh else choose_kernels()
+    target = Target(jax.process_count(), mesh, *kernels)
     with jax.core.eval_context(), jax.enable_x64(True), mode.off_mesh():
         plan = make_plan(interface, program, target, options)
         if (arrays := _bind(plan, dict(constants), target)) is None:

@@ -26,6 +26,7 @@ from maxjax.engine._compiled import Compiled
 from maxjax.engine._plan import Interface, Plan
 from maxjax.engine._running import Runner
 from maxjax.errors import ArgumentError, MaxjaxError, UsageError, at_the_call, blame
+from maxjax.ops._tuned import native
 
 
 @dataclass(frozen=True)
@@ -118,9 +119,12 @@ class Model:
     def explain(self) -> str:
         """Says which dims are padded, what keeps each other one exact, and what is compiled.
 
-        For several devices it also says whether they share one program, and if not, why.
+        It also says which CPU kernels run. For several devices it says whether they share
+        one program, and if not, why.
         """
-        return _sizing.explain(self._interface.name, self._programs, self._plan.why_apart)
+        plan = self._plan
+        kernels = native.describe(plan.recorded, plan.tuned, plan.target)
+        return _sizing.explain(self._interface.name, self._programs, plan.why_apart, kernels)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the program and its weights to one file, which `InferenceSession.load` reads.

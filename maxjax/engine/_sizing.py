@@ -71,8 +71,11 @@ def _ends_of_buckets(stage: Compiled, name: str, sizes: list[int]) -> list[set[i
     return [{group[0], group[len(group) // 2], group[-1]} for group in groups]
 
 
-def explain(name: str, stages: Sequence[Compiled], why_apart: str | None) -> str:
+def explain(
+    name: str, stages: Sequence[Compiled], why_apart: str | None, kernels: str | None
+) -> str:
     lines = [f"The model {name!r} is {len(stages)} XLA program{'s' * (len(stages) != 1)}."]
+    lines += [kernels] if kernels else []
     lines += [f"Its devices do not share a program: {why_apart}."] if why_apart else []
     for number, stage in enumerate(stages):
         indent = "  " * (len(stages) > 1 or len(stage.devices) > 1)

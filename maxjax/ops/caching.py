@@ -124,11 +124,13 @@ def cached_attention(
     )
     mixed = mixed.reshape(length, batch, heads, values.shape[1]).swapaxes(0, 1).astype(query.dtype)
     # A hidden position has the weight 0, but 0 times an infinity that was left there is NaN.
-    return lax.cond(
+    mixed = lax.cond(
         jnp.isnan(mixed).any(),
         lambda: _of_visible_alone(query, keys, values, visible, scale),
         lambda: mixed,
     )
+    is_own = jnp.arange(length) < span[1, :, None]  # the other tokens only fill out the batch
+    return jnp.where(is_own[..., None, None], mixed, 0)
 
 
 def _of_visible_alone(

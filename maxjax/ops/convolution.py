@@ -62,7 +62,7 @@ def conv1d(
         [1.0, 3.0, 6.0]
     """
     plan = make_plan(1, stride, dilation, padding, groups, input_layout, filter_layout)
-    return _apply(plan, x, filter, bias)
+    return apply_plan(plan, x, filter, bias)
 
 
 @op_with(rule=partial(_convolution_rule, 2), axes=Mixes(None, 0, exact="filter"), rowwise=True)
@@ -100,7 +100,7 @@ def conv2d(
         [[[[8.0], [12.0]]]]
     """
     plan = make_plan(2, stride, dilation, padding, groups, input_layout, filter_layout)
-    return _apply(plan, x, filter, bias)
+    return apply_plan(plan, x, filter, bias)
 
 
 @op_with(rule=partial(_convolution_rule, 3), axes=Mixes(None, 0, exact="filter"), rowwise=True)
@@ -127,7 +127,7 @@ def conv3d(
         (1, 2, 2, 2, 8)
     """
     plan = make_plan(3, stride, dilation, padding, groups, input_layout, filter_layout)
-    return _apply(plan, x, filter, bias)
+    return apply_plan(plan, x, filter, bias)
 
 
 @op_with(rule=partial(_transposed_rule, 1), axes=Mixes(None, 0, exact="filter"), rowwise=True)
@@ -156,7 +156,7 @@ def conv1d_transpose(
         [1.0, 1.0, 11.0, 10.0, 10.0]
     """
     plan = make_plan(1, stride, dilation, padding, 1, input_layout, filter_layout, output_paddings)
-    return _apply(plan, x, filter, bias)
+    return apply_plan(plan, x, filter, bias)
 
 
 @op_with(rule=partial(_transposed_rule, 2), axes=Mixes(None, 0, exact="filter"), rowwise=True)
@@ -191,7 +191,7 @@ def conv2d_transpose(
         [1.0, 1.0, 11.0, 10.0, 10.0]
     """
     plan = make_plan(2, stride, dilation, padding, 1, input_layout, filter_layout, output_paddings)
-    return _apply(plan, x, filter, bias)
+    return apply_plan(plan, x, filter, bias)
 
 
 def _result_type(plan: ConvPlan, x: Spec, filter: Spec, bias: Spec | None) -> Spec:
@@ -200,7 +200,7 @@ def _result_type(plan: ConvPlan, x: Spec, filter: Spec, bias: Spec | None) -> Sp
     return Spec(plan.result_shape(x, filter), dtype)
 
 
-def _apply(plan: ConvPlan, x: Array, filter: Array, bias: Array | None) -> Array:
+def apply_plan(plan: ConvPlan, x: Array, filter: Array, bias: Array | None) -> Array:
     check_operands(plan, x, filter, bias)
     image = plan.image(Spec(true_shape(x), x.dtype))
     x, filter, *biases = promote(x, filter, *([] if bias is None else [bias]))

@@ -28,7 +28,7 @@ from maxjax.ops._tuned.taps import pool_by_taps
 _Windows = tuple[SlidingWindow, ...]
 
 
-def _windows(
+def pool_windows(
     rank: int,
     input: Shaped,
     kernel_size: Ints,
@@ -51,7 +51,7 @@ def _windows(
     return tuple(windows)
 
 
-def _pooled(input: Spec, windows: _Windows, dtype: np.dtype) -> Spec:
+def pooled_type(input: Spec, windows: _Windows, dtype: np.dtype) -> Spec:
     batch, *image, channels = input.shape
     counts = (window.count(length) for window, length in zip(windows, image, strict=True))
     return Spec((batch, *counts, channels), dtype)
@@ -59,7 +59,7 @@ def _pooled(input: Spec, windows: _Windows, dtype: np.dtype) -> Spec:
 
 def _max_pool_rule(rank: int, input: Spec, *geometry: Any) -> Spec:
     check_real(input=input)
-    return _pooled(input, _windows(rank, input, *geometry), input.dtype)
+    return pooled_type(input, pool_windows(rank, input, *geometry), input.dtype)
 
 
 @op_with(
@@ -84,7 +84,7 @@ def max_pool1d(
         [[[5], [2]]]
     """
     check_real(input=input)
-    (window,) = _windows(1, input, kernel_size, stride, dilation, padding, ceil_mode)
+    (window,) = pool_windows(1, input, kernel_size, stride, dilation, padding, ceil_mode)
     return _maxima(input[:, None], (SlidingWindow(1), window)).squeeze(1)
 
 
@@ -119,7 +119,7 @@ def max_pool2d(
         [[[[5], [8]]]]
     """
     check_real(input=input)
-    return _maxima(input, _windows(2, input, kernel_size, stride, dilation, padding, ceil_mode))
+    return _maxima(input, pool_windows(2, input, kernel_size, stride, dilation, padding, ceil_mode))
 
 
 def _maxima(input: Array, windows: _Windows) -> Array:
@@ -136,7 +136,7 @@ def _mean_dtype(input: Shaped) -> np.dtype:
 
 def _avg_pool_rule(rank: int, input: Spec, *options: Any) -> Spec:
     *geometry, _count_boundary = options
-    return _pooled(input, _windows(rank, input, *geometry), _mean_dtype(input))
+    return pooled_type(input, pool_windows(rank, input, *geometry), _mean_dtype(input))
 
 
 @op_with(
@@ -161,7 +161,7 @@ def avg_pool1d(
         >>> F.avg_pool1d(jnp.array([1.0, 5.0, 2.0, 0.0]).reshape(1, 4, 1), 2, stride=2).tolist()
         [[[3.0], [1.0]]]
     """
-    (window,) = _windows(1, input, kernel_size, stride, dilation, padding, ceil_mode)
+    (window,) = pool_windows(1, input, kernel_size, stride, dilation, padding, ceil_mode)
     image = 1, true_shape(input)[1]
     return _means(input[:, None], image, (SlidingWindow(1), window), count_boundary).squeeze(1)
 
@@ -194,7 +194,7 @@ def avg_pool2d(
         >>> F.avg_pool2d(image, (2, 2), stride=2, ceil_mode=True).tolist()
         [[[[4.0], [2.5]]]]
     """
-    windows = _windows(2, input, kernel_size, stride, dilation, padding, ceil_mode)
+    windows = pool_windows(2, input, kernel_size, stride, dilation, padding, ceil_mode)
     return _means(input, true_shape(input)[1:3], windows, count_boundary)
 
 

@@ -54,7 +54,7 @@ def tensordot(lhs: Operand, rhs: Operand, axes: int | Sequence[Ints] = 2) -> Arr
         >>> F.tensordot(jnp.array([[1, 2], [3, 4]]), jnp.array([10, 1]), ([0], [0])).tolist()
         [13, 24]
     """
-    lhs_axes, rhs_axes = _paired_axes(axes, lhs.ndim, rhs.ndim)
+    lhs_axes, rhs_axes = paired_axes(axes, lhs.ndim, rhs.ndim)
     for lhs_axis, rhs_axis in zip(lhs_axes, rhs_axes, strict=True):
         _check_contraction(lhs, lhs_axis, rhs, rhs_axis)
     lhs, rhs = with_tail(lhs, 0, lhs_axes), with_tail(rhs, 0, rhs_axes)
@@ -71,7 +71,7 @@ def _contract_axes(
     return vector_product.tensordot(lhs, rhs, lhs_axes, rhs_axes).astype(lhs.dtype)
 
 
-def _paired_axes(
+def paired_axes(
     axes: int | Sequence[Ints], lhs_rank: int, rhs_rank: int
 ) -> tuple[Sequence[int], Sequence[int]]:
     if isinstance(axes, int):

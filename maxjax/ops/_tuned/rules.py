@@ -13,6 +13,7 @@ from maxjax._kit.padding import with_tail
 from maxjax._kit.roles import Operand
 from maxjax._kit.shapes import is_static
 from maxjax._kit.traits import SIZED, Arguments
+from maxjax.ops._tuned import native
 from maxjax.ops._tuned.attention import softmax_times
 from maxjax.ops.normalization import softmax
 from maxjax.ops.products import matmul
@@ -35,6 +36,7 @@ def _written_out_attention(site: Site, lhs: Use, rhs: Use) -> Arguments | None:
 
 
 RULES = [
+    *native.RULES,
     Rule(
         [matmul],
         _written_out_attention,

@@ -1,0 +1,186 @@
+"""Attention that reads keys and values where they lie, and holds the scores of a few queries."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from maxjax._ir.program import Use
+from maxjax._ir.rules import Rule, Site
+from maxjax._kit.op import Op, Spec
+from maxjax._kit.packed import Packed, Stored, pack
+from maxjax._kit.padding import true_shape, true_size
+from maxjax._kit.roles import DTypeLike, Exact, Mask
+from maxjax._kit.shapes import is_static
+from maxjax._kit.traits import SIZED, Arguments, Sized
+from maxjax._types.arrays import Shaped
+from maxjax._types.dim import Length
+from maxjax.ops._tuned.native.calling import FLOATS, call_handler, kernels_for, run_kernel
+from maxjax.ops.attention import scaled_dot_product_attention
+from maxjax.ops.caching import cached_attention
+
+_NO_LIMIT = 2**31 - 1  # a window that hides only later keys
+
+# Which axes of an array are the batch, the time, the heads and the dim. An array of a lower rank
+# counts as having leading axes of size 1.
+_Axes = tuple[int, ...]
+
+
+def _as_bits(x: Stored) -> Array:
+    """The kernel takes bfloat16 as a cache keeps it."""
+    x = pack(x)
+    return x.bits if isinstance(x, Packed) else x
+
+
+def _in_order(x: Array, axes: _Axes) -> Array:
+    return x[(None,) * (4 - x.ndim)].transpose(axes)
+
+
+def _size(shape: Sequence[Length], axis: int) -> Length:
+    return ((1,) * (4 - len(shape)) + tuple(shape))[axis]
+
+
+def _call_kernel(
+    kernels: str, result: Spec, arrays: Sequence[Array], scale: float | None, **attributes: object
+) -> Array:
+    query, *others = arrays
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    shape, query = tuple(map(int, result.shape)), query.astype(jnp.float32)
+    y = call_handler(
+        "attend", kernels, shape, query, *others, scale=np.float32(scale), **attributes
+    )
+    return y.astype(result.dtype)
+
+
+def _attention_type(
+    query: Shaped,
+    key: Shaped,
+    value: Shaped,
+    mask: object,
+    key_axes: _Axes,
+    value_axes: _Axes,
+    dtype: np.dtype,
+    *_: object,
+) -> Spec:
+    return Spec((*query.shape[:3], _size(value.shape, value_axes[3])), dtype)
+
+
+def _attention(
+    query: Exact,
+    key: Exact,
+    value: Exact,
+    mask: Mask | None,
+    key_axes: _Axes,
+    value_axes: _Axes,
+    dtype: DTypeLike,
+    is_causal: bool,
+    scale: float | None,
+    kernels: str,
+) -> Array:
+    result = _attention_type(query, key, value, mask, key_axes, value_axes, dtype)
+    batch, length = map(true_size, true_shape(query)[:2])
+    counts = jnp.where(jnp.arange(query.shape[0]) < batch, length, 0)
+    key_count = true_size(_size(true_shape(key), key_axes[1]))
+    spans = jnp.stack(jnp.broadcast_arrays(0, counts, key_count), 1).astype(jnp.int32)
+
+    def kernel(query: Array, key: Array, value: Array, spans: Array, *mask: Array) -> Array:
+        key, value = (_as_bits(x[(None,) * (4 - x.ndim)]) for x in (key, value))
+        bias = _as_bias(*mask, key.shape[key_axes[1]]) if mask else jnp.zeros(0, jnp.float32)
+        layout = {"key_axes": key_axes, "value_axes": value_axes}
+        arrays, window = (query, key, value, spans, bias), _NO_LIMIT * is_causal
+        return _call_kernel(kernels, result, arrays, scale, window=window, leaks=True, **layout)
+
+    def body(query: Array, key: Array, value: Array, spans: Array, *mask: Array) -> Array:
+        operands = query, _in_order(key, key_axes), _in_order(value, value_axes)
+        attend = functools.partial(inspect.unwrap(scaled_dot_product_attention), *operands)
+        return attend(mask=mask[0] if mask else None, is_causal=is_causal, scale=scale)
+
+    return run_kernel(kernel, body, result, query, key, value, spans, *[mask] * (mask is not None))
+
+
+def _as_bias(mask: Array, keys: int) -> Array:
+    bias = jnp.where(mask, 0, -jnp.inf) if mask.dtype == jnp.bool_ else mask
+    bias = bias.astype(jnp.float32)[(None,) * (4 - mask.ndim)]
+    return jnp.broadcast_to(bias, (*bias.shape[:3], keys))
+
+
+def _suits(site: Site, query: Use, *others: Use) -> bool:
+    are_floats = all(x.dtype in FLOATS for x in (query, *others))
+    sizes = (*query.shape[2:], site.node.outputs[0].shape[3])
+    return bool(kernels_for(site)) and are_floats and all(is_static(n) and n > 0 for n in sizes)
+
+
+def _as_it_lies(site: Site, x: Use) -> tuple[Use, _Axes]:
+    """Returns the array that `x` is a view of, so that XLA need not copy it."""
+    source, axes = site.viewed(x)
+    if len(source.shape) > 4:
+        return x, (0, 1, 2, 3)
+    known = [None if axis is None else axis + 4 - len(source.shape) for axis in axes]
+    spare = (axis for axis in range(4) if axis not in known)
+    return source, tuple(next(spare) if axis is None else axis for axis in known)
+
+
+def _plain(
+    site: Site, query: Use, key: Use, value: Use, mask: Use | None, **options: object
+) -> Arguments | None:
+    if not (_suits(site, query, key, value) and is_static(key.shape[2])):
+        return None
+    (key, key_axes), (value, value_axes) = _as_it_lies(site, key), _as_it_lies(site, value)
+    operands = {"query": query, "key": key, "value": value, "mask": mask}
+    types = {"key_axes": key_axes, "value_axes": value_axes, "dtype": site.node.outputs[0].dtype}
+    return {**operands, **types, **options, "kernels": kernels_for(site)}
+
+
+def _cached_type(query: Shaped, keys: Shaped, values: Shaped, *_: object) -> Spec:
+    return Spec((*query.shape[:3], values.shape[1]), query.dtype)
+
+
+def _cached_attention(
+    query: Exact,
+    keys: Exact,
+    values: Exact,
+    span: Exact,
+    scale: float | None,
+    window: int | None,
+    kernels: str,
+) -> Array:
+    result, dtype = _cached_type(query, keys, values), keys.dtype
+    starts, counts = span.astype(jnp.int32)
+    counts = jnp.minimum(counts, true_size(true_shape(query)[1]))
+    spans = jnp.stack(jnp.broadcast_arrays(starts, counts, keys.shape[2]), 1).astype(jnp.int32)
+
+    def kernel(query: Array, keys: Array, values: Array, spans: Array) -> Array:
+        keys, values = (_as_bits(x).reshape(len(query), -1, *x.shape[1:]) for x in (keys, values))
+        arrays, axes = (query, keys, values, spans, jnp.zeros(0, jnp.float32)), (0, 3, 1, 2)
+        options = {"key_axes": axes, "value_axes": axes, "window": window or _NO_LIMIT}
+        return _call_kernel(kernels, result, arrays, scale, leaks=False, **options)
+
+    def body(query: Array, keys: Array, values: Array, spans: Array) -> Array:
+        keys, values = (x.view(dtype) for x in (keys, values))
+        return inspect.unwrap(cached_attention)(query, keys, values, spans.T[:2], scale, window)
+
+    # Bits have no derivative, so only what is kept as bits already is handed over so.
+    keys, values = (x.bits if isinstance(x, Packed) else x for x in (keys, values))
+    return run_kernel(kernel, body, result, query, keys, values, spans)
+
+
+def _cached(site: Site, **arguments: Use) -> Arguments | None:
+    suits = _suits(site, arguments["query"], arguments["keys"], arguments["values"])
+    return {**arguments, "kernels": kernels_for(site)} if suits else None
+
+
+RULES = [
+    Rule(
+        [scaled_dot_product_attention],
+        _plain,
+        Op(_attention, "attention", _attention_type, SIZED, rowwise=True),
+    ),
+    Rule(
+        [cached_attention],
+        _cached,
+        Op(_cached_attention, "attention", _cached_type, Sized(exact="keys"), takes_packed=True),
+    ),
+]

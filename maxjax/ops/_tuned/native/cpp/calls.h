@@ -1,0 +1,115 @@
+// What the handlers ask of the kernels. The handlers are built once and check every size. The
+// kernels are built once for each instruction set, trust these sizes, and know nothing of XLA.
+#pragma once
+
+#include <cstdint>
+
+using Size = std::int64_t;
+
+// A packed matrix keeps this many outputs side by side, whatever the instruction set.
+constexpr Size kPanel = 16;
+// Quantized weights share a scale among this many inputs, at most.
+constexpr Size kGroup = 32;
+
+// The numbers of these three enums are those in codes.py.
+enum class Element : std::uint8_t { kFloat32, kBFloat16, kFloat16 };
+enum class Encoding : std::uint8_t { kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0, kQ4_K, kQ5_K, kQ6_K };
+enum class Action : std::uint8_t { kAdd, kMultiply, kRelu, kSilu, kGelu, kGeluTanh };
+
+struct BlockSize {
+  Size inputs, bytes;
+};
+constexpr BlockSize kBlockSizes[] = {{32, 18}, {32, 20},   {32, 22},   {32, 24},
+                                     {32, 34}, {256, 144}, {256, 176}, {256, 210}};
+
+// Runs `task(data, i)` for each i below `count`, on up to `available` threads.
+struct Threads {
+  Size available;
+  void (*run)(const Threads& threads, Size count, void (*task)(const void*, Size),
+              const void* data);
+  void* pool;
+};
+
+// Something that is done to a product's results before they are stored.
+struct Step {
+  Action action;
+  const float* operand;  // of kAdd and kMultiply
+  Size stride;           // between its rows: 0 for a bias
+};
+
+// The `[rows, outputs]` result of a product.
+struct Result {
+  float* data;
+  Size rows, outputs;
+  const Step* steps;
+  Size step_count;
+};
+
+// A window that slides along an axis of `length` pixels, and takes `count` places.
+struct Window {
+  Size length, count, size, stride, dilation, before;
+};
+
+// `[batch, height, width, channels]` images, and the windows on them.
+struct Images {
+  const float* data;
+  Size batch, channels;
+  Window down, across;
+};
+
+// A convolution. A matrix product is one of images that have a single pixel.
+// The weights are `[panels, depth, kPanel]` float32, or `[panels, depth / 2, kPanel, 2]` bfloat16.
+struct Convolution {
+  Images x;
+  const void* weights;
+  Element element;
+  Result result;
+};
+
+// The weights are `[panels, blocks]` records: see encodings.h.
+struct QuantizedProduct {
+  const float* x;
+  Size depth;
+  const void* weights;
+  Encoding encoding;
+  Result result;
+};
+
+// An operand of attention. The strides count elements.
+struct Heads {
+  const void* data;
+  Element element;
+  Size batch_stride, time_stride, head_stride, dim_stride;
+};
+
+// `query` and `result` are `[batch, length, heads, dim]`.
+struct Attention {
+  const float* query;
+  Heads keys, values;
+  Heads bias;  // float32 or absent. Its time is the query's, its dim the key's, and -inf hides.
+  float* result;
+  Size batch, length, heads, key_heads, dim, value_dim;
+  // For each row of the batch: the position of its first query, and how many queries and keys
+  // it has. The results of the other queries are 0.
+  const std::int32_t* spans;
+  Size window;  // how many keys a query sees, up to its own position; 0 for all, later ones too
+  float scale;
+  // Whether an infinity or a NaN among the hidden values reaches the result, as 0 times itself.
+  bool leaks;
+};
+
+// Each row becomes `row / sqrt(mean(row²) + epsilon) * scale`. With a shift, it is centred first.
+struct Norm {
+  const float *x, *scale, *shift;
+  float* result;
+  Size rows, width;
+  float epsilon;
+};
+
+struct Kernels {
+  void (*convolve)(const Convolution&, const Threads&);
+  void (*multiply_quantized)(const QuantizedProduct&, const Threads&);
+  void (*attend)(const Attention&, const Threads&);
+  void (*normalize)(const Norm&, const Threads&);
+  void (*max_pool)(const Images&, float* result, const Threads&);
+};

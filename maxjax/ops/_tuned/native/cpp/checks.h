@@ -1,0 +1,101 @@
+// Checks the buffers and attributes that XLA hands over, before a kernel relies on them.
+#pragma once
+
+#include <initializer_list>
+#include <stdexcept>
+#include <vector>
+
+#include "calls.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+using Buffer = ffi::AnyBuffer;
+using Numbers = ffi::Span<const std::int64_t>;
+
+// No axis or window is longer, so a product of two cannot overflow.
+constexpr Size kLongest = INT32_MAX;
+
+inline void require(bool is_met, const char* what) {
+  if (!is_met) throw std::invalid_argument(what);
+}
+
+inline Size dim(const Buffer& x, Size axis) {
+  require(axis < Size(x.dimensions().size()), "an array has too few axes");
+  require(x.dimensions()[axis] <= kLongest, "an axis is too long");
+  return x.dimensions()[axis];
+}
+
+inline bool has_shape(const Buffer& x, std::initializer_list<Size> shape) {
+  return std::equal(shape.begin(), shape.end(), x.dimensions().begin(), x.dimensions().end());
+}
+
+inline void* data_of(const Buffer& x, ffi::DataType dtype, std::initializer_list<Size> shape) {
+  require(x.element_type() == dtype, "an array has the wrong dtype");
+  require(has_shape(x, shape), "an array has the wrong shape");
+  return x.untyped_data();
+}
+
+inline float* floats_of(const Buffer& x, std::initializer_list<Size> shape) {
+  return static_cast<float*>(data_of(x, ffi::F32, shape));
+}
+
+template <class Enum>
+Enum member_of(Size number, Enum last) {
+  require(number >= 0 && number <= Size(last), "an attribute is out of range");
+  return Enum(number);
+}
+
+// `geometry` is the size, stride, dilation and padding before, of each axis in turn.
+inline Images images_of(const Buffer& x, const Buffer& result, Numbers geometry) {
+  require(geometry.size() == 8, "a window has 4 numbers for each of 2 axes");
+  const auto window = [&](Size axis) {
+    const std::int64_t* own = geometry.begin() + 4 * (axis - 1);
+    require(own[0] > 0 && own[1] > 0 && own[2] > 0 && own[3] >= 0, "a window is empty");
+    require(*std::max_element(own, own + 4) <= kLongest, "a window is too large");
+    return Window{dim(x, axis), dim(result, axis), own[0], own[1], own[2], own[3]};
+  };
+  const float* data = floats_of(x, {dim(result, 0), dim(x, 1), dim(x, 2), dim(x, 3)});
+  return {data, dim(x, 0), dim(x, 3), window(1), window(2)};
+}
+
+// Each step that adds or multiplies takes the next operand: one row, or one for each of the result.
+inline std::vector<Step> steps_of(Numbers actions, const ffi::RemainingArgs& operands, Size rows,
+                                  Size outputs) {
+  std::vector<Step> steps;
+  std::size_t used = 0;
+  for (const Size number : actions) {
+    Step step{member_of(number, Action::kGeluTanh), nullptr, 0};
+    if (step.action == Action::kAdd || step.action == Action::kMultiply) {
+      require(used < operands.size(), "a step lacks its operand");
+      const auto operand = operands.get<Buffer>(used++);
+      require(operand.has_value(), "a step's operand is no array");
+      step.stride = has_shape(*operand, {1, outputs}) ? 0 : outputs;
+      step.operand = floats_of(*operand, {step.stride == 0 ? 1 : rows, outputs});
+    }
+    steps.push_back(step);
+  }
+  require(used == operands.size(), "an operand belongs to no step");
+  return steps;
+}
+
+// `axes` says which of the array's axes are the batch, the time, the heads and the dim.
+// An axis of size 1 is repeated, if it `may_repeat`.
+inline Heads heads_of(const Buffer& x, Numbers axes, std::initializer_list<Size> shape,
+                      bool may_repeat = false) {
+  require(axes.size() == 4 && x.dimensions().size() == 4, "an operand of attention has 4 axes");
+  Size strides[4] = {};
+  for (Size i = 0; i < 4; ++i) {
+    require(axes[i] >= 0 && std::count(axes.begin(), axes.end(), axes[i]) == 1, "an axis repeats");
+    const Size size = dim(x, axes[i]);
+    require(size == shape.begin()[i] || (may_repeat && size == 1 && i < 3), "an axis differs");
+    strides[i] = size == 1 ? 0 : 1;
+    for (Size later = axes[i] + 1; later < 4; ++later) strides[i] *= dim(x, later);
+  }
+  // bfloat16 comes as its bits, which is how a buffer of it is kept.
+  const ffi::DataType dtype = x.element_type();
+  require(dtype == ffi::F32 || dtype == ffi::U16 || dtype == ffi::F16, "an operand is no float");
+  const Element element = dtype == ffi::F32   ? Element::kFloat32
+                          : dtype == ffi::U16 ? Element::kBFloat16
+                                              : Element::kFloat16;
+  return {x.untyped_data(), element, strides[0], strides[1], strides[2], strides[3]};
+}

@@ -1,0 +1,10 @@
+// The kernels for one instruction set. setup.py builds this file once for each.
+#include "attention.h"
+#include "convolution.h"
+#include "quantized.h"
+#include "rows.h"
+
+extern "C" __attribute__((visibility("default"))) const Kernels* maxjax_kernels() {
+  static constexpr Kernels kKernels{convolve, multiply_quantized, attend, normalize, max_pool};
+  return &kKernels;
+}

@@ -1,0 +1,116 @@
+// The inner loop of every product of floats: a few rows times a few panels, summed in registers.
+//
+// Each result is one chain of multiply-adds, in the order of the inputs. So it has the same bits
+// in a tile of any shape, and however the work is divided.
+#pragma once
+
+#include "work.h"
+
+constexpr int kTileRows = 6;
+
+// A tile with few rows takes several panels, so that it has enough sums to hide their latency.
+constexpr int panels_for(int rows, int registers = kSumRegisters) {
+  const int fitting = (rows < 5 ? registers * 2 / 3 : registers) / (rows * kPanelVectors);
+  return fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
+}
+constexpr int kTilePanels = panels_for(kTileRows);
+
+// The left side. A row is `runs` runs of `length` floats: those of a convolution's taps.
+struct Rows {
+  const float* const* starts;  // [runs, stride]
+  Size count, stride, runs, offset, length;
+};
+
+// The right side: `count` panels, which are `stride` words apart.
+struct Panels {
+  const float* data;  // or words that hold two bfloat16, of consecutive inputs
+  Size count, stride;
+};
+
+// Where a tile asks for the weights that come after its own, as bytes from those.
+struct Lookahead {
+  Size first = 0, step = 0;
+};
+
+struct Sums {
+  float* data;
+  Size stride;
+  bool are_new;  // they start from 0, and not from what is there
+};
+
+template <int kRows, int kPanels, bool kIsPaired>
+__attribute__((noinline)) void tile(const Rows& rows, const Panels& panels, const Sums& out,
+                                    const Lookahead& lookahead) {
+  constexpr int kVectors = kPanels * kPanelVectors;
+  Floats sums[kRows][kVectors];
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      sums[r][v] = out.are_new ? Floats{} : load(out.data + r * out.stride + v * kLanes);
+    }
+  }
+  const float* weights = panels.data;
+  const Size stride = panels.stride, length = rows.length, step = lookahead.step;
+  auto ahead = bits_as<std::uintptr_t>(weights) + lookahead.first;
+  for (Size run = 0; run < rows.runs; ++run) {
+    const float* x[kRows];
+    UNROLL for (int r = 0; r < kRows; ++r) x[r] = rows.starts[run * rows.stride + r] + rows.offset;
+    const auto add = [&](Size k, auto widen) __attribute__((always_inline)) {
+      Floats w[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        w[v] = widen(load<Words>(weights + v / kPanelVectors * stride + v % kPanelVectors * kLanes));
+      }
+      UNROLL for (int r = 0; r < kRows; ++r) {
+        UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] += w[v] * x[r][k];
+      }
+    };
+    const auto advance = [&]() __attribute__((always_inline)) {
+      UNROLL for (int p = 0; p < kPanels; ++p) {
+        __builtin_prefetch(bits_as<const void*>(ahead + 4 * p * stride), 0, 2);
+      }
+      ahead += step;
+      weights += kPanel;
+    };
+    if constexpr (kIsPaired) {
+      const auto first = [](Words pair) { return bits_as<Floats>(pair << 16); };
+      const auto second = [](Words pair) { return bits_as<Floats>(pair & 0xffff0000); };
+      for (Size k = 0; k + 1 < length; k += 2) {
+        add(k, first);
+        add(k + 1, second);
+        advance();
+      }
+      if (length % 2 != 0) add(length - 1, first);
+    } else {
+      _Pragma("GCC unroll 4") for (Size k = 0; k < length; ++k) {
+        add(k, bits_as<Floats, Words>);
+        advance();
+      }
+    }
+  }
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int v = 0; v < kVectors; ++v) store(out.data + r * out.stride + v * kLanes, sums[r][v]);
+  }
+}
+
+// Adds `rows` times `panels` to the sums. `next` is how many bytes on from a panel the weights are
+// that take its place in the next call, if they are to be fetched meanwhile.
+template <bool kIsPaired = false>
+void multiply(const Rows& rows, const Panels& panels, const Sums& sums, Size next = 0) {
+  const Size tiles = divide_up(rows.count, kTileRows);
+  // The tiles of a panel each fetch a share of the next.
+  const Size step = next == 0 ? 0 : divide_up(4 * kPanel, tiles);
+  const Size share = step * rows.runs * rows.length / (kIsPaired ? 2 : 1);
+  for (Size t = 0; t < tiles; ++t) {
+    const Range own = Range{0, rows.count}.part(t, tiles);
+    Rows part = rows;
+    part.starts += own.begin;
+    with_constant<kTileRows>(own.size(), [&](auto height) {
+      constexpr int kRows = decltype(height)::value;
+      by_widths<panels_for(kRows)>(panels.count, [&](auto width, Size p) {
+        tile<kRows, decltype(width)::value, kIsPaired>(
+            part, {panels.data + p * panels.stride, width, panels.stride},
+            {sums.data + own.begin * sums.stride + p * kPanel, sums.stride, sums.are_new},
+            {next + t * share, step});
+      });
+    });
+  }
+}

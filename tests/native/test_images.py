@@ -1,0 +1,121 @@
+"""Convolutions, pools and norms, against NumPy in float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import maxjax
+from maxjax import Tensor, TensorType
+from maxjax import functional as F
+from tests.native.support import assert_near, compile_for, normal, op_counts, run_all, wide
+
+pytestmark = [pytest.mark.bulk, pytest.mark.filterwarnings("ignore:invalid value")]
+
+
+def windows(x, size, stride=(1, 1), dilation=(1, 1), padding=(0, 0, 0, 0), fill=0):
+    """Returns `[batch, height, width, channels, *size]`."""
+    x = np.pad(wide(x), [(0, 0), padding[:2], padding[2:], (0, 0)], constant_values=fill)
+    spans = [(n - 1) * step + 1 for n, step in zip(size, dilation, strict=True)]
+    all_ = np.lib.stride_tricks.sliding_window_view(x, spans, (1, 2))
+    return all_[:, :: stride[0], :: stride[1], :, :: dilation[0], :: dilation[1]]
+
+
+def convolved(x, filter, **options):
+    return np.einsum("nhwcrs,rscf->nhwf", windows(x, filter.shape[:2], **options), wide(filter))
+
+
+def drawn_convolution(rng, channels, dtype):
+    size, stride, dilation = rng.integers(1, [[5, 5], [4, 4], [3, 3]]).tolist()
+    padding = tuple(rng.integers(0, 5, 4).tolist())
+    x = normal(rng, rng.integers(0, 4), *rng.integers(8, 15, 2), channels)
+    x[:1, 2, 3, 0] = np.inf
+    filter = normal(rng, *size, channels, rng.integers(8, 70), dtype=dtype)
+    return x, filter, {"stride": stride, "dilation": dilation, "padding": padding}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_convolutions_of_drawn_sizes(kernels, dtype):
+    rng = np.random.default_rng(1)
+    cases = [drawn_convolution(rng, channels, dtype) for channels in (1, 3, 3, 5, 31, 32, 77, 600)]
+    cases.append((normal(rng, 1, 2, 2, 9), normal(rng, 2, 2, 9, 20, dtype=dtype), {}))
+    calls = [
+        (functools.partial(F.conv2d, filter=Tensor(w), **options), [x]) for x, w, options in cases
+    ]
+    for got, (x, w, options) in zip(run_all(calls, "product"), cases, strict=True):
+        assert_near(got, convolved(x, w, **options))
+
+
+def test_other_layouts_with_a_bias_and_a_residual():
+    rng = np.random.default_rng(0)
+    x, w, bias = normal(rng, 2, 6, 9, 9), normal(rng, 3, 3, 9, 9), normal(rng, 9)
+    first, torch_filter = x.transpose(0, 3, 1, 2), w.transpose(3, 2, 0, 1)
+    options = {"padding": 1, "bias": bias, "input_layout": "NCHW", "filter_layout": "FCRS"}
+
+    def forward(x, first):
+        block = F.relu(F.conv2d(first, torch_filter, **options) + first)
+        return block, F.conv1d(x[:, 0], w[0], stride=2, bias=bias)
+
+    compiled = compile_for(forward, x, first)
+    assert op_counts(compiled)["product"] == 2 and "relu" not in op_counts(compiled)
+    block, line = map(np.asarray, compiled(x, first))
+    want = (convolved(x, w, padding=(1,) * 4) + bias + x).clip(0)
+    assert_near(block.transpose(0, 2, 3, 1), want)
+    assert_near(line, convolved(x[:, :1], w[:1], stride=(1, 2))[:, 0] + bias)
+    on_cpu = jax.device_put((x, first), jax.devices("cpu")[0])
+    (block, _), _ = jax.jvp(compiled, on_cpu, on_cpu)
+    assert_near(np.asarray(block).transpose(0, 2, 3, 1), want)
+
+
+def test_images_of_any_size():
+    rng = np.random.default_rng(0)
+    w = normal(rng, 3, 3, 2, 8)
+
+    def forward(x):
+        return F.max_pool2d(F.conv2d(x + 1, w, padding=1) - 9, 3, stride=2, padding=1)
+
+    compiled = maxjax.compile(forward, TensorType("float32", ["n", "height", "width", 2]))
+    for shape in [(1, 5, 6), (3, 7, 9), (4, 6, 13)]:
+        x = normal(rng, *shape, 2)
+        y = convolved(x + 1, w, padding=(1,) * 4) - 9
+        want = windows(y, (3, 3), (2, 2), padding=(1,) * 4, fill=-np.inf).max((-1, -2))
+        assert_near(np.asarray(compiled(x)), want)
+
+
+def test_max_pools(kernels):
+    rng = np.random.default_rng(0)
+    images = [normal(rng, 2, 9, 11, channels) for channels in (8, 21, 64)]
+    for x in images:
+        x[0, 4, 4, -1], x[1, :5, :, 0] = np.nan, -np.inf
+    pool = functools.partial(
+        F.max_pool2d, kernel_size=(3, 2), stride=(2, 1), dilation=(1, 2), padding=1
+    )
+    for got, x in zip(run_all([(pool, [x]) for x in images], "max_pool"), images, strict=True):
+        want = windows(x, (3, 2), (2, 1), (1, 2), (1,) * 4, -np.inf).max((-1, -2))
+        np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_norms(kernels, dtype):
+    rng, calls, wanted = np.random.default_rng(0), [], []
+    for width in (16, 37, 1000):
+        x, scale, shift = (
+            normal(rng, *shape, dtype=dtype) for shape in [(70, width), (width,), (width,)]
+        )
+        x[0], x[1, 3], x[2, -1], x[3] = 1e6 / 3, np.nan, np.inf, x[3] + 50
+        centred = wide(x) - wide(x).mean(-1, keepdims=True)
+        for values, weight, offset in [
+            (centred, wide(scale), wide(shift)),
+            (wide(x), wide(scale) + 1, 0),
+        ]:
+            wanted.append(
+                values / np.sqrt((values**2).mean(-1, keepdims=True) + 1e-5) * weight + offset
+            )
+        calls.append((functools.partial(F.layer_norm, gamma=scale, beta=shift, epsilon=1e-5), [x]))
+        calls.append(
+            (functools.partial(F.rms_norm, weight=scale, epsilon=1e-5, weight_offset=1), [x])
+        )
+    for got, want in zip(run_all(calls, "norm"), wanted, strict=True):
+        assert_near(got, want)
