@@ -52,6 +52,7 @@ class Op:
         rowwise: Whether the op may run on parts of a batch, given that the batch is the first axis
             of every result and no other axis of anything. Either a flag, or a function of the
             arguments by name.
+        takes_panels: Its weight was packed at load, so it is efficient on a few rows too.
         index_bound: For an op whose last result holds indices, such as `argmax`: takes the
             arguments by name, and returns a size for which they are all valid, or None.
         indexed_size: For an op whose only run-time check is that of the indices in its last
@@ -76,6 +77,7 @@ class Op:
     rule: Callable[..., Spec | list[Spec]] | None = None
     axes: Trait = EXACT
     rowwise: bool | Callable[..., bool] = False
+    takes_panels: bool = False
     index_bound: Callable[..., Length | None] | None = None
     indexed_size: Callable[..., Length] | None = None
     widens: bool = False

@@ -23,7 +23,8 @@ from maxjax.ops._shared.branching import BY_PARTS
 
 # With fewer rows for each core, a product spends its time on rearranging its weight.
 _FEWEST_ROWS = 512 * (os.cpu_count() or 1)
-_CACHED_BYTES = 2**24
+_FEWEST_PACKED_ROWS = 24 * (os.cpu_count() or 1)  # and one of packed weights on reading them
+_CACHED_BYTES = 2**23
 
 
 def split_batch(program: Program, sizes: Mapping[str, int], padded: Collection[str]) -> Program:
@@ -47,20 +48,24 @@ def _rows_of_a_part(program: Program, batch: Dim, sizes: Mapping[str, int]) -> i
         return math.prod(evaluate(size, sizes) for size in shape)
 
     results = [x for node in program.nodes for x in node.outputs if x.shape[:1] == (batch,)]
-    if max((count(x.shape) * x.dtype.itemsize for x in results), default=0) <= _CACHED_BYTES:
+    largest = max((count(x.shape) * x.dtype.itemsize for x in results), default=0)
+    if largest <= _CACHED_BYTES:
         return None
     weighted = [
-        count(x.shape[1:-1])
+        (count(x.shape[1:-1]), _FEWEST_PACKED_ROWS if node.op.takes_panels else _FEWEST_ROWS)
         for node in program.nodes
         if any(len(x.shape) > 1 and x.shape[0] != batch for x in node.values)
         for x in node.outputs
         if x.shape[:1] == (batch,)
     ]
     # A last product on one row of each sample, such as a classifier's, is too small to count.
-    positions = min((n for n in weighted if n > 1), default=1)
-    whole = count((batch,))
-    fewest = -(-_FEWEST_ROWS // positions)
-    return next((n for n in range(fewest, min(whole // 2, 4 * fewest) + 1) if whole % n == 0), None)
+    needs = [(n, rows) for n, rows in weighted if n > 1] or weighted or [(1, _FEWEST_ROWS)]
+    fewest, whole = max(-(-rows // positions) for positions, rows in needs), count((batch,))
+    fitting = whole * _CACHED_BYTES // (2 * largest)  # rows whose results take half of the cache
+    parts = [
+        n for n in range(fewest, min(whole // 2, max(fitting, 4 * fewest)) + 1) if whole % n == 0
+    ]
+    return max((n for n in parts if n <= fitting), default=min(parts, default=None))
 
 
 def _keeps_rows_apart(program: Program, batch: Dim) -> bool:

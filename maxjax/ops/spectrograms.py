@@ -10,6 +10,7 @@ from maxjax._dispatch.define import op_with
 from maxjax._kit.checks import require
 from maxjax._kit.choices import check_choice
 from maxjax._kit.dtypes import as_float, at_least_float32, check_real, is_complex
+from maxjax._kit.fences import apart
 from maxjax._kit.op import Spec
 from maxjax._kit.padding import true_shape, true_size, with_tail
 from maxjax._kit.roles import Exact, Operand, Size
@@ -114,7 +115,9 @@ def stft(
     framing = n_fft, hop_length, win_length, window, center
     *_, count, bins = _stft_rule(x, *framing, pad_mode, normalized, onesided).shape
     frames = _frames(x, _framing(*framing), cast(int, count), pad_mode)
-    frames *= jnp.broadcast_to(_taper(frames, window, win_length), frames.shape)
+    # Or XLA would compute a window such as Hann's again for every frame.
+    taper = apart(lambda taper: taper, _taper(frames, window, win_length))
+    frames *= jnp.broadcast_to(taper, frames.shape)
     function = jnp.fft.fft if bins == n_fft else jnp.fft.rfft
     return transform(function, frames, None, -1, "ortho" if normalized else "backward")
 

@@ -48,6 +48,28 @@ def test_convolutions_of_drawn_sizes(kernels, dtype):
         assert_near(got, convolved(x, w, **options))
 
 
+def test_3_by_3_filters_over_many_channels(kernels):
+    rng, cases = np.random.default_rng(0), []
+    for shape, outputs, padding in [
+        ((3, 7, 7, 32), 40, (1, 1, 1, 1)),
+        ((1, 8, 150, 37), 300, (0, 0, 0, 3)),
+        ((5, 9, 12, 300), 33, (2, 0, 1, 4)),
+    ]:
+        x = normal(rng, *shape)
+        x[0, 1, 2, 3], x[0, 5, 5, 0], x[0, 6, 0, 1] = np.inf, np.nan, 1e20
+        cases += [
+            (images, filter, padding)
+            for filter in [normal(rng, 3, 3, shape[3], outputs)]
+            for images in (x, x[-1:])
+        ]
+    calls = [(functools.partial(F.conv2d, filter=w, padding=p), [x]) for x, w, p in cases]
+    results = run_all(calls, "product")
+    for got, (x, w, padding) in zip(results, cases, strict=True):
+        assert_near(got, convolved(x, w, padding=padding))
+    for batch, last in zip(results[::2], results[1::2], strict=True):
+        np.testing.assert_array_equal(batch[-1:], last)
+
+
 def test_other_layouts_with_a_bias_and_a_residual():
     rng = np.random.default_rng(0)
     x, w, bias = normal(rng, 2, 6, 9, 9), normal(rng, 3, 3, 9, 9), normal(rng, 9)

@@ -84,10 +84,10 @@ def zeros(*shape, dtype="f4"):
 
 
 IMAGE, PANELS, HEADS = zeros(2, 1, 1, 4), zeros(1, 4, 16), zeros(1, 3, 2, 4)
-PIXEL = {"geometry": [1, 1, 1, 0] * 2, "actions": []}
+PIXEL = {"geometry": [1, 1, 1, 0] * 2, "actions": [], "by_squares": False}
 AXES = {
-    "key_axes": [0, 1, 2, 3],
-    "value_axes": [0, 1, 2, 3],
+    "key_view": [1, 3, 2, 4, 0, 1, 2, 3],
+    "value_view": [1, 3, 2, 4, 0, 1, 2, 3],
     "window": 0,
     "scale": np.float32(1),
     "leaks": True,
@@ -100,6 +100,7 @@ SPANS = zeros(1, 3, dtype="i4")
     [
         ("convolve", (2, 1, 1, 17), [IMAGE, PANELS], PIXEL),
         ("convolve", (3, 1, 1, 16), [IMAGE, PANELS], PIXEL),
+        ("convolve", (2, 1, 1, 16), [IMAGE, PANELS], PIXEL | {"by_squares": True}),
         ("convolve", (2, 16), [IMAGE, PANELS], PIXEL),
         ("convolve", (2, 1, 1, 16), [IMAGE.astype("f2"), PANELS], PIXEL),
         ("convolve", (2, 1, 1, 16), [IMAGE, PANELS], PIXEL | {"geometry": [2, 1, 1, 0] * 2}),
@@ -124,7 +125,7 @@ SPANS = zeros(1, 3, dtype="i4")
             "attend",
             HEADS.shape,
             [HEADS, HEADS, HEADS, SPANS, zeros(0)],
-            AXES | {"value_axes": [0, 1, 2, 7]},
+            AXES | {"value_view": [1, 3, 2, 4, 0, 1, 2, 7]},
         ),
         ("normalize", (2, 4), [zeros(2, 4), zeros(3), zeros(0)], {"epsilon": np.float32(1)}),
         ("max_pool", (2, 1, 1, 5), [IMAGE], {"geometry": PIXEL["geometry"]}),

@@ -11,7 +11,7 @@ from jax import Array
 from maxjax._ir.program import Use
 from maxjax._ir.rules import Rule, Site
 from maxjax._kit.op import Op, Spec
-from maxjax._kit.packed import Packed, Stored, pack
+from maxjax._kit.packed import Packed, Stored, unpack
 from maxjax._kit.padding import true_shape, true_size
 from maxjax._kit.roles import DTypeLike, Exact, Mask
 from maxjax._kit.shapes import is_static
@@ -29,10 +29,13 @@ _NO_LIMIT = 2**31 - 1  # a window that hides only later keys
 _Axes = tuple[int, ...]
 
 
-def _as_bits(x: Stored) -> Array:
-    """The kernel takes bfloat16 as a cache keeps it."""
-    x = pack(x)
+def _as_kept(x: Stored) -> Array:
+    """The kernel reads a buffer of bfloat16 as the bits that it is kept as."""
     return x.bits if isinstance(x, Packed) else x
+
+
+def _view(shape: Sequence[int], axes: _Axes) -> _Axes:
+    return (*[1] * (4 - len(shape)), *shape, *axes)
 
 
 def _in_order(x: Array, axes: _Axes) -> Array:
@@ -81,24 +84,36 @@ def _attention(
     kernels: str,
 ) -> Array:
     result = _attention_type(query, key, value, mask, key_axes, value_axes, dtype)
+    dtypes = key.dtype, value.dtype
     batch, length = map(true_size, true_shape(query)[:2])
     counts = jnp.where(jnp.arange(query.shape[0]) < batch, length, 0)
     key_count = true_size(_size(true_shape(key), key_axes[1]))
     spans = jnp.stack(jnp.broadcast_arrays(0, counts, key_count), 1).astype(jnp.int32)
 
     def kernel(query: Array, key: Array, value: Array, spans: Array, *mask: Array) -> Array:
-        key, value = (_as_bits(x[(None,) * (4 - x.ndim)]) for x in (key, value))
-        bias = _as_bias(*mask, key.shape[key_axes[1]]) if mask else jnp.zeros(0, jnp.float32)
-        layout = {"key_axes": key_axes, "value_axes": value_axes}
+        bias = (
+            _as_bias(*mask, int(_size(key.shape, key_axes[1])))
+            if mask
+            else jnp.zeros(0, jnp.float32)
+        )
+        layout = {
+            "key_view": _view(key.shape, key_axes),
+            "value_view": _view(value.shape, value_axes),
+        }
         arrays, window = (query, key, value, spans, bias), _NO_LIMIT * is_causal
         return _call_kernel(kernels, result, arrays, scale, window=window, leaks=True, **layout)
 
     def body(query: Array, key: Array, value: Array, spans: Array, *mask: Array) -> Array:
-        operands = query, _in_order(key, key_axes), _in_order(value, value_axes)
+        operands = (
+            query,
+            _in_order(key.view(dtypes[0]), key_axes),
+            _in_order(value.view(dtypes[1]), value_axes),
+        )
         attend = functools.partial(inspect.unwrap(scaled_dot_product_attention), *operands)
         return attend(mask=mask[0] if mask else None, is_causal=is_causal, scale=scale)
 
-    return run_kernel(kernel, body, result, query, key, value, spans, *[mask] * (mask is not None))
+    operands = unpack(query), _as_kept(key), _as_kept(value), spans
+    return run_kernel(kernel, body, result, *operands, *([] if mask is None else [unpack(mask)]))
 
 
 def _as_bias(mask: Array, keys: int) -> Array:
@@ -153,18 +168,19 @@ def _cached_attention(
     spans = jnp.stack(jnp.broadcast_arrays(starts, counts, keys.shape[2]), 1).astype(jnp.int32)
 
     def kernel(query: Array, keys: Array, values: Array, spans: Array) -> Array:
-        keys, values = (_as_bits(x).reshape(len(query), -1, *x.shape[1:]) for x in (keys, values))
-        arrays, axes = (query, keys, values, spans, jnp.zeros(0, jnp.float32)), (0, 3, 1, 2)
-        options = {"key_axes": axes, "value_axes": axes, "window": window or _NO_LIMIT}
+        batch, heads = len(query), len(keys) // len(query)
+        views = (_view((batch, heads, *x.shape[1:]), (0, 3, 1, 2)) for x in (keys, values))
+        options = dict(
+            zip(("key_view", "value_view"), views, strict=True), window=window or _NO_LIMIT
+        )
+        arrays = query, keys, values, spans, jnp.zeros(0, jnp.float32)
         return _call_kernel(kernels, result, arrays, scale, leaks=False, **options)
 
     def body(query: Array, keys: Array, values: Array, spans: Array) -> Array:
         keys, values = (x.view(dtype) for x in (keys, values))
         return inspect.unwrap(cached_attention)(query, keys, values, spans.T[:2], scale, window)
 
-    # Bits have no derivative, so only what is kept as bits already is handed over so.
-    keys, values = (x.bits if isinstance(x, Packed) else x for x in (keys, values))
-    return run_kernel(kernel, body, result, query, keys, values, spans)
+    return run_kernel(kernel, body, result, unpack(query), _as_kept(keys), _as_kept(values), spans)
 
 
 def _cached(site: Site, **arguments: Use) -> Arguments | None:
@@ -176,7 +192,7 @@ RULES = [
     Rule(
         [scaled_dot_product_attention],
         _plain,
-        Op(_attention, "attention", _attention_type, SIZED, rowwise=True),
+        Op(_attention, "attention", _attention_type, SIZED, rowwise=True, takes_packed=True),
     ),
     Rule(
         [cached_attention],

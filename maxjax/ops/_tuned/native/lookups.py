@@ -34,6 +34,11 @@ def _of_a_packed_matrix(site: Site, input: Use, indices: Use, axis: int) -> Argu
 
 
 _LOOK_UP = Op(
-    _look_up, "gather", axes=SIZED, rowwise=True, indexed_size=lambda layout, **_: layout.outputs
+    _look_up,
+    "gather",
+    axes=SIZED,
+    rowwise=True,
+    takes_panels=True,
+    indexed_size=lambda layout, **_: layout.outputs,
 )
 RULES = [Rule([gather], _of_a_packed_matrix, _LOOK_UP)]

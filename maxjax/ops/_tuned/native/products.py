@@ -113,8 +113,16 @@ def _call_kernel(product: Product, shape: Sequence[int], x: Array, *others: Arra
     missing = 2 - len(windows)  # the kernel takes images, which may be one pixel high or wide
     x, shape = x[(slice(None), *[None] * missing)], (shape[0], *[1] * missing, *shape[1:])
     geometry = [n for window in [*[SlidingWindow(1)] * missing, *windows] for n in window[:4]]
-    call = functools.partial(call_handler, "convolve", geometry=geometry, actions=actions)
-    return call(product.kernels, shape, x, *others)
+    options = {"geometry": geometry, "by_squares": _suits_winograd(windows, shape, x, others[0])}
+    return call_handler("convolve", product.kernels, shape, x, *others, actions=actions, **options)
+
+
+def _suits_winograd(
+    windows: Sequence[SlidingWindow], shape: Sequence[int], x: Array, packed: Array
+) -> bool:
+    """The batch has no say, so that an image gets the same bits in any."""
+    is_usual = [window[:3] for window in windows] == [(3, 1, 1)] * 2 and packed.dtype == jnp.float32
+    return is_usual and min(x.shape[3], shape[3]) >= 32 and min(shape[1:3]) >= 10
 
 
 _gelu = inspect.unwrap(activations.gelu)
@@ -146,7 +154,7 @@ def _by_bodies(product: Product, x: Array, packed: Array, *operands: Array) -> A
     return y
 
 
-PRODUCT = Op(_product, "product", _result_type, SIZED, rowwise=True)
+PRODUCT = Op(_product, "product", _result_type, SIZED, rowwise=True, takes_panels=True)
 
 
 def _first_call(

@@ -43,12 +43,6 @@ class HeadTask {
   }
 
  private:
-  static bool are_finite(const float* x, Size count) {
-    Floats zeros{};
-    for (Size i = 0; i < count; i += kLanes) zeros += load_up_to(x + i, count - i) * 0;
-    return sum_of(zeros) == 0;
-  }
-
   [[nodiscard]] Size head(Size row) const { return key_head_ * group_ + row % group_; }
   [[nodiscard]] Size place(Size row) const {
     return (sample_ * call_.length + row / group_) * call_.heads + head(row);

@@ -12,40 +12,66 @@ struct Block {
   Size stride;
 };
 
-template <class Function>
-INLINE void update(float* sums, Size count, Function function) {
-  for (Size i = 0; i < count; i += kLanes) store(sums + i, function(load(sums + i), i));
+// Returns a block of one of `count` parts of some panels. It lasts until this thread makes another.
+inline Block new_block(Range rows, Size panels, Size part, Size count) {
+  static thread_local Scratch<float> scratch;
+  const Range fours = Range{0, divide_up(panels, 4)}.part(part, count);
+  const Size stride = (4 * fours.size() + 1) * kPanel;  // no power of 2, whose rows would collide
+  return {rows, {4 * fours.begin, std::min(4 * fours.end, panels)}, scratch.at_least(rows.size() * stride), stride};
 }
 
-inline void apply(Action action, const float* operand, float* sums, Size count) {
-  const auto other = [&](Size i) { return load_up_to(operand + i, count - i); };
-  switch (action) {
+// How many results of a row go through the steps together. A block's rows have room for that.
+constexpr int kStepVectors = 4;
+
+// `place` is that of the first of `count` results, within a row.
+INLINE void apply(const Step& step, Size row, Size place, Size count, Floats (&x)[kStepVectors]) {
+  const auto each = [&](auto function) __attribute__((always_inline)) {
+    UNROLL for (int v = 0; v < kStepVectors; ++v) x[v] = function(x[v], v * kLanes);
+  };
+  const auto operand = [&](int i) __attribute__((always_inline)) {
+    return i < count ? load_up_to(step.operand + row * step.stride + place + i, count - i) : Floats{};
+  };
+  switch (step.action) {
     case Action::kAdd:
-      return update(sums, count, [&](Floats x, Size i) { return x + other(i); });
+      return each([&](Floats y, int i) { return y + operand(i); });
     case Action::kMultiply:
-      return update(sums, count, [&](Floats x, Size i) { return x * other(i); });
+      return each([&](Floats y, int i) { return y * operand(i); });
     case Action::kRelu:
-      return update(sums, count, [](Floats x, Size) { return relu(x); });
+      return each([](Floats y, int) { return relu(y); });
     case Action::kSilu:
-      return update(sums, count, [](Floats x, Size) { return silu(x); });
+      return each([](Floats y, int) { return silu(y); });
     case Action::kGelu:
-      return update(sums, count, [](Floats x, Size) { return gelu(x); });
+      return each([](Floats y, int) { return gelu(y); });
     case Action::kGeluTanh:
-      return update(sums, count, [](Floats x, Size) { return gelu_tanh(x); });
+      return each([](Floats y, int) { return gelu_tanh(y); });
   }
 }
 
-inline void finish(const Block& block, const Result& result) {
-  const Size first = block.panels.begin * kPanel;
-  const Size count = std::min(block.panels.end * kPanel, result.outputs) - first;
+__attribute__((flatten, noinline)) inline void finish(const Block& block, const Result& result) {
+  constexpr Size kWidth = Size{kStepVectors} * kLanes, kRowsAhead = 4;
+  const Range places{block.panels.begin * kPanel, std::min(block.panels.end * kPanel, result.outputs)};
+  const Step *steps = result.steps, *end = steps + result.step_count;
   for (Size row = block.rows.begin; row < block.rows.end; ++row) {
-    float* sums = block.sums + (row - block.rows.begin) * block.stride;
-    for (const Step* step = result.steps; step < result.steps + result.step_count; ++step) {
-      const float* operand = step->operand ? step->operand + row * step->stride + first : nullptr;
-      apply(step->action, operand, sums, count);
-    }
-    float* out = result.data + row * result.outputs + first;
-    for (Size i = 0; i < count; i += kLanes) store_up_to(out + i, count - i, load(sums + i));
+    const float* sums = block.sums + (row - block.rows.begin) * block.stride;
+    float* out = result.data + row * result.outputs;
+    const Size ahead = kRowsAhead * result.outputs;
+    const auto some = [&](Size place, Size count) {
+      Floats x[kStepVectors];
+      UNROLL for (int v = 0; v < kStepVectors; ++v) x[v] = load(sums + place - places.begin + v * kLanes);
+      for (const Step* step = steps; step < end; ++step) {
+        UNROLL for (Size line = 0; line < kWidth; line += kPanel) {
+          if (step->stride != 0) prefetch(address_of(step->operand, row * step->stride + ahead + place + line));
+        }
+        apply(*step, row, place, count, x);
+      }
+      UNROLL for (Size i = 0; i < kWidth; i += kLanes) {
+        if (i % kPanel == 0) prefetch(address_of(out, ahead + place + i));
+        if (i < count) store_up_to(out + place + i, count - i, x[i / kLanes]);
+      }
+    };
+    Size place = places.begin;
+    for (; place + kWidth <= places.end; place += kWidth) some(place, kWidth);
+    if (place < places.end) some(place, places.end - place);
   }
 }
 
@@ -62,12 +88,7 @@ void by_blocks(const Result& result, Size depth, const Threads& threads, const F
   const Size fewest = std::max(divide_up(panels, kBlockPanels), divide_up(wanted, down));
   const Size across = std::min(fours, down < wanted ? round_up(fewest, workers) : fewest);
   in_parallel(threads, workers, down * across, [&](Size i) {
-    static thread_local Scratch<float> scratch;
-    const Range rows = Range{0, result.rows}.part(i / across, down);
-    const Range own = Range{0, fours}.part(i % across, across);
-    const Size stride = (4 * own.size() + 1) * kPanel;  // no power of 2, whose rows would collide
-    const Block block{rows, {4 * own.begin, std::min(4 * own.end, panels)},
-                      scratch.at_least(rows.size() * stride), stride};
+    const Block block = new_block(Range{0, result.rows}.part(i / across, down), panels, i % across, across);
     fill(block);
     finish(block, result);
   });

@@ -108,6 +108,7 @@ struct Norm {
 
 struct Kernels {
   void (*convolve)(const Convolution&, const Threads&);
+  void (*convolve_by_squares)(const Convolution&, const Threads&);  // 3×3 of float32, by steps of 1
   void (*multiply_quantized)(const QuantizedProduct&, const Threads&);
   void (*attend)(const Attention&, const Threads&);
   void (*normalize)(const Norm&, const Threads&);

@@ -78,24 +78,44 @@ inline std::vector<Step> steps_of(Numbers actions, const ffi::RemainingArgs& ope
   return steps;
 }
 
-// `axes` says which of the array's axes are the batch, the time, the heads and the dim.
-// An axis of size 1 is repeated, if it `may_repeat`.
-inline Heads heads_of(const Buffer& x, Numbers axes, std::initializer_list<Size> shape,
-                      bool may_repeat = false) {
-  require(axes.size() == 4 && x.dimensions().size() == 4, "an operand of attention has 4 axes");
-  Size strides[4] = {};
-  for (Size i = 0; i < 4; ++i) {
-    require(axes[i] >= 0 && std::count(axes.begin(), axes.end(), axes[i]) == 1, "an axis repeats");
-    const Size size = dim(x, axes[i]);
-    require(size == shape.begin()[i] || (may_repeat && size == 1 && i < 3), "an axis differs");
-    strides[i] = size == 1 ? 0 : 1;
-    for (Size later = axes[i] + 1; later < 4; ++later) strides[i] *= dim(x, later);
+// The batch, the time, the heads and the dim of an operand of attention.
+struct View {
+  Size sizes[4], strides[4];
+};
+
+// `numbers` is a shape of rank 4 that the array can take, and then which of its axes those four are.
+// If XLA reshaped a buffer that the program stores into, it would copy all of it.
+inline View view_of(const Buffer& x, Numbers numbers) {
+  require(numbers.size() == 8, "a view has 4 sizes and 4 axes");
+  Size strides[4], count = 1;
+  for (Size axis = 3; axis >= 0; --axis) {
+    strides[axis] = numbers[axis] == 1 ? 0 : count;
+    require(numbers[axis] >= 0 && numbers[axis] <= kLongest, "an axis is out of range");
+    require(!__builtin_mul_overflow(count, numbers[axis], &count), "a view is too large");
   }
-  // bfloat16 comes as its bits, which is how a buffer of it is kept.
+  require(count == Size(x.element_count()), "a view has another size than its array");
+  View view{};
+  for (Size i = 0; i < 4; ++i) {
+    const Size axis = numbers[4 + i];
+    const bool is_once = std::count(numbers.begin() + 4, numbers.end(), axis) == 1;
+    require(axis >= 0 && axis < 4 && is_once, "a view's axes are no permutation");
+    view.sizes[i] = numbers[axis];
+    view.strides[i] = strides[axis];
+  }
+  return view;
+}
+
+// An axis of size 1, but for the last, is repeated if it `may_repeat`.
+inline Heads heads_of(const Buffer& x, const View& view, std::initializer_list<Size> shape,
+                      bool may_repeat = false) {
+  for (Size i = 0; i < 4; ++i) {
+    const Size size = view.sizes[i];
+    require(size == shape.begin()[i] || (may_repeat && size == 1 && i < 3), "an axis differs");
+  }
+  const Size* strides = view.strides;
   const ffi::DataType dtype = x.element_type();
-  require(dtype == ffi::F32 || dtype == ffi::U16 || dtype == ffi::F16, "an operand is no float");
-  const Element element = dtype == ffi::F32   ? Element::kFloat32
-                          : dtype == ffi::U16 ? Element::kBFloat16
-                                              : Element::kFloat16;
+  const bool is_bfloat16 = dtype == ffi::BF16 || dtype == ffi::U16;  // a buffer keeps it as bits
+  require(is_bfloat16 || dtype == ffi::F32 || dtype == ffi::F16, "an operand is no float");
+  const Element element = is_bfloat16 ? Element::kBFloat16 : dtype == ffi::F32 ? Element::kFloat32 : Element::kFloat16;
   return {x.untyped_data(), element, strides[0], strides[1], strides[2], strides[3]};
 }

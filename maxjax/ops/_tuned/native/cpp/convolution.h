@@ -7,8 +7,8 @@
 
 // How many inputs of a panel the rows of a block go through before the next panel.
 constexpr Size kChunk = kTilePanels > 1 ? 256 : 512;
-// How many bytes ahead of itself a lone tile asks for its weights.
-constexpr Size kStreamAhead = 1024;
+// How many words ahead of itself a lone tile asks for its weights.
+constexpr Size kStreamAhead = 256;
 
 // The windows of some pixels, as runs of consecutive floats.
 class Patches {
@@ -79,7 +79,7 @@ inline Panels widened(const Panels& pairs, Range inputs) {
   for (Size p = 0; p < pairs.count; ++p) {
     for (Size k = inputs.begin; k < inputs.end; ++k, out += kPanel) {
       const float* row = pairs.data + p * pairs.stride + k / 2 * kPanel;
-      __builtin_prefetch(bits_as<const void*>(bits_as<std::uintptr_t>(row) + kStreamAhead));
+      prefetch(address_of(row, kStreamAhead));
       UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
         store(out + lane, load<Words>(row + lane) >> (k % 2 * 16) << 16);
       }
@@ -88,7 +88,7 @@ inline Panels widened(const Panels& pairs, Range inputs) {
   return {floats, pairs.count, inputs.size() * kPanel};
 }
 
-inline void convolve(const Convolution& call, const Threads& threads) {
+inline void sum_windows(const Convolution& call, const Block& block) {
   const Patches patches(call.x);
   const Size runs = patches.runs(), length = patches.length(), depth = runs * length;
   const bool is_paired = call.element == Element::kBFloat16;
@@ -97,14 +97,13 @@ inline void convolve(const Convolution& call, const Threads& threads) {
   const Size pieces = divide_up(length, kChunk);
   const Size chunks = pieces > 1 ? runs * pieces : divide_up(runs, kChunk / length);
 
-  by_blocks(call.result, depth, threads, [&](const Block& block) {
     const Size count = block.rows.size();
     const Rows rows{patches.of(block.rows), count, count, runs, 0, length};
     const Panels panels{static_cast<const float*>(call.weights) + block.panels.begin * stride,
                         block.panels.size(), stride};
     if (count <= kTileRows && (!is_paired || runs == 1)) {
       const Sums sums{block.sums, block.stride, true};
-      return (is_paired ? multiply<true> : multiply<false>)(rows, panels, sums, kStreamAhead);
+      return (is_paired ? multiply<true> : multiply<false>)(rows, panels, sums, {address_of(panels.data, kStreamAhead), stride});
     }
     for (Size chunk = 0; chunk < chunks; ++chunk) {
       const Range own = pieces > 1 ? Range{chunk / pieces, chunk / pieces + 1}
@@ -123,8 +122,12 @@ inline void convolve(const Convolution& call, const Threads& threads) {
         const bool turns = p + kTilePanels >= panels.count && chunk + 1 < chunks;
         const Size next = turns ? inputs.size() * kPanel - p * stride : kTilePanels * stride;
         some.data += inputs.begin * kPanel;
-        multiply(part, some, sums, 4 * next);
+        multiply(part, some, sums, {address_of(some.data, next), stride});
       }
     }
-  });
+}
+
+inline void convolve(const Convolution& call, const Threads& threads) {
+  const Size depth = call.x.down.size * call.x.across.size * call.x.channels;
+  by_blocks(call.result, depth, threads, [&](const Block& block) { sum_windows(call, block); });
 }

@@ -16,21 +16,27 @@ constexpr int first_of_pair(int j) { return j / 2 * 4 + j % 2; }
 template <int kHalves>
 struct Record {
   const char* data;
-  int lane, group;
+  int lane;
+  unsigned group;
   [[nodiscard]] INLINE Floats half(int i) const {
     return from_float16(load<Halves>(data + 2 * (i * kPanel + lane)));
   }
-  [[nodiscard]] INLINE Words word(int i) const {
+  [[nodiscard]] INLINE Words word(Size i) const {
     return load<Words>(data + 2 * kHalves * kPanel + 4 * (i * kPanel + lane));
   }
-  // Returns some bits of pair j's two bytes, among the 32 or 16 that start at word `first`.
-  [[nodiscard]] INLINE Words field(int first, int j, int shift, unsigned mask) const {
-    return word(first + j / 2) >> (shift + j % 2 * 8) & mask * 0x10001U;
+  // Returns some bits of each of the 4 bytes that pair j is among.
+  [[nodiscard]] INLINE Words bytes(Size first, int j, unsigned shift, unsigned mask) const {
+    return word(first + j / 2) >> (Words{} + shift) & mask * 0x1010101U;
   }
   [[nodiscard]] INLINE Words nibbles(int first, int j) const {
-    return field(first, j % 8, j / 8 * 4, 15);
+    return word(first + j % 8 / 2) >> (j / 8 * 4 + j % 2 * 8) & 0xf000f;
   }
 };
+
+// Returns pair j, from the 4 unsigned bytes that it shares with another.
+INLINE Words pair_of(Words bytes, int j) {
+  return j % 2 != 0 ? bits_as<Words>(bits_as<Pairs>(bytes) >> 8) : bytes & 0xff00ff;
+}
 
 // A weight is `scale * (code - kZero) + minimum`. A group has `kParts` scales.
 template <Encoding kEncoding, int kHalfCount, int kZeroCode, int kPartCount = 1>
@@ -68,7 +74,7 @@ struct EightBits : Format<Encoding::kQ8_0, 1, 0> {
 template <Encoding kEncoding, bool kHasFifthBit>
 struct SixBitFactors : Format<kEncoding, 2, 0> {
   static INLINE Floats factor(const Record<2>& x, int which) {
-    const int shift = x.group % 4 * 8;
+    const unsigned shift = x.group % 4 * 8;
     const Words own = x.word(which) >> shift;
     const Words late = (x.word(2) >> (shift + 4 * which) & 15) | (own >> 2 & 48);
     return x.half(which) * to_floats(bits_as<Ints>(x.group < 4 ? own & 63 : late));
@@ -76,22 +82,21 @@ struct SixBitFactors : Format<kEncoding, 2, 0> {
   static INLINE Floats scale(const Record<2>& x, int /*part*/) { return factor(x, 0); }
   static INLINE Floats minimum(const Record<2>& x) { return -factor(x, 1); }
   static INLINE Words codes(const Record<2>& x, int j) {
-    const Words low = x.field((kHasFifthBit ? 11 : 3) + x.group / 2 * 8, j, x.group % 2 * 4, 15);
-    return kHasFifthBit ? low | x.field(3, j, x.group, 1) << 4 : low;
+    const Words low = x.bytes((kHasFifthBit ? 11 : 3) + x.group / 2 * 8, j, x.group % 2 * 4, 15);
+    return pair_of(kHasFifthBit ? low | x.bytes(3, j, x.group, 1) << 4 : low, j);
   }
 };
 
 // 32 words of low nibbles, 16 of high pairs of bits, and 4 of signed scales.
 struct SixBits : Format<Encoding::kQ6_K, 1, 32, 2> {
   static INLINE Floats scale(const View& x, int part) {
-    const int byte = 2 * x.group + part;
+    const unsigned byte = 2 * x.group + part;
     return x.half(0) * to_floats(bits_as<Ints>(x.word(48 + byte / 4) << (24 - byte % 4 * 8)) >> 24);
   }
   static INLINE Words codes(const View& x, int j) {
-    const int half = x.group / 4, quarter = x.group % 4, shift = 2 * quarter + j % 2 * 8;
-    const Words bits = x.word(32 + 8 * half + j / 2);
-    const Words high = (shift < 4 ? bits << (4 - shift) : bits >> (shift - 4)) & 0x300030;
-    return x.field(16 * half + quarter % 2 * 8, j, quarter / 2 * 4, 15) | high;
+    const unsigned half = x.group / 4, quarter = x.group % 4;
+    const Words low = x.bytes(16 * half + quarter % 2 * 8, j, quarter / 2 * 4, 15);
+    return pair_of(low | x.bytes(32 + 8 * half, j, 2 * quarter, 3) << 4, j);
   }
 };
 

@@ -20,7 +20,7 @@ struct Reader {
     return widen(Halves{load<std::uint16_t>(data + 2 * at)})[0];
   }
   INLINE void fetch(Size at) const {
-    __builtin_prefetch(bits_as<const void*>(bits_as<std::uintptr_t>(data) + kBytes * at), 0, 2);
+    prefetch(address_of(data, kBytes * at));
   }
 };
 

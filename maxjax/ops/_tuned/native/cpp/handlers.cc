@@ -29,7 +29,7 @@ ffi::Error guarded(ffi::ThreadPool& pool, Size set, const Call& call) {
 Size panels_in(Size outputs) { return (outputs + kPanel - 1) / kPanel; }
 
 ffi::Error convolve(ffi::ThreadPool pool, Size set, Buffer x, Buffer weights,
-                    ffi::RemainingArgs operands, Output y, Numbers geometry, Numbers actions) {
+                    ffi::RemainingArgs operands, Output y, Numbers geometry, Numbers actions, bool by_squares) {
   return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
     const Images images = images_of(x, *y, geometry);
     const Size taps = images.down.size * images.across.size, outputs = dim(*y, 3);
@@ -41,7 +41,10 @@ ffi::Error convolve(ffi::ThreadPool pool, Size set, Buffer x, Buffer weights,
     const void* panels = data_of(weights, is_paired ? ffi::U32 : ffi::F32,
                                  {panels_in(outputs), is_paired ? (depth + 1) / 2 : depth, kPanel});
     const std::vector<Step> steps = steps_of(actions, operands, rows, outputs);
-    kernels.convolve({images, panels, is_paired ? Element::kBFloat16 : Element::kFloat32,
+    const auto is_three = [](const Window& w) { return w.size == 3 && w.stride * w.dilation == 1; };
+    require(!by_squares || (is_three(images.down) && is_three(images.across) && !is_paired),
+            "Winograd's form is for 3x3 filters of float32");
+    (by_squares ? kernels.convolve_by_squares : kernels.convolve)({images, panels, is_paired ? Element::kBFloat16 : Element::kFloat32,
                       {out, rows, outputs, steps.data(), Size(steps.size())}},
                      threads);
   });
@@ -65,13 +68,13 @@ ffi::Error multiply_quantized(ffi::ThreadPool pool, Size set, Buffer x, Buffer w
 }
 
 ffi::Error attend(ffi::ThreadPool pool, Size set, Buffer query, Buffer keys, Buffer values,
-                  Buffer spans, Buffer bias, Output y, Numbers key_axes, Numbers value_axes,
+                  Buffer spans, Buffer bias, Output y, Numbers key_view, Numbers value_view,
                   Size window, float scale, bool leaks) {
   return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
-    require(key_axes.size() == 4 && key_axes[1] >= 0 && key_axes[2] >= 0, "the keys have 4 axes");
+    const View key = view_of(keys, key_view);
     const Size batch = dim(query, 0), length = dim(query, 1), heads = dim(query, 2);
     const Size width = dim(query, 3), value_width = dim(*y, 3);
-    const Size capacity = dim(keys, key_axes[1]), key_heads = dim(keys, key_axes[2]);
+    const Size capacity = key.sizes[1], key_heads = key.sizes[2];
     require(key_heads > 0 && heads % key_heads == 0, "the heads are not whole groups");
     require(window >= 0 && capacity < kLongest - kPanel, "a window or a capacity is out of range");
     // These are data, and not sizes that XLA vouches for.
@@ -82,13 +85,13 @@ ffi::Error attend(ffi::ThreadPool pool, Size set, Buffer query, Buffer keys, Buf
     }
     Heads mask{};
     if (bias.element_count() > 0) {
-      constexpr std::int64_t kAxes[] = {0, 2, 1, 3};
-      mask = heads_of(bias, Numbers(kAxes, 4), {batch, length, heads, capacity}, true);
+      const std::int64_t view[] = {dim(bias, 0), dim(bias, 1), dim(bias, 2), dim(bias, 3), 0, 2, 1, 3};
+      mask = heads_of(bias, view_of(bias, Numbers(view, 8)), {batch, length, heads, capacity}, true);
       require(mask.element == Element::kFloat32, "a bias is float32");
     }
     const Attention call{floats_of(query, {batch, length, heads, width}),
-                         heads_of(keys, key_axes, {batch, capacity, key_heads, width}),
-                         heads_of(values, value_axes, {batch, capacity, key_heads, value_width}),
+                         heads_of(keys, key, {batch, capacity, key_heads, width}),
+                         heads_of(values, view_of(values, value_view), {batch, capacity, key_heads, value_width}),
                          mask,
                          floats_of(*y, {batch, length, heads, value_width}),
                          batch, length, heads, key_heads, width, value_width, clamped.data(),
@@ -125,13 +128,13 @@ auto bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Size>("set").A
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_convolve, convolve,
                               bind().Arg<Buffer>().RemainingArgs().Ret<Buffer>()
-                                  .Attr<Numbers>("geometry").Attr<Numbers>("actions"));
+                                  .Attr<Numbers>("geometry").Attr<Numbers>("actions").Attr<bool>("by_squares"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_multiply_quantized, multiply_quantized,
                               bind().Arg<Buffer>().RemainingArgs().Ret<Buffer>()
                                   .Attr<Size>("encoding").Attr<Numbers>("actions"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_attend, attend,
                               bind().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
-                                  .Ret<Buffer>().Attr<Numbers>("key_axes").Attr<Numbers>("value_axes")
+                                  .Ret<Buffer>().Attr<Numbers>("key_view").Attr<Numbers>("value_view")
                                   .Attr<Size>("window").Attr<float>("scale").Attr<bool>("leaks"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_normalize, normalize,
                               bind().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Attr<float>("epsilon"));

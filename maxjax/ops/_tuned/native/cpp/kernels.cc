@@ -3,8 +3,9 @@
 #include "convolution.h"
 #include "quantized.h"
 #include "rows.h"
+#include "winograd.h"
 
 extern "C" __attribute__((visibility("default"))) const Kernels* maxjax_kernels() {
-  static constexpr Kernels kKernels{convolve, multiply_quantized, attend, normalize, max_pool};
+  static constexpr Kernels kKernels{convolve, convolve_by_squares, multiply_quantized, attend, normalize, max_pool};
   return &kKernels;
 }

@@ -21,7 +21,7 @@ struct Records {
   Size count, stride;  // of panels, in bytes
 
   template <class Format>
-  [[nodiscard]] INLINE typename Format::View view(Size vector, Size block, int group) const {
+  [[nodiscard]] INLINE typename Format::View view(Size vector, Size block, unsigned group) const {
     return {data + vector / kPanelVectors * stride + block * Format::kRecordBytes,
             int(vector % kPanelVectors * kLanes), group};
   }
@@ -66,9 +66,9 @@ INLINE void add_group(const RoundedGroup* x, Size x_stride, const Records& recor
 template <class Format>
 INLINE void fetch_ahead(const char* record, int group, Size distance) {
   constexpr Size kShare = Format::kRecordBytes / Format::kGroups;
-  const auto first = bits_as<std::uintptr_t>(record) + group * kShare + distance;
+  const std::uintptr_t first = address_of(record, group * kShare + distance);
   UNROLL for (Size line = 0; line < kShare; line += 64) {
-    __builtin_prefetch(bits_as<const void*>(first + line));
+    prefetch(first + line);
   }
 }
 
@@ -78,7 +78,8 @@ __attribute__((noinline)) void row_tile(const RoundedGroup* x, Size blocks, Reco
                                         float* out) {
   float sums[kPanels * kPanel] = {};
   for (Size block = 0; block < blocks; ++block, x += Format::kGroups) {
-    UNROLL for (int g = 0; g < Format::kGroups; ++g) {
+    // Unrolled, a block of 8 groups would outgrow the cache of decoded instructions.
+    _Pragma("GCC unroll 1") for (int g = 0; g < Format::kGroups; ++g) {
       UNROLL for (int p = 0; p < kPanels; ++p) {
         fetch_ahead<Format>(records.data + p * records.stride + block * Format::kRecordBytes, g,
                             std::max<Size>(2048, Format::kRecordBytes));
@@ -110,7 +111,7 @@ Records expanded(const Records& records, Range groups) {
   for (Size v = 0; v < records.count * kPanelVectors; v += kPanelVectors) {
     char* record = copy + v / kPanelVectors * stride;
     for (Size g = groups.begin; g < groups.end; ++g, record += Shared::kRecordBytes) {
-      auto view = records.view<Format>(v, g / Format::kGroups, int(g % Format::kGroups));
+      auto view = records.view<Format>(v, g / Format::kGroups, g % Format::kGroups);
       fetch_ahead<Format>(view.data, view.group, kDotPanels * records.stride);
       for (; view.lane < kPanel; view.lane += kLanes) Shared::template write<Format>(view, record);
     }
@@ -195,13 +196,13 @@ inline void multiply_quantized(const QuantizedProduct& call, const Threads& thre
       sum_rounded<Format>(rounded + block.rows.begin * groups, groups, records, block);
       for (Size r = block.rows.begin; r < block.rows.end; ++r) {
         float* sums = block.sums + (r - block.rows.begin) * block.stride;
-        update(sums, records.count * kPanel, [&](Floats sum, Size i) {
-          sum *= notes[r].unit;
+        for (Size i = 0; i < records.count * kPanel; i += kLanes) {
+          Floats sum = load(sums + i) * notes[r].unit;
           for (const Size input : notes[r].left_out) {
             sum += weights_of<Format>(records, i / kLanes, input) * call.x[r * call.depth + input];
           }
-          return sum;
-        });
+          store(sums + i, sum);
+        }
       }
     });
   });

@@ -27,9 +27,12 @@ struct Panels {
   Size count, stride;
 };
 
-// Where a tile asks for the weights that come after its own, as bytes from those.
-struct Lookahead {
-  Size first = 0, step = 0;
+// The weights that take the place of some panels in the next call, to be fetched meanwhile.
+// They may lie past the end of the array, which a prefetch does not mind.
+struct Next {
+  std::uintptr_t address = 0;
+  Size stride = 0;  // in words
+  Size step = 0;    // how many bytes of them a tile asks for with each input
 };
 
 struct Sums {
@@ -40,7 +43,7 @@ struct Sums {
 
 template <int kRows, int kPanels, bool kIsPaired>
 __attribute__((noinline)) void tile(const Rows& rows, const Panels& panels, const Sums& out,
-                                    const Lookahead& lookahead) {
+                                    const Next& next) {
   constexpr int kVectors = kPanels * kPanelVectors;
   Floats sums[kRows][kVectors];
   UNROLL for (int r = 0; r < kRows; ++r) {
@@ -49,8 +52,9 @@ __attribute__((noinline)) void tile(const Rows& rows, const Panels& panels, cons
     }
   }
   const float* weights = panels.data;
-  const Size stride = panels.stride, length = rows.length, step = lookahead.step;
-  auto ahead = bits_as<std::uintptr_t>(weights) + lookahead.first;
+  const Size stride = panels.stride, length = rows.length, step = next.step;
+  const Size next_stride = 4 * next.stride;
+  std::uintptr_t ahead = next.address;
   for (Size run = 0; run < rows.runs; ++run) {
     const float* x[kRows];
     UNROLL for (int r = 0; r < kRows; ++r) x[r] = rows.starts[run * rows.stride + r] + rows.offset;
@@ -65,7 +69,7 @@ __attribute__((noinline)) void tile(const Rows& rows, const Panels& panels, cons
     };
     const auto advance = [&]() __attribute__((always_inline)) {
       UNROLL for (int p = 0; p < kPanels; ++p) {
-        __builtin_prefetch(bits_as<const void*>(ahead + 4 * p * stride), 0, 2);
+        prefetch(ahead + p * next_stride);
       }
       ahead += step;
       weights += kPanel;
@@ -91,13 +95,13 @@ __attribute__((noinline)) void tile(const Rows& rows, const Panels& panels, cons
   }
 }
 
-// Adds `rows` times `panels` to the sums. `next` is how many bytes on from a panel the weights are
-// that take its place in the next call, if they are to be fetched meanwhile.
+// Adds `rows` times `panels` to the sums.
 template <bool kIsPaired = false>
-void multiply(const Rows& rows, const Panels& panels, const Sums& sums, Size next = 0) {
+void multiply(const Rows& rows, const Panels& panels, const Sums& sums, Next next = {}) {
   const Size tiles = divide_up(rows.count, kTileRows);
   // The tiles of a panel each fetch a share of the next.
-  const Size step = next == 0 ? 0 : divide_up(4 * kPanel, tiles);
+  const Size step = next.address == 0 ? 0 : divide_up(4 * kPanel, tiles);
+  if (next.address == 0) next.address = address_of(panels.data);
   const Size share = step * rows.runs * rows.length / (kIsPaired ? 2 : 1);
   for (Size t = 0; t < tiles; ++t) {
     const Range own = Range{0, rows.count}.part(t, tiles);
@@ -109,7 +113,7 @@ void multiply(const Rows& rows, const Panels& panels, const Sums& sums, Size nex
         tile<kRows, decltype(width)::value, kIsPaired>(
             part, {panels.data + p * panels.stride, width, panels.stride},
             {sums.data + own.begin * sums.stride + p * kPanel, sums.stride, sums.are_new},
-            {next + t * share, step});
+            {next.address + 4 * p * next.stride + t * share, next.stride, step});
       });
     });
   }

@@ -49,6 +49,16 @@ INLINE To bits_as(From x) {
   return load<To>(&x);
 }
 
+// An address as a number, which may lie outside any array.
+template <class T>
+INLINE std::uintptr_t address_of(const T* array, Size index = 0) {
+  return bits_as<std::uintptr_t>(array) + index * sizeof(T);
+}
+
+INLINE void prefetch(std::uintptr_t address) {
+  __builtin_prefetch(bits_as<const void*>(address), 0, 2);
+}
+
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats magnitude(Floats x) { return bits_as<Floats>(bits_as<Ints>(x) & 0x7fffffff); }
@@ -98,6 +108,14 @@ INLINE auto sum_of(Vector x) {
 template <class Vector>
 INLINE auto largest_of(Vector x) {
   return fold_lanes(x, [](Vector a, Vector b) { return a > b ? a : b; });
+}
+
+inline bool are_finite(const float* x, Size count) {
+  Ints marks{};  // the top bit is set by an exponent of all ones
+  for (Size i = 0; i < count; i += kLanes) {
+    marks |= bits_as<Ints>(bits_as<Words>(magnitude(load_up_to(x + i, count - i))) + 0x800000);
+  }
+  return fold_lanes(marks, [](Ints a, Ints b) { return a | b; }) >= 0;
 }
 
 // Swaps the off-diagonal blocks of `kSide` lanes between two rows.
