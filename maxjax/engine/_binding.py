@@ -1,5 +1,7 @@
 """Gives a plan its arrays: places the weights, and does the work on them that the plan asks for."""
 
+import ctypes
+import sys
 from collections.abc import Mapping
 from typing import cast
 
@@ -17,6 +19,8 @@ from maxjax.engine._schedule import Options, Schedule
 from maxjax.ops._tuned.native.library import choose_kernels
 
 Arrays = dict[Value, Data]
+
+_MOST_UNRETURNED = 2**24  # bytes of weights that have been packed, and so freed
 
 
 def load(
@@ -53,10 +57,20 @@ def _bind(plan: Plan, constants: dict[Value, Constant], target: Target) -> Array
         del results  # or they would outlive their packing
     needed = set(plan.tuned.values_of(Kind.WEIGHT, Kind.CONSTANT))
     arrays = {value: placed(value) for value in needed - plan.packings.keys()}
+    unreturned = 0
     for value, (weight, statics) in plan.packings.items():
         is_only_use = weight not in needed
         arrays[value] = constants[weight].packed(statics, value.device, is_only_use=is_only_use)
+        if (unreturned := unreturned + arrays[value].nbytes) > _MOST_UNRETURNED:
+            _return_freed_memory()
+            unreturned = 0
     return arrays
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what one thread frees for that thread, and XLA packs the weights on others."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def _run_now(schedule: Schedule, arrays: Arrays) -> list[Data] | None:

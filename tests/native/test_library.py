@@ -92,31 +92,31 @@ AXES = {
     "scale": np.float32(1),
     "leaks": True,
 }
-SPANS = zeros(1, 3, dtype="i4")
+SPANS, ALL = zeros(1, 3, dtype="i4"), np.int32([2**31 - 1] * 2)
 
 
 @pytest.mark.parametrize(
     ("name", "shape", "operands", "attributes"),
     [
-        ("convolve", (2, 1, 1, 17), [IMAGE, PANELS], PIXEL),
-        ("convolve", (3, 1, 1, 16), [IMAGE, PANELS], PIXEL),
-        ("convolve", (2, 1, 1, 16), [IMAGE, PANELS], PIXEL | {"by_squares": True}),
-        ("convolve", (2, 16), [IMAGE, PANELS], PIXEL),
-        ("convolve", (2, 1, 1, 16), [IMAGE.astype("f2"), PANELS], PIXEL),
-        ("convolve", (2, 1, 1, 16), [IMAGE, PANELS], PIXEL | {"geometry": [2, 1, 1, 0] * 2}),
-        ("convolve", (2, 1, 1, 16), [IMAGE, PANELS], PIXEL | {"actions": [0]}),
-        ("convolve", (2, 1, 1, 16), [IMAGE, PANELS], PIXEL | {"actions": [99]}),
-        ("convolve", (2, 1, 1, 16), [IMAGE, PANELS, zeros(1, 15)], PIXEL | {"actions": [0]}),
+        ("convolve", (2, 1, 1, 17), [IMAGE, ALL, PANELS], PIXEL),
+        ("convolve", (3, 1, 1, 16), [IMAGE, ALL, PANELS], PIXEL),
+        ("convolve", (2, 1, 1, 16), [IMAGE, ALL, PANELS], PIXEL | {"by_squares": True}),
+        ("convolve", (2, 16), [IMAGE, ALL, PANELS], PIXEL),
+        ("convolve", (2, 1, 1, 16), [IMAGE.astype("f2"), ALL, PANELS], PIXEL),
+        ("convolve", (2, 1, 1, 16), [IMAGE, ALL, PANELS], PIXEL | {"geometry": [2, 1, 1, 0] * 2}),
+        ("convolve", (2, 1, 1, 16), [IMAGE, ALL, PANELS], PIXEL | {"actions": [0]}),
+        ("convolve", (2, 1, 1, 16), [IMAGE, ALL, PANELS], PIXEL | {"actions": [99]}),
+        ("convolve", (2, 1, 1, 16), [IMAGE, ALL, PANELS, zeros(1, 15)], PIXEL | {"actions": [0]}),
         (
             "multiply_quantized",
-            (1, 16),
-            [zeros(1, 64), zeros(1, 1, 72, dtype="u4")],
+            (1, 1, 16),
+            [zeros(1, 1, 64), ALL, zeros(1, 1, 72, dtype="u4")],
             {"encoding": 0, "actions": []},
         ),
         (
             "multiply_quantized",
-            (1, 16),
-            [zeros(1, 32), zeros(1, 1, 72, dtype="u4")],
+            (1, 1, 16),
+            [zeros(1, 1, 32), ALL, zeros(1, 1, 72, dtype="u4")],
             {"encoding": 8, "actions": []},
         ),
         ("attend", HEADS.shape, [HEADS, HEADS, HEADS[:, :2], SPANS, zeros(0)], AXES),
@@ -127,7 +127,12 @@ SPANS = zeros(1, 3, dtype="i4")
             [HEADS, HEADS, HEADS, SPANS, zeros(0)],
             AXES | {"value_view": [1, 3, 2, 4, 0, 1, 2, 7]},
         ),
-        ("normalize", (2, 4), [zeros(2, 4), zeros(3), zeros(0)], {"epsilon": np.float32(1)}),
+        (
+            "normalize",
+            (1, 2, 4),
+            [zeros(1, 2, 4), ALL, zeros(3), zeros(0)],
+            {"epsilon": np.float32(1)},
+        ),
         ("max_pool", (2, 1, 1, 5), [IMAGE], {"geometry": PIXEL["geometry"]}),
     ],
 )

@@ -177,6 +177,21 @@ def test_named_rows_and_transforms(tmp_path):
     np.testing.assert_array_equal(maxjax.load(tmp_path / "model")(x), compiled(x))
 
 
+def test_a_padded_batch_of_padded_sequences():
+    rng = np.random.default_rng(0)
+    (data, matrix), w, scale = blocks("Q8_0", 64, 32), normal(rng, 64, 32), normal(rng, 32)
+
+    def forward(x):
+        return F.rms_norm(F.qmatmul("q8_0", None, x, Tensor(data)) @ w + x, scale, 1e-5)
+
+    compiled = maxjax.compile(forward, TensorType("float32", ["batch", 2, "length", 3, 32]))
+    for batch, length in [(1, 1), (3, 9), (4, 16), (3, 13)]:
+        x = normal(rng, batch, 2, length, 3, 32)
+        y = x @ wide(matrix).T @ w + x
+        want = y / np.sqrt((y * y).mean(-1, keepdims=True) + 1e-5) * scale
+        assert_near(np.asarray(compiled(x)), want, 1e-4)
+
+
 def test_the_layers_of_a_scan():
     rng = np.random.default_rng(0)
     x, weights = normal(rng, 3, 40), normal(rng, 4, 40, 40)

@@ -4,6 +4,7 @@ That is under differentiation and `vmap`, on other platforms, on the user's mesh
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -15,6 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from maxjax._ir.rules import Site
+from maxjax._kit.padding import bucket_shape, is_padded, true_size
 from maxjax._kit.ranks import RANKS
 from maxjax._kit.shapes import is_static
 from maxjax._types.arrays import Shaped
@@ -41,6 +43,24 @@ def call_handler(
         for key, x in attributes.items()
     }
     return call(*operands, set=INSTRUCTION_SETS.index(kernels), **typed)
+
+
+def true_rows(leading: Sequence[int]) -> tuple[tuple[int, int], Array]:
+    """Merges the axes before a kernel's last into two, and returns their sizes and true sizes.
+
+    A kernel skips the padding of both. Only a third padded axis is computed whole.
+    """
+    cut = max((axis for axis, size in enumerate(leading) if is_padded(size)), default=0)
+    parts = leading[:cut], leading[cut:]
+    sizes = [math.prod(bucket_shape(part)) for part in parts]
+    counts = [
+        true_size(part[0]) * math.prod(bucket_shape(part[1:])) if part else 1 for part in parts
+    ]
+    return (sizes[0], sizes[1]), as_counts(*counts)
+
+
+def as_counts(*counts: int | Array) -> Array:
+    return jnp.stack([jnp.asarray(count, jnp.int32) for count in counts])
 
 
 def run_kernel(kernel: _Function, body: _Function, result: Shaped, *operands: Array) -> Array:

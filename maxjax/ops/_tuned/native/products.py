@@ -20,16 +20,22 @@ from maxjax._ir.program import Literal, Use
 from maxjax._ir.rules import Rule, Site
 from maxjax._kit.dtypes import common_dtype
 from maxjax._kit.op import Op, Spec
-from maxjax._kit.padding import with_tail
+from maxjax._kit.padding import bucket_shape, true_shape, true_size, with_tail
 from maxjax._kit.roles import Exact, Exacts, Ints
-from maxjax._kit.shapes import is_static
 from maxjax._kit.traits import SIZED, Arguments
 from maxjax._types.arrays import Shaped
 from maxjax._types.quantization import QuantizationEncoding
 from maxjax.ops import activations, arithmetic, convolution, products, quantized
 from maxjax.ops._shared.conv_plan import ConvPlan, check_operands, make_plan
 from maxjax.ops._shared.sliding import SlidingWindow
-from maxjax.ops._tuned.native.calling import FLOATS, call_handler, kernels_for, run_kernel
+from maxjax.ops._tuned.native.calling import (
+    FLOATS,
+    as_counts,
+    call_handler,
+    kernels_for,
+    run_kernel,
+    true_rows,
+)
 from maxjax.ops._tuned.native.codes import ENCODINGS, Action
 from maxjax.ops._tuned.native.layouts import BlockPanels, FloatPanels, Panels
 
@@ -80,40 +86,51 @@ def _product(
     if bias is not None:
         operands = [bias.astype(product.dtype).reshape(-1, *[1] * (x.ndim - 1 - axis)), *operands]
         product = dataclasses.replace(product, actions=(Action.ADD, *product.actions))
-    if product.plan:
+    pixels = [size for i, size in enumerate(true_shape(x)) if i != axis]
+    shape = [size for i, size in enumerate(bucket_shape(result.shape)) if i != axis]
+    outputs = product.layout.outputs
+    if product.plan:  # the kernel takes images, which may be one pixel high
         x = with_tail(x, 0, [i for i in range(1, x.ndim) if i != axis])
-    shape = [int(size) if is_static(size) else size for size in result.shape]
-    shape.append(shape.pop(axis))
+        width = _windows(product)[1].count(pixels[-1])
+        counts = as_counts(true_size(pixels[0]), true_size(width))
+        taken, given = ((n[0], *[1] * (3 - len(n)), *n[1:]) for n in (bucket_shape(pixels), shape))
+    else:
+        (batch, length), counts = true_rows(pixels)
+        taken = given = batch, 1, length
 
     def as_rows(operand: Array) -> Array:
         operand = jnp.moveaxis(operand[(None,) * (x.ndim - operand.ndim)], axis, -1)
-        operand = jnp.broadcast_to(operand, (*operand.shape[:-1], shape[-1]))
-        return operand.astype(jnp.float32).reshape(-1, shape[-1])
+        operand = jnp.broadcast_to(operand, (*operand.shape[:-1], outputs))
+        return operand.astype(jnp.float32).reshape(-1, outputs)
 
-    def kernel(x: Array, packed: Array, *operands: Array) -> Array:
-        pixels = jnp.moveaxis(x, axis, -1).astype(jnp.float32)
-        y = _call_kernel(product, shape, pixels, packed, *map(as_rows, operands))
-        return jnp.moveaxis(y.reshape(shape), -1, axis).astype(product.dtype)
+    def kernel(x: Array, counts: Array, packed: Array, *operands: Array) -> Array:
+        images = jnp.moveaxis(x, axis, -1).astype(jnp.float32).reshape(*taken, x.shape[axis])
+        y = _call_kernel(
+            product, (*given, outputs), images, counts, packed, *map(as_rows, operands)
+        )
+        return jnp.moveaxis(y.reshape(*shape, outputs), -1, axis).astype(product.dtype)
 
-    return run_kernel(kernel, functools.partial(_by_bodies, product), result, x, packed, *operands)
+    body = functools.partial(_by_bodies, product)
+    return run_kernel(kernel, body, result, x, counts, packed, *operands)
+
+
+def _windows(product: Product) -> list[SlidingWindow]:
+    own = product.plan.windows(Spec(product.layout.shape, product.dtype)) if product.plan else []
+    return [*[SlidingWindow(1)] * (2 - len(own)), *own]
 
 
 def _call_kernel(product: Product, shape: Sequence[int], x: Array, *others: Array) -> Array:
-    """`x` and `shape`, the result's, have their channels last."""
-    layout, rows = product.layout, math.prod(shape[:-1])
-    actions = [action.value for action in product.actions]
+    """`x` and the result, whose `shape` is given, are images with their channels last."""
+    layout, actions = product.layout, [action.value for action in product.actions]
     if isinstance(layout, BlockPanels):
-        x, code = x.reshape(rows, x.shape[-1]), ENCODINGS.index(layout.encoding)
-        call = functools.partial(call_handler, "multiply_quantized", encoding=code)
-        return call(product.kernels, (rows, layout.outputs), x, *others, actions=actions)
-    if product.plan is None:
-        x, shape, windows = x.reshape(rows, x.shape[-1]), (rows, layout.outputs), []
-    else:
-        windows = product.plan.windows(Spec(layout.shape, product.dtype))
-    missing = 2 - len(windows)  # the kernel takes images, which may be one pixel high or wide
-    x, shape = x[(slice(None), *[None] * missing)], (shape[0], *[1] * missing, *shape[1:])
-    geometry = [n for window in [*[SlidingWindow(1)] * missing, *windows] for n in window[:4]]
-    options = {"geometry": geometry, "by_squares": _suits_winograd(windows, shape, x, others[0])}
+        options = {"encoding": ENCODINGS.index(layout.encoding), "actions": actions}
+        shape = shape[0], *shape[2:]
+        return call_handler(
+            "multiply_quantized", product.kernels, shape, x[:, 0], *others, **options
+        )
+    windows = _windows(product)
+    geometry = [number for window in windows for number in window[:4]]
+    options = {"geometry": geometry, "by_squares": _suits_winograd(windows, shape, x, others[1])}
     return call_handler("convolve", product.kernels, shape, x, *others, actions=actions, **options)
 
 
@@ -135,7 +152,7 @@ _ACTIVATIONS: dict[Action, Callable[[Array], Array]] = {
 _ARITHMETIC = {Action.ADD: arithmetic.add, Action.MULTIPLY: arithmetic.mul}
 
 
-def _by_bodies(product: Product, x: Array, packed: Array, *operands: Array) -> Array:
+def _by_bodies(product: Product, x: Array, counts: Array, packed: Array, *operands: Array) -> Array:
     """Runs the ops that the kernel stands for."""
     layout, rest = product.layout, iter(operands)
     weight = layout.unpack(packed)

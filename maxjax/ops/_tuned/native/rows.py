@@ -11,11 +11,18 @@ from jax import Array
 from maxjax._ir.program import Use
 from maxjax._ir.rules import Rule, Site
 from maxjax._kit.op import Op, Spec
+from maxjax._kit.padding import true_shape
 from maxjax._kit.roles import DTypeLike, Exact, Ints, Sizes
 from maxjax._kit.shapes import is_static
-from maxjax._kit.traits import PARALLEL, Arguments, Mixes
+from maxjax._kit.traits import SIZED, Arguments, Mixes
 from maxjax._types.arrays import Shaped
-from maxjax.ops._tuned.native.calling import FLOATS, call_handler, kernels_for, run_kernel
+from maxjax.ops._tuned.native.calling import (
+    FLOATS,
+    call_handler,
+    kernels_for,
+    run_kernel,
+    true_rows,
+)
 from maxjax.ops.normalization import layer_norm, rms_norm
 from maxjax.ops.pooling import max_pool2d, pool_windows, pooled_type
 
@@ -32,22 +39,25 @@ def _norm(
     kernels: str,
 ) -> Array:
     """With a shift it is a layer norm, and without one an RMS norm."""
+    leading, counts = true_rows(true_shape(x)[:-1])
 
-    def kernel(x: Array, scale: Array, *shift: Array) -> Array:
-        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    def kernel(x: Array, counts: Array, scale: Array, *shift: Array) -> Array:
+        rows = x.reshape(*leading, x.shape[-1])
         rows, scale, last = (
             y.astype(jnp.float32) for y in (rows, scale, *(shift or [jnp.zeros(0)]))
         )
-        operands = rows, scale + offset if offset else scale, last
+        operands = rows, counts, scale + offset if offset else scale, last
         y = call_handler("normalize", kernels, rows.shape, *operands, epsilon=np.float32(epsilon))
         return y.reshape(x.shape).astype(dtype)
 
-    def body(x: Array, scale: Array, *shift: Array) -> Array:
+    def body(x: Array, counts: Array, scale: Array, *shift: Array) -> Array:
         if shift:
             return inspect.unwrap(layer_norm)(x, scale, *shift, epsilon)
         return inspect.unwrap(rms_norm)(x, scale, epsilon, offset, True)
 
-    return run_kernel(kernel, body, Spec(x.shape, dtype), x, scale, *[shift] * (shift is not None))
+    return run_kernel(
+        kernel, body, Spec(x.shape, dtype), x, counts, scale, *[shift] * (shift is not None)
+    )
 
 
 def _norm_call(
@@ -110,7 +120,7 @@ _NORM = Op(
     _norm,
     "norm",
     lambda x, scale, shift, epsilon, offset, dtype, kernels: Spec(x.shape, dtype),
-    PARALLEL,
+    SIZED,
     rowwise=lambda x, **_: len(x.shape) > 1,
 )
 _MAX_POOL = Op(_max_pool, "max_pool", _pooled_type, Mixes((1, 2), -math.inf), rowwise=True)

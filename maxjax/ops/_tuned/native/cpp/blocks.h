@@ -51,8 +51,9 @@ __attribute__((flatten, noinline)) inline void finish(const Block& block, const 
   constexpr Size kWidth = Size{kStepVectors} * kLanes, kRowsAhead = 4;
   const Range places{block.panels.begin * kPanel, std::min(block.panels.end * kPanel, result.outputs)};
   const Step *steps = result.steps, *end = steps + result.step_count;
-  for (Size row = block.rows.begin; row < block.rows.end; ++row) {
-    const float* sums = block.sums + (row - block.rows.begin) * block.stride;
+  for (Size r = 0; r < block.rows.size(); ++r) {
+    const Size row = result.rows.place(block.rows.begin + r);
+    const float* sums = block.sums + r * block.stride;
     float* out = result.data + row * result.outputs;
     const Size ahead = kRowsAhead * result.outputs;
     const auto some = [&](Size place, Size count) {
@@ -80,15 +81,15 @@ template <class Fill>
 void by_blocks(const Result& result, Size depth, const Threads& threads, const Fill& fill) {
   const Size panels = divide_up(result.outputs, kPanel);
   // A few rows take as long as 4 would, since they wait for the weights.
-  const double work = double(std::max<Size>(result.rows, 4)) * double(panels) * double(depth);
+  const double work = double(std::max<Size>(result.rows.count, 4)) * double(panels) * double(depth);
   const Size workers = threads_for(threads, work * kPanelVectors);
   // Blocks are whole tiles wide, and many enough for the threads to end at about the same time.
   const Size fours = divide_up(panels, 4), wanted = workers == 1 ? 1 : 4 * workers;
-  const Size down = divide_up(result.rows, kBlockRows);
+  const Size down = divide_up(result.rows.count, kBlockRows);
   const Size fewest = std::max(divide_up(panels, kBlockPanels), divide_up(wanted, down));
   const Size across = std::min(fours, down < wanted ? round_up(fewest, workers) : fewest);
   in_parallel(threads, workers, down * across, [&](Size i) {
-    const Block block = new_block(Range{0, result.rows}.part(i / across, down), panels, i % across, across);
+    const Block block = new_block(Range{0, result.rows.count}.part(i / across, down), panels, i % across, across);
     fill(block);
     finish(block, result);
   });

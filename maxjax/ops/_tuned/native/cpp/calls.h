@@ -37,10 +37,19 @@ struct Step {
   Size stride;           // between its rows: 0 for a bias
 };
 
-// The `[rows, outputs]` result of a product.
+// The rows of a padded array that hold data: the first `used` of every `stride`, `count` in all.
+struct TrueRows {
+  Size count, used, stride;
+  [[nodiscard]] Size place(Size row) const {
+    return used == stride ? row : row / used * stride + row % used;
+  }
+};
+
+// The result of a product. Its padding is not written.
 struct Result {
   float* data;
-  Size rows, outputs;
+  TrueRows rows;
+  Size outputs;
   const Step* steps;
   Size step_count;
 };
@@ -102,7 +111,8 @@ struct Attention {
 struct Norm {
   const float *x, *scale, *shift;
   float* result;
-  Size rows, width;
+  TrueRows rows;
+  Size width;
   float epsilon;
 };
 

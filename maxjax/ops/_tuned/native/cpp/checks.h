@@ -45,6 +45,14 @@ Enum member_of(Size number, Enum last) {
   return Enum(number);
 }
 
+// `sizes` says how many of `batch` items hold data, and of the `width` rows of each of their lines.
+// These are data, and not sizes that XLA vouches for.
+inline TrueRows true_rows(const Buffer& sizes, Size batch, Size lines, Size width) {
+  const auto* given = static_cast<const std::int32_t*>(data_of(sizes, ffi::S32, {2}));
+  const Size used = std::clamp<Size>(given[1], 0, width);
+  return {std::clamp<Size>(given[0], 0, batch) * lines * used, used, width};
+}
+
 // `geometry` is the size, stride, dilation and padding before, of each axis in turn.
 inline Images images_of(const Buffer& x, const Buffer& result, Numbers geometry) {
   require(geometry.size() == 8, "a window has 4 numbers for each of 2 axes");

@@ -28,10 +28,10 @@ ffi::Error guarded(ffi::ThreadPool& pool, Size set, const Call& call) {
 
 Size panels_in(Size outputs) { return (outputs + kPanel - 1) / kPanel; }
 
-ffi::Error convolve(ffi::ThreadPool pool, Size set, Buffer x, Buffer weights,
+ffi::Error convolve(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buffer weights,
                     ffi::RemainingArgs operands, Output y, Numbers geometry, Numbers actions, bool by_squares) {
   return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
-    const Images images = images_of(x, *y, geometry);
+    Images images = images_of(x, *y, geometry);
     const Size taps = images.down.size * images.across.size, outputs = dim(*y, 3);
     require(taps <= kLongest && images.channels > 0, "a filter is too large, or has no channel");
     float* out = floats_of(*y, {dim(*y, 0), dim(*y, 1), dim(*y, 2), outputs});
@@ -44,26 +44,29 @@ ffi::Error convolve(ffi::ThreadPool pool, Size set, Buffer x, Buffer weights,
     const auto is_three = [](const Window& w) { return w.size == 3 && w.stride * w.dilation == 1; };
     require(!by_squares || (is_three(images.down) && is_three(images.across) && !is_paired),
             "Winograd's form is for 3x3 filters of float32");
+    const TrueRows used = true_rows(sizes, images.batch, images.down.count, images.across.count);
+    if (used.count == 0) return;
+    images.across.count = used.used;
+    images.batch = used.count / used.used / images.down.count;
     (by_squares ? kernels.convolve_by_squares : kernels.convolve)({images, panels, is_paired ? Element::kBFloat16 : Element::kFloat32,
-                      {out, rows, outputs, steps.data(), Size(steps.size())}},
+                      {out, used, outputs, steps.data(), Size(steps.size())}},
                      threads);
   });
 }
 
-ffi::Error multiply_quantized(ffi::ThreadPool pool, Size set, Buffer x, Buffer weights,
+ffi::Error multiply_quantized(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buffer weights,
                               ffi::RemainingArgs operands, Output y, Size code, Numbers actions) {
   return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
     const Encoding encoding = member_of(code, Encoding::kQ6_K);
     const auto [inputs, bytes] = kBlockSizes[code];
-    const Size rows = dim(x, 0), depth = dim(x, 1), outputs = dim(*y, 1);
+    const Size batch = dim(x, 0), length = dim(x, 1), depth = dim(x, 2), outputs = dim(*y, 2);
     require(depth > 0 && depth % inputs == 0, "a row is not whole blocks");
     const void* records =
         data_of(weights, ffi::U32, {panels_in(outputs), depth / inputs, bytes * kPanel / 4});
-    const std::vector<Step> steps = steps_of(actions, operands, rows, outputs);
-    const Result result{floats_of(*y, {rows, outputs}), rows, outputs, steps.data(),
-                        Size(steps.size())};
-    const QuantizedProduct call{floats_of(x, {rows, depth}), depth, records, encoding, result};
-    if (y->element_count() > 0) kernels.multiply_quantized(call, threads);
+    const std::vector<Step> steps = steps_of(actions, operands, batch * length, outputs);
+    const Result result{floats_of(*y, {batch, length, outputs}), true_rows(sizes, batch, 1, length), outputs, steps.data(), Size(steps.size())};
+    const QuantizedProduct call{floats_of(x, {batch, length, depth}), depth, records, encoding, result};
+    if (result.rows.count > 0 && outputs > 0) kernels.multiply_quantized(call, threads);
   });
 }
 
@@ -100,14 +103,14 @@ ffi::Error attend(ffi::ThreadPool pool, Size set, Buffer query, Buffer keys, Buf
   });
 }
 
-ffi::Error normalize(ffi::ThreadPool pool, Size set, Buffer x, Buffer scale, Buffer shift, Output y,
+ffi::Error normalize(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buffer scale, Buffer shift, Output y,
                      float epsilon) {
   return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
-    const Size rows = dim(x, 0), width = dim(x, 1);
-    const Norm call{floats_of(x, {rows, width}),
+    const Size batch = dim(x, 0), length = dim(x, 1), width = dim(x, 2);
+    const Norm call{floats_of(x, {batch, length, width}),
                     floats_of(scale, {width}),
                     shift.element_count() > 0 ? floats_of(shift, {width}) : nullptr,
-                    floats_of(*y, {rows, width}), rows, width, epsilon};
+                    floats_of(*y, {batch, length, width}), true_rows(sizes, batch, 1, length), width, epsilon};
     if (y->element_count() > 0) kernels.normalize(call, threads);
   });
 }
@@ -127,17 +130,17 @@ auto bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Size>("set").A
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_convolve, convolve,
-                              bind().Arg<Buffer>().RemainingArgs().Ret<Buffer>()
+                              bind().Arg<Buffer>().Arg<Buffer>().RemainingArgs().Ret<Buffer>()
                                   .Attr<Numbers>("geometry").Attr<Numbers>("actions").Attr<bool>("by_squares"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_multiply_quantized, multiply_quantized,
-                              bind().Arg<Buffer>().RemainingArgs().Ret<Buffer>()
+                              bind().Arg<Buffer>().Arg<Buffer>().RemainingArgs().Ret<Buffer>()
                                   .Attr<Size>("encoding").Attr<Numbers>("actions"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_attend, attend,
                               bind().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
                                   .Ret<Buffer>().Attr<Numbers>("key_view").Attr<Numbers>("value_view")
                                   .Attr<Size>("window").Attr<float>("scale").Attr<bool>("leaks"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_normalize, normalize,
-                              bind().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Attr<float>("epsilon"));
+                              bind().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Attr<float>("epsilon"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_max_pool, max_pool,
                               bind().Ret<Buffer>().Attr<Numbers>("geometry"));
 

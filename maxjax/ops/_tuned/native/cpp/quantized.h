@@ -179,12 +179,13 @@ Floats weights_of(const Records& records, Size vector, Size input) {
 
 inline void multiply_quantized(const QuantizedProduct& call, const Threads& threads) {
   static thread_local Scratch<RoundedGroup> scratch;
-  const Size rows = call.result.rows, groups = call.depth / kGroup;
+  const Size rows = call.result.rows.count, groups = call.depth / kGroup;
   RoundedGroup* rounded = scratch.at_least(rows * groups);
   std::vector<RoundedRow> notes(rows);
+  const auto inputs = [&](Size row) { return call.x + call.result.rows.place(row) * call.depth; };
   in_ranges(threads, rows, 2 * call.depth, [&](Range range) {
     for (Size r = range.begin; r < range.end; ++r) {
-      round_row(call.x + r * call.depth, groups, rounded + r * groups, notes[r]);
+      round_row(inputs(r), groups, rounded + r * groups, notes[r]);
     }
   });
   with_format(call.encoding, [&](auto format) {
@@ -199,7 +200,7 @@ inline void multiply_quantized(const QuantizedProduct& call, const Threads& thre
         for (Size i = 0; i < records.count * kPanel; i += kLanes) {
           Floats sum = load(sums + i) * notes[r].unit;
           for (const Size input : notes[r].left_out) {
-            sum += weights_of<Format>(records, i / kLanes, input) * call.x[r * call.depth + input];
+            sum += weights_of<Format>(records, i / kLanes, input) * inputs(r)[input];
           }
           store(sums + i, sum);
         }

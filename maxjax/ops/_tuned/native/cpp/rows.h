@@ -38,9 +38,10 @@ inline void normalize_row(const Norm& call, const float* x, float* out) {
 }
 
 inline void normalize(const Norm& call, const Threads& threads) {
-  in_ranges(threads, call.rows, 8 * call.width / kLanes, [&](Range rows) {
+  in_ranges(threads, call.rows.count, 8 * call.width / kLanes, [&](Range rows) {
     for (Size r = rows.begin; r < rows.end; ++r) {
-      normalize_row(call, call.x + r * call.width, call.result + r * call.width);
+      const Size first = call.rows.place(r) * call.width;
+      normalize_row(call, call.x + first, call.result + first);
     }
   });
 }
