@@ -41,8 +41,10 @@ def run() -> Iterator[Comparison]:
     transformers.logging.set_verbosity_error()
     with true_float32():
         yield from generation()
-        yield sentence_embeddings()
-        yield classification()
+        yield sentence_embeddings(32, 128)
+        yield sentence_embeddings(1, 16)
+        yield classification(1)
+        yield classification(8)
         yield joined_weights()
 
 
@@ -102,10 +104,10 @@ def pooled(hidden: Any, mask: Any) -> Any:
     return total / ((total * total).sum(1) ** 0.5)[:, None]
 
 
-def sentence_embeddings() -> Comparison:
+def sentence_embeddings(batch: int, length: int) -> Comparison:
     folder = _common.model_folder(embeddings.DEFAULT_MODEL)
-    tokens = np.random.default_rng(0).integers(1000, 20000, (32, 128))
-    mask = (np.arange(128) < np.arange(97, 129)[:, None]).astype(np.int64)
+    tokens = np.random.default_rng(0).integers(1000, 20000, (batch, length))
+    mask = (np.arange(length) <= np.arange(length - batch, length)[:, None]).astype(np.int64)
     ours = embeddings.load_encoder(folder).compiled()
     theirs = transformers.AutoModel.from_pretrained(folder, add_pooling_layer=False)
     theirs.to(torch_device())
@@ -118,12 +120,12 @@ def sentence_embeddings() -> Comparison:
         onnx_peers.NAME: lambda: pooled(onnx.run(None, feed)[0], mask.astype(np.float32)),
     }
     check_agreement("MiniLM", {who: call() for who, call in calls.items()})
-    return Comparison("MiniLM, 32×128 tokens", time_calls(calls), MODEL_LIMITS)
+    return Comparison(f"MiniLM, {batch}×{length} tokens", time_calls(calls), MODEL_LIMITS)
 
 
-def classification() -> Comparison:
+def classification(batch: int) -> Comparison:
     folder = _common.model_folder(classify.DEFAULT_MODEL)
-    images = np.random.default_rng(0).standard_normal((8, 224, 224, 3), np.float32)
+    images = np.random.default_rng(0).standard_normal((batch, 224, 224, 3), np.float32)
 
     def pytorch(memory_format: torch.memory_format) -> Any:
         model = transformers.ResNetForImageClassification.from_pretrained(folder)
@@ -141,7 +143,7 @@ def classification() -> Comparison:
         onnx_peers.NAME: onnx_peers.exported(plain, images.transpose(0, 3, 1, 2).copy()),
     }
     check_agreement("ResNet-50", {who: call() for who, call in calls.items()})
-    return Comparison("ResNet-50, batch 8", time_calls(calls), MODEL_LIMITS)
+    return Comparison(f"ResNet-50, batch {batch}", time_calls(calls), MODEL_LIMITS)
 
 
 def joined_weights() -> Comparison:

@@ -22,12 +22,12 @@ from benchmarks.harness import Comparison, alternate, check_agreement
 from maxjax import DType
 
 LAYERS, WIDTH, UNITS, HEADS, KEY_HEADS, VOCABULARY = 16, 2048, 8192, 32, 8, 49152
-PROMPT, STEPS, ROUNDS = list(range(100, 228)), 8, 3
+PROMPT, STEPS, ROUNDS = list(range(100, 228)), 16, 5
 CAPACITY = len(PROMPT) + STEPS
 
 Kind = gguf.GGMLQuantizationType
-# The least share of llama.cpp's tokens a second that each file is to decode at.
-FILES = {"Q4_0": 0.7, "Q4_K_M": 0.7, "Q8_0": 0.9, "BF16": 0.9}
+# The most of llama.cpp's time that a token of each file is to take.
+FILES = {"Q4_0": 0.85, "Q4_K_M": 0.85, "Q8_0": 0.95, "BF16": 0.95}
 
 # Where a block has its float16 scales, and a value for them that keeps the weights small.
 _SCALES = {
@@ -98,9 +98,9 @@ def write_model(path: Path, file: str) -> None:
 Feed = Callable[[list[int], bool], np.ndarray]
 
 
-def ours(path: Path, dtype: DType | None = None) -> Feed:
+def ours(path: Path, dtype: DType | None = None, capacity: int = CAPACITY) -> Feed:
     model = llama.Llama(path, dtype)
-    cache = model.new_cache(CAPACITY)
+    cache = model.new_cache(capacity)
     step = maxjax.compile(model, *cache.step_types)
 
     def feed(tokens: list[int], is_new: bool) -> np.ndarray:
@@ -148,18 +148,20 @@ def _compare(file: str, path: Path) -> Iterator[Comparison]:
     pairs = alternate(
         {who: functools.partial(_seconds, x, PROMPT) for who, x in feeds.items()}, ROUNDS
     )
-    for column, (title, share) in enumerate(
+    for column, (title, limit) in enumerate(
         [("a prompt of 128 tokens", 1), ("a token", FILES[file])]
     ):
         samples = {who: [pair[column] for pair in pairs[who]] for who in pairs}
-        yield Comparison(f"{file}, {title}", samples, {"llama.cpp": 1 / share})
-    if file == "BF16":
-        feeds = {"maxjax": feeds["maxjax"], "maxjax in float32": ours(path, DType.float32)}
-        feeds["maxjax in float32"]([7], True)
-        measures = {who: lambda x=x: _seconds(x, [7])[1] for who, x in feeds.items()}
-        yield Comparison(
-            "BF16, a token", alternate(measures, ROUNDS), {"maxjax in float32": 1 / 1.6}
-        )
+        yield Comparison(f"{file}, {title}", samples, {"llama.cpp": limit})
+
+
+def _capacities(path: Path) -> Comparison:
+    feeds = {f"a cache of {size:,}": ours(path, capacity=size) for size in (8192, 128)}
+    measures = {who: lambda x=x: _seconds(x, PROMPT[:100])[1] for who, x in feeds.items()}
+    for measure in measures.values():
+        measure()
+    samples = alternate(measures, ROUNDS)
+    return Comparison("Q4_0, a token at position 100 of 8,192", samples, {"a cache of 128": 1.05})
 
 
 def _peak_memory(path: Path) -> Comparison:
@@ -169,13 +171,13 @@ def _peak_memory(path: Path) -> Comparison:
         "model = llama.Llama(pathlib.Path(sys.argv[1]))\n"
         "cache = model.new_cache(128)\n"
         "step = maxjax.compile(model, *cache.step_types)\n"
-        "del model\n"
         "cache.feed(step, [[7]]).to_numpy()\n"
         "print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
     )
     peak = 1024 * int(subprocess.check_output([sys.executable, "-c", program, path], cwd=EXAMPLES))
-    samples = {"maxjax": [peak], "the file's size": [path.stat().st_size]}
-    return Comparison("Q4_0, peak memory", samples, unit="B")
+    size, peer = path.stat().st_size, "the file's size"
+    samples = {"maxjax": [peak], peer: [size]}
+    return Comparison("Q4_0, peak memory", samples, {peer: 1.25 + 500e6 / size}, unit="B")
 
 
 def run() -> Iterator[Comparison]:
@@ -184,5 +186,6 @@ def run() -> Iterator[Comparison]:
             write_model(path := Path(folder, "model.gguf"), file)
             if file == "Q4_0":
                 yield _peak_memory(path)
+                yield _capacities(path)
             yield from _compare(file, path)
         gc.collect()

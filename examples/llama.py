@@ -219,7 +219,6 @@ def main(arguments: list[str] | None = None) -> None:
         if template:
             stop_tokens += _chat.turn_ends(path, tokenizer)
     writer = _text.Writer(model, tokenizer, stop_tokens, options)
-    del model  # the compiled step has repacked its weights
     if template:
         with contextlib.suppress(KeyboardInterrupt):
             _chat.converse(writer, template, start)

@@ -48,7 +48,7 @@ class Route(NamedTuple):
     """How a call at some true sizes is run. `pads` and `crops` give positions and new shapes."""
 
     variant: Variant
-    extra: tuple[np.ndarray, ...]  # the argument that holds the true sizes, if any is padded
+    extra: tuple[Data, ...]  # the argument that holds the true sizes, if any is padded
     pads: dict[int, tuple[int, ...]]
     crops: dict[int, tuple[int, ...]]
 
@@ -185,17 +185,21 @@ class Compiled:
 
         return Route(
             variant,
-            (np.array([sizes[name] for name in variant.padded], np.int64),) * bool(variant.padded),
+            self._sizes_argument([sizes[name] for name in variant.padded]),
             changes((input.value for input in self.program.inputs), buckets),
             changes(self.program.outputs, sizes),
         )
+
+    def _sizes_argument(self, sizes: Sequence[int]) -> tuple[Data, ...]:
+        """Returns the true sizes of the padded dims as the program takes them, if it has any."""
+        return (np.array(sizes, np.int64),) if sizes else ()
 
     def warm(self, variant: Variant) -> None:
         """Compiles a variant ahead of any call, and keeps it for the model's life."""
         if variant not in self._warm:
             jitted = self._compiled(variant) if variant in self.variants else self._jit(variant)
             types = self.argument_types(self._named(variant.sizes))
-            types += [np.zeros(len(variant.padded), np.int64)] if variant.padded else []
+            types += self._sizes_argument([0] * len(variant.padded))
             jitted.lower(*types).compile()
             self._warm[variant], self.variants[variant] = jitted, None
 

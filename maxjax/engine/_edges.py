@@ -4,12 +4,16 @@ On a CPU that goes through NumPy, since XLA would compile a pad or a slice for e
 or a mesh accepts those small compiles, in place of a trip through the host.
 """
 
+from typing import TypeVar
+
 import jax
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
 from maxjax._kit.body import Data
-from maxjax._kit.packed import Packed, Stored
+from maxjax._kit.packed import Packed
+
+_Tree = TypeVar("_Tree")
 
 
 def _blank(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -27,11 +31,10 @@ def padded(x: Data, bucket: tuple[int, ...], on_host: bool) -> Data:
     return result
 
 
-def cropped(x: Stored, shape: tuple[int, ...], on_host: bool) -> Stored:
-    def crop(array: Array) -> Array:
-        if not on_host:
-            return lax.slice(array, [0] * len(shape), shape)
-        # JAX borrows a view that is contiguous, and copies it if a store is to overwrite it.
-        return jax.device_put(np.asarray(array)[tuple(map(slice, shape))], array.sharding)
-
-    return jax.tree.map(crop, x)
+def cropped(tree: _Tree, shape: tuple[int, ...], on_host: bool) -> _Tree:
+    """Crops each array of a pytree."""
+    if not on_host:
+        return jax.tree.map(lambda x: lax.slice(x, [0] * len(shape), shape), tree)
+    # JAX borrows a view that is contiguous, and copies it if a store is to overwrite it.
+    views = jax.tree.map(lambda x: np.asarray(x)[tuple(map(slice, shape))], tree)
+    return jax.device_put(views, jax.tree.map(lambda x: x.sharding, tree))

@@ -86,6 +86,11 @@ class Ranked(Compiled):
 
         return jax.tree.map(joined, super().argument_types(sizes))
 
+    def _sizes_argument(self, sizes: Sequence[int]) -> tuple[Data, ...]:
+        """A route keeps it on the devices, where each call would otherwise send it."""
+        with jax.enable_x64(True):
+            return jax.device_put(super()._sizes_argument(sizes), self._split.update(spec=jax.P()))
+
     def _whole(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         length, *rest = shape or (1,)
         return length * len(self._ranks), *rest
@@ -98,6 +103,8 @@ class Ranked(Compiled):
         first = next(x for x in parts if x is not None)
         if all(type(x) is Packed for x in parts):
             return Packed(unpack(self._joined(jax.tree.leaves(parts))), first.dtype)
+        if first.shape and all(type(x) is np.ndarray for x in parts):  # one transfer, not one each
+            return jax.device_put(np.concatenate(cast(list[np.ndarray], parts)), self._split)
         shards = []
         for rank, part in enumerate(parts):
             x = (
@@ -124,9 +131,14 @@ class Ranked(Compiled):
         with one_at_a_time:
             results, report = compiled(*arguments, *route.extra)
             for position, (whole, slots) in enumerate(zip(results, self._given, strict=True)):
-                for rank, slot in enumerate(slots):  # while the program runs
-                    if slot is not None:
-                        values[slot] = self._part(whole, rank, position, route)
+                # This much is done while the program runs.
+                own = {
+                    x: self._part(whole, r, position) for r, x in enumerate(slots) if x is not None
+                }
+                if shape := route.crops.get(position):
+                    own = _edges.cropped(own, shape, self._on_host)
+                for slot, part in own.items():
+                    values[slot] = part
             if self.device.is_cpu():  # queued collectives deadlock before JAX 0.12
                 jax.block_until_ready(results)
         if report is None:
@@ -134,17 +146,16 @@ class Ranked(Compiled):
         statuses: Any = np.asarray(report.status).reshape(-1, 2)
         return Report(min(statuses, key=lambda row: (row[0] == 0, row[0])), report.checks)
 
-    def _part(self, whole: Stored, rank: int, position: int, route: Route) -> Stored:
+    def _part(self, whole: Stored, rank: int, position: int) -> Stored:
         if isinstance(whole, Packed):
-            return Packed(unpack(self._part(whole.bits, rank, position, route)), whole.dtype)
+            return Packed(unpack(self._part(whole.bits, rank, position)), whole.dtype)
         part = whole.addressable_data(rank)
         if 0 in whole.shape:  # XLA gives it whole on every device
             empty = np.zeros((len(whole) // len(self._ranks), *whole.shape[1:]), whole.dtype)
             part = jax.device_put(empty, self._ranks[rank])
         if not self.program.outputs[position].shape:
             return jax.device_put(np.asarray(part)[0], part.sharding)
-        shape = route.crops.get(position)
-        return _edges.cropped(part, shape, self._on_host) if shape else part
+        return part
 
 
 class Partitioned(Compiled):
