@@ -46,18 +46,24 @@ def last_of_each_row(span: Exact, x: Exact) -> Array:
 
 
 def _append(buffer: Exact, new: Exact, span: Exact, check_room: bool) -> list[Stored]:
+    return [written(buffer, new, *what_to_append(buffer, new, span, check_room))]
+
+
+def what_to_append(
+    buffer: Stored, new: Array, span: Array, check_room: bool
+) -> tuple[Array, Array]:
+    """Returns where each row's new tokens start, and how many: none once a check has failed."""
     starts, counts = _starts_and_counts(span, new)
     if check_room:
         capacity = buffer.shape[2]
         message = f"the cache is full: a row needs {{}} positions, and its capacity is {capacity}."
         require(starts + counts <= capacity, message, starts + counts)
-    if (ok := none_failed()) is not None:
-        counts = jnp.where(ok, counts, 0)
-    return [_written(buffer, new, starts, counts)]
+    ok = none_failed()
+    return starts, counts if ok is None else jnp.where(ok, counts, 0)
 
 
 @jax.jit  # so that it is traced once for all layers
-def _written(buffer: Stored, new: Array, starts: Array, counts: Array) -> Stored:
+def written(buffer: Stored, new: Array, starts: Array, counts: Array) -> Stored:
     (batch, length, heads, dim), capacity = new.shape, buffer.shape[2]
 
     def as_window(old: Array, new: Array) -> Array:

@@ -11,6 +11,7 @@ import scipy.special
 import maxjax
 from maxjax import Tensor, TensorType, nn
 from maxjax import functional as F
+from maxjax.engine._compiled import Variant
 from tests.native.support import assert_near, normal, op_counts, run_all, wide
 
 pytestmark = [pytest.mark.bulk, pytest.mark.filterwarnings("ignore:invalid value")]
@@ -102,6 +103,42 @@ def test_a_cache_gives_a_token_the_same_bits_in_any_batch(kernels, dtype, window
     for first, last in [(0, 170), (170, 171), (171, 174)]:
         part = caches[1].feed(step, [tokens[first:last]])
         np.testing.assert_array_equal(part[0], whole[1, first:last])
+
+
+@pytest.mark.parametrize("reads_all", [False, True])
+def test_the_end_of_a_step_is_computed_for_the_last_tokens(reads_all):
+    rng = np.random.default_rng(0)
+    table, first, second = normal(rng, 9, 32), normal(rng, 32, 32), normal(rng, 32, 32)
+    scale = normal(rng, 32)
+
+    def step(tokens, cache):
+        x = F.gather(table, tokens, axis=0)
+        x = x + x @ first
+        y = x + F.relu(F.rms_norm(x, scale, 1e-5) @ second + scale)
+        return cache.last(y), *[x] * reads_all
+
+    cache = nn.KVCache(1, 1, 1, 8, batch=2)
+    compiled = maxjax.compile(step, *cache.step_types)
+    products = (node for node in compiled.model._plan.tuned.nodes if node.op.name == "product")
+    assert [len(node.outputs[0].shape) for node in products] == [2 + reads_all, 2]
+    x = wide(table[[3, 8]]) @ (np.eye(32) + first)
+    normed = x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * scale
+    got = cache.feed(compiled, [[1, 2, 3], [8]])[0]
+    assert_near(np.asarray(got), x + (normed @ second + scale).clip(0))
+
+
+def test_a_step_copies_no_buffer():
+    def step(tokens, cache):
+        x = F.gather(np.ones((2, 2, 16), "f4"), tokens, axis=0)
+        return cache.attend(0, x, x, x)
+
+    cache = nn.KVCache(1, 2, 16, 4096, dtype="bfloat16")
+    (stage,) = maxjax.compile(step, *cache.step_types).model._plan.schedule.stages
+    sizes = {"batch": 1, "length": 1, "capacity": 4096}
+    jitted = stage._jit(Variant(tuple(map(sizes.get, stage.names))))
+    with jax.enable_x64(True):
+        program = jitted.lower(*stage.argument_types(sizes)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4096
 
 
 def test_the_scores_are_never_held_whole():

@@ -5,10 +5,10 @@ from collections import Counter
 from maxjax._ir.program import Program
 from maxjax._ir.rules import body_of
 from maxjax._kit.target import Target
-from maxjax.ops._tuned.native import attention, lookups, products, rows
+from maxjax.ops._tuned.native import attention, lookups, picking, products, rows
 
 _STARTS = [*products.RULES, *attention.RULES, *rows.RULES]
-RULES = [*_STARTS, *products.FOLLOWING_RULES, *lookups.RULES]
+RULES = [*_STARTS, *products.FOLLOWING_RULES, *lookups.RULES, *picking.RULES]
 
 
 def describe(recorded: Program, tuned: Program, target: Target) -> str | None:

@@ -1,5 +1,6 @@
-"""Attention that reads keys and values where they lie, and holds the scores of a few queries."""
+"""Attention that reads keys and values where they lie, and the store into a cache before it."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
 from maxjax.ops._tuned.native.calling import FLOATS, call_handler, kernels_for, run_kernel
 from maxjax.ops.attention import scaled_dot_product_attention
-from maxjax.ops.caching import cached_attention
+from maxjax.ops.caching import append, cached_attention, what_to_append, written
 
 _NO_LIMIT = 2**31 - 1  # a window that hides only later keys
 
@@ -188,7 +189,32 @@ def _cached(site: Site, **arguments: Use) -> Arguments | None:
     return {**arguments, "kernels": kernels_for(site)} if suits else None
 
 
+def _append(buffer: Exact, new: Exact, span: Exact, check_room: bool, kernels: str) -> list[Stored]:
+    spans = jnp.stack(what_to_append(buffer, new, unpack(span), check_room), 1).astype(jnp.int32)
+    kept, dtype = _as_kept(buffer), buffer.dtype
+
+    def kernel(kept: Array, new: Array, spans: Array) -> Array:
+        new = new.astype(dtype).view(kept.dtype)
+        return call_handler("append", kernels, kept.shape, kept, new, spans, is_in_place=True)
+
+    def body(kept: Array, new: Array, spans: Array) -> Array:
+        return unpack(written(kept.view(dtype), new, *spans.T)).view(kept.dtype)
+
+    result = run_kernel(kernel, body, kept, kept, unpack(new), spans)
+    return [Packed(result, dtype) if isinstance(buffer, Packed) else result]
+
+
+def _appending(site: Site, **arguments: Use) -> Arguments | None:
+    suits = kernels_for(site) and arguments["buffer"].dtype in FLOATS
+    return {**arguments, "kernels": kernels_for(site)} if suits else None
+
+
+_APPEND = dataclasses.replace(
+    append, function=_append, rule=lambda buffer, *_: [Spec(buffer.shape, buffer.dtype)], id=""
+)
+
 RULES = [
+    Rule([append], _appending, _APPEND),
     Rule(
         [scaled_dot_product_attention],
         _plain,

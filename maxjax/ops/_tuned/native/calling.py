@@ -34,10 +34,17 @@ def kernels_for(site: Site) -> str | None:
 
 
 def call_handler(
-    name: str, kernels: str, shape: Sequence[int], *operands: Array, **attributes: object
+    name: str,
+    kernels: str,
+    shape: Sequence[int],
+    *operands: Array,
+    is_in_place: bool = False,
+    **attributes: object,
 ) -> Array:
-    """Calls a function of cpp/handlers.cc. Each gives one float32 array."""
-    call = jax.ffi.ffi_call(f"maxjax_{name}", jax.ShapeDtypeStruct(tuple(shape), np.float32))
+    """Calls a function of cpp/handlers.cc. It gives float32, or its first operand's new value."""
+    result = jax.ShapeDtypeStruct(tuple(shape), operands[0].dtype if is_in_place else np.float32)
+    aliases = {0: 0} if is_in_place else {}
+    call = jax.ffi.ffi_call(f"maxjax_{name}", result, input_output_aliases=aliases)
     typed = {
         key: np.array(x, np.int64) if isinstance(x, list | tuple) else x
         for key, x in attributes.items()

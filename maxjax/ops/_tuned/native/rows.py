@@ -116,7 +116,7 @@ def _pool(site: Site, input: Use, **options: Ints) -> Arguments | None:
     return {"input": input, **options, "kernels": kernels} if suits and sizes[0] >= 8 else None
 
 
-_NORM = Op(
+NORM = Op(
     _norm,
     "norm",
     lambda x, scale, shift, epsilon, offset, dtype, kernels: Spec(x.shape, dtype),
@@ -126,7 +126,7 @@ _NORM = Op(
 _MAX_POOL = Op(_max_pool, "max_pool", _pooled_type, Mixes((1, 2), -math.inf), rowwise=True)
 
 RULES = [
-    Rule([layer_norm], _layer_norm, _NORM),
-    Rule([rms_norm], _rms_norm, _NORM),
+    Rule([layer_norm], _layer_norm, NORM),
+    Rule([rms_norm], _rms_norm, NORM),
     Rule([max_pool2d], _pool, _MAX_POOL),
 ]

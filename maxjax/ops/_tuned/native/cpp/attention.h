@@ -47,7 +47,9 @@ class HeadTask {
   [[nodiscard]] Size place(Size row) const {
     return (sample_ * call_.length + row / group_) * call_.heads + head(row);
   }
-  [[nodiscard]] float* result(Size row) const { return call_.result + place(row) * call_.value_dim; }
+  [[nodiscard]] float* result(Size row) const {
+    return call_.result + place(row) * call_.value_dim;
+  }
 
   [[nodiscard]] Range visible(Size row) const {
     if (call_.window == 0) return {0, key_count_};
@@ -74,9 +76,10 @@ class HeadTask {
   void copy_values(Range keys, float* panels) const {
     const Heads& x = call_.values;
     const Size next = keys.end < keys_.end ? kChunkKeys * x.time_stride : 0;
-    gather(x,
-           {first_of(x, keys.begin), keys.size(), call_.value_dim, x.time_stride, x.dim_stride, next},
-           panels);
+    gather(
+        x,
+        {first_of(x, keys.begin), keys.size(), call_.value_dim, x.time_stride, x.dim_stride, next},
+        panels);
   }
 
   [[nodiscard]] bool are_all_values_finite() const {
@@ -121,7 +124,8 @@ class HeadTask {
     const Range keys = keys_of(rows);
     const float* starts[kStripRows];
     float totals[kStripRows];
-    for (Size r = 0; r < rows.size(); ++r) starts[r] = call_.query + place(rows.begin + r) * call_.dim;
+    for (Size r = 0; r < rows.size(); ++r)
+      starts[r] = call_.query + place(rows.begin + r) * call_.dim;
     score({starts, rows.size(), 0, 1, 0, call_.dim}, keys);
     for (Size r = 0; r < rows.size(); ++r) {
       float* scores = scores_ + r * score_stride_;
@@ -134,7 +138,8 @@ class HeadTask {
     mix(starts, rows.size(), keys);
     for (Size r = 0; r < rows.size(); ++r) {
       for (Size i = 0; i < call_.value_dim; i += kLanes) {
-        const Floats mean = totals[r] == 0 ? Floats{} : load(sums_ + r * value_width() + i) / totals[r];
+        const Floats mean =
+            totals[r] == 0 ? Floats{} : load(sums_ + r * value_width() + i) / totals[r];
         store_up_to(result(rows.begin + r) + i, call_.value_dim - i, mean);
       }
     }
@@ -156,9 +161,10 @@ class HeadTask {
       const Range chunk = chunk_at(key);
       float* panels = value_panels_ + slot_of(chunk) * value_width();
       if (!is_kept_) copy_values(chunk, panels);
-      multiply({weights, count, 0, 1, key - keys_.begin, std::min(chunk.end, keys.end) - key},
-               {panels + (key - chunk.begin) * kPanel, value_width() / kPanel, chunk.size() * kPanel},
-               {sums_, value_width(), key == keys.begin});
+      multiply(
+          {weights, count, 0, 1, key - keys_.begin, std::min(chunk.end, keys.end) - key},
+          {panels + (key - chunk.begin) * kPanel, value_width() / kPanel, chunk.size() * kPanel},
+          {sums_, value_width(), key == keys.begin});
     }
   }
 
@@ -212,7 +218,8 @@ class HeadTask {
 };
 
 inline void attend(const Attention& call, const Threads& threads) {
-  const Size rows = call.length * (call.heads / call.key_heads), heads = call.batch * call.key_heads;
+  const Size rows = call.length * (call.heads / call.key_heads),
+             heads = call.batch * call.key_heads;
   double keys = 0;
   for (const std::int32_t* span = call.spans; span < call.spans + 3 * call.batch; span += 3) {
     keys += double(call.window == 0 ? span[2] : std::min<Size>(Size{span[0]} + span[1], span[2]));

@@ -17,7 +17,10 @@ inline Block new_block(Range rows, Size panels, Size part, Size count) {
   static thread_local Scratch<float> scratch;
   const Range fours = Range{0, divide_up(panels, 4)}.part(part, count);
   const Size stride = (4 * fours.size() + 1) * kPanel;  // no power of 2, whose rows would collide
-  return {rows, {4 * fours.begin, std::min(4 * fours.end, panels)}, scratch.at_least(rows.size() * stride), stride};
+  return {rows,
+          {4 * fours.begin, std::min(4 * fours.end, panels)},
+          scratch.at_least(rows.size() * stride),
+          stride};
 }
 
 // How many results of a row go through the steps together. A block's rows have room for that.
@@ -29,7 +32,8 @@ INLINE void apply(const Step& step, Size row, Size place, Size count, Floats (&x
     UNROLL for (int v = 0; v < kStepVectors; ++v) x[v] = function(x[v], v * kLanes);
   };
   const auto operand = [&](int i) __attribute__((always_inline)) {
-    return i < count ? load_up_to(step.operand + row * step.stride + place + i, count - i) : Floats{};
+    return i < count ? load_up_to(step.operand + row * step.stride + place + i, count - i)
+                     : Floats{};
   };
   switch (step.action) {
     case Action::kAdd:
@@ -49,7 +53,8 @@ INLINE void apply(const Step& step, Size row, Size place, Size count, Floats (&x
 
 __attribute__((flatten, noinline)) inline void finish(const Block& block, const Result& result) {
   constexpr Size kWidth = Size{kStepVectors} * kLanes, kRowsAhead = 4;
-  const Range places{block.panels.begin * kPanel, std::min(block.panels.end * kPanel, result.outputs)};
+  const Range places{block.panels.begin * kPanel,
+                     std::min(block.panels.end * kPanel, result.outputs)};
   const Step *steps = result.steps, *end = steps + result.step_count;
   for (Size r = 0; r < block.rows.size(); ++r) {
     const Size row = result.rows.place(block.rows.begin + r);
@@ -58,10 +63,12 @@ __attribute__((flatten, noinline)) inline void finish(const Block& block, const 
     const Size ahead = kRowsAhead * result.outputs;
     const auto some = [&](Size place, Size count) {
       Floats x[kStepVectors];
-      UNROLL for (int v = 0; v < kStepVectors; ++v) x[v] = load(sums + place - places.begin + v * kLanes);
+      UNROLL for (int v = 0; v < kStepVectors; ++v) x[v] =
+          load(sums + place - places.begin + v * kLanes);
       for (const Step* step = steps; step < end; ++step) {
         UNROLL for (Size line = 0; line < kWidth; line += kPanel) {
-          if (step->stride != 0) prefetch(address_of(step->operand, row * step->stride + ahead + place + line));
+          if (step->stride != 0)
+            prefetch(address_of(step->operand, row * step->stride + ahead + place + line));
         }
         apply(*step, row, place, count, x);
       }
@@ -84,12 +91,14 @@ void by_blocks(const Result& result, Size depth, const Threads& threads, const F
   const double work = double(std::max<Size>(result.rows.count, 4)) * double(panels) * double(depth);
   const Size workers = threads_for(threads, work * kPanelVectors);
   // Blocks are whole tiles wide, and many enough for the threads to end at about the same time.
-  const Size fours = divide_up(panels, 4), wanted = workers == 1 ? 1 : 4 * workers;
+  const Size fours = divide_up(panels, 4),
+             wanted = workers == 1 ? 1 : (result.rows.count <= 4 ? 16 : 4) * workers;
   const Size down = divide_up(result.rows.count, kBlockRows);
   const Size fewest = std::max(divide_up(panels, kBlockPanels), divide_up(wanted, down));
   const Size across = std::min(fours, down < wanted ? round_up(fewest, workers) : fewest);
   in_parallel(threads, workers, down * across, [&](Size i) {
-    const Block block = new_block(Range{0, result.rows.count}.part(i / across, down), panels, i % across, across);
+    const Block block =
+        new_block(Range{0, result.rows.count}.part(i / across, down), panels, i % across, across);
     fill(block);
     finish(block, result);
   });

@@ -107,6 +107,14 @@ struct Attention {
   bool leaks;
 };
 
+// Stores `[batch, length, width]` tokens into a `[batch, width, capacity]` buffer.
+struct Append {
+  const void* tokens;
+  void* buffer;
+  Size batch, length, width, capacity, element_bytes;
+  const std::int32_t* spans;  // for each row of the batch: where its tokens start, and how many
+};
+
 // Each row becomes `row / sqrt(mean(row²) + epsilon) * scale`. With a shift, it is centred first.
 struct Norm {
   const float *x, *scale, *shift;
@@ -121,6 +129,7 @@ struct Kernels {
   void (*convolve_by_squares)(const Convolution&, const Threads&);  // 3×3 of float32, by steps of 1
   void (*multiply_quantized)(const QuantizedProduct&, const Threads&);
   void (*attend)(const Attention&, const Threads&);
+  void (*append)(const Append&, const Threads&);
   void (*normalize)(const Norm&, const Threads&);
   void (*max_pool)(const Images&, float* result, const Threads&);
 };

@@ -91,8 +91,8 @@ struct View {
   Size sizes[4], strides[4];
 };
 
-// `numbers` is a shape of rank 4 that the array can take, and then which of its axes those four are.
-// If XLA reshaped a buffer that the program stores into, it would copy all of it.
+// `numbers` is a shape of rank 4 that the array can take, and then which of its axes those four
+// are. If XLA reshaped a buffer that the program stores into, it would copy all of it.
 inline View view_of(const Buffer& x, Numbers numbers) {
   require(numbers.size() == 8, "a view has 4 sizes and 4 axes");
   Size strides[4], count = 1;
@@ -124,6 +124,8 @@ inline Heads heads_of(const Buffer& x, const View& view, std::initializer_list<S
   const ffi::DataType dtype = x.element_type();
   const bool is_bfloat16 = dtype == ffi::BF16 || dtype == ffi::U16;  // a buffer keeps it as bits
   require(is_bfloat16 || dtype == ffi::F32 || dtype == ffi::F16, "an operand is no float");
-  const Element element = is_bfloat16 ? Element::kBFloat16 : dtype == ffi::F32 ? Element::kFloat32 : Element::kFloat16;
+  const Element element = is_bfloat16         ? Element::kBFloat16
+                          : dtype == ffi::F32 ? Element::kFloat32
+                                              : Element::kFloat16;
   return {x.untyped_data(), element, strides[0], strides[1], strides[2], strides[3]};
 }

@@ -97,34 +97,36 @@ inline void sum_windows(const Convolution& call, const Block& block) {
   const Size pieces = divide_up(length, kChunk);
   const Size chunks = pieces > 1 ? runs * pieces : divide_up(runs, kChunk / length);
 
-    const Size count = block.rows.size();
-    const Rows rows{patches.of(block.rows), count, count, runs, 0, length};
-    const Panels panels{static_cast<const float*>(call.weights) + block.panels.begin * stride,
-                        block.panels.size(), stride};
-    if (count <= kTileRows && (!is_paired || runs == 1)) {
-      const Sums sums{block.sums, block.stride, true};
-      return (is_paired ? multiply<true> : multiply<false>)(rows, panels, sums, {address_of(panels.data, kStreamAhead), stride});
-    }
-    for (Size chunk = 0; chunk < chunks; ++chunk) {
-      const Range own = pieces > 1 ? Range{chunk / pieces, chunk / pieces + 1}
-                                   : Range{0, runs}.part(chunk, chunks);
-      const Range piece = Range{0, length}.part(chunk % pieces, pieces);
-      const Rows part{rows.starts + own.begin * count, count, count, own.size(), piece.begin,
-                      piece.size()};
-      const Range inputs{own.begin * length + piece.begin, (own.end - 1) * length + piece.end};
-      for (Size p = 0; p < panels.count; p += kTilePanels) {
-        Panels some{panels.data + p * stride, std::min<Size>(kTilePanels, panels.count - p), stride};
-        const Sums sums{block.sums + p * kPanel, block.stride, chunk == 0};
-        if (is_paired) {
-          multiply(part, widened(some, inputs), sums);
-          continue;
-        }
-        const bool turns = p + kTilePanels >= panels.count && chunk + 1 < chunks;
-        const Size next = turns ? inputs.size() * kPanel - p * stride : kTilePanels * stride;
-        some.data += inputs.begin * kPanel;
-        multiply(part, some, sums, {address_of(some.data, next), stride});
+  const Size count = block.rows.size();
+  const Rows rows{patches.of(block.rows), count, count, runs, 0, length};
+  const Panels panels{static_cast<const float*>(call.weights) + block.panels.begin * stride,
+                      block.panels.size(), stride};
+  if (count <= kTileRows && (!is_paired || runs == 1)) {
+    const Sums sums{block.sums, block.stride, true};
+    return (is_paired ? multiply<true>
+                      : multiply<false>)(rows, panels, sums,
+                                         {address_of(panels.data, kStreamAhead), stride});
+  }
+  for (Size chunk = 0; chunk < chunks; ++chunk) {
+    const Range own =
+        pieces > 1 ? Range{chunk / pieces, chunk / pieces + 1} : Range{0, runs}.part(chunk, chunks);
+    const Range piece = Range{0, length}.part(chunk % pieces, pieces);
+    const Rows part{
+        rows.starts + own.begin * count, count, count, own.size(), piece.begin, piece.size()};
+    const Range inputs{own.begin * length + piece.begin, (own.end - 1) * length + piece.end};
+    for (Size p = 0; p < panels.count; p += kTilePanels) {
+      Panels some{panels.data + p * stride, std::min<Size>(kTilePanels, panels.count - p), stride};
+      const Sums sums{block.sums + p * kPanel, block.stride, chunk == 0};
+      if (is_paired) {
+        multiply(part, widened(some, inputs), sums);
+        continue;
       }
+      const bool turns = p + kTilePanels >= panels.count && chunk + 1 < chunks;
+      const Size next = turns ? inputs.size() * kPanel - p * stride : kTilePanels * stride;
+      some.data += inputs.begin * kPanel;
+      multiply(part, some, sums, {address_of(some.data, next), stride});
     }
+  }
 }
 
 inline void convolve(const Convolution& call, const Threads& threads) {

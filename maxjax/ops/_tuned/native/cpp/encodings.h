@@ -119,7 +119,8 @@ struct Expanded {
     UNROLL for (int j = 0; j < kPairs; ++j) {
       store(at(j), bits_as<Pairs>(Source::codes(x, j)) - std::int16_t{Source::kZero});
     }
-    UNROLL for (int part = 0; part < kParts; ++part) store(at(kPairs + part), Source::scale(x, part));
+    UNROLL for (int part = 0; part < kParts; ++part)
+        store(at(kPairs + part), Source::scale(x, part));
     if constexpr (kHasMinimum) store(at(kPairs + kParts), Source::minimum(x));
   }
 };

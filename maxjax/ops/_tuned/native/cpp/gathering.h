@@ -19,9 +19,7 @@ struct Reader {
     if constexpr (kBytes == 4) return load<float>(data + 4 * at);
     return widen(Halves{load<std::uint16_t>(data + 2 * at)})[0];
   }
-  INLINE void fetch(Size at) const {
-    prefetch(address_of(data, kBytes * at));
-  }
+  INLINE void fetch(Size at) const { prefetch(address_of(data, kBytes * at)); }
 };
 
 // A `[depth, width]` matrix within an array. Strides and offsets count elements.
@@ -37,22 +35,25 @@ void gather(Reader<kElement> from, const Matrix& m, float* panels) {
   const auto to = [&](Size k, Size n) {
     return panels + (n / kPanel * m.depth + k) * kPanel + n % kPanel;
   };
+  constexpr Size kLinesAhead = 16;
   Size depth = 0;  // the corner that whole vectors cover
   const Size width = m.width / kLanes * kLanes;
   if (m.width_stride == 1) {
+    const Size ahead = m.next != 0 ? m.next : kLinesAhead * m.depth_stride;
     for (; depth < m.depth; ++depth) {
       for (Size n = 0; n < width; n += kLanes) {
-        if (n % kPanel == 0) from.fetch(at(depth, n) + m.next);
+        if (n % kPanel == 0) from.fetch(at(depth, n) + ahead);
         store(to(depth, n), from.vector(at(depth, n)));
       }
     }
   } else if (m.depth_stride == 1) {
+    const Size ahead = m.next != 0 ? m.next : kLinesAhead * m.width_stride;
     depth = m.depth / kLanes * kLanes;
     for (Size n = 0; n < width; n += kLanes) {
       for (Size k = 0; k < depth; k += kLanes) {
         Floats square[kLanes];
         UNROLL for (int i = 0; i < kLanes; ++i) {
-          if (k % kPanel == 0) from.fetch(at(k, n + i) + m.next);
+          if (k % kPanel == 0) from.fetch(at(k, n + i) + ahead);
           square[i] = from.vector(at(k, n + i));
         }
         transpose(square);

@@ -29,7 +29,8 @@ ffi::Error guarded(ffi::ThreadPool& pool, Size set, const Call& call) {
 Size panels_in(Size outputs) { return (outputs + kPanel - 1) / kPanel; }
 
 ffi::Error convolve(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buffer weights,
-                    ffi::RemainingArgs operands, Output y, Numbers geometry, Numbers actions, bool by_squares) {
+                    ffi::RemainingArgs operands, Output y, Numbers geometry, Numbers actions,
+                    bool by_squares) {
   return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
     Images images = images_of(x, *y, geometry);
     const Size taps = images.down.size * images.across.size, outputs = dim(*y, 3);
@@ -48,14 +49,18 @@ ffi::Error convolve(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buff
     if (used.count == 0) return;
     images.across.count = used.used;
     images.batch = used.count / used.used / images.down.count;
-    (by_squares ? kernels.convolve_by_squares : kernels.convolve)({images, panels, is_paired ? Element::kBFloat16 : Element::kFloat32,
-                      {out, used, outputs, steps.data(), Size(steps.size())}},
-                     threads);
+    (by_squares ? kernels.convolve_by_squares : kernels.convolve)(
+        {images,
+         panels,
+         is_paired ? Element::kBFloat16 : Element::kFloat32,
+         {out, used, outputs, steps.data(), Size(steps.size())}},
+        threads);
   });
 }
 
-ffi::Error multiply_quantized(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buffer weights,
-                              ffi::RemainingArgs operands, Output y, Size code, Numbers actions) {
+ffi::Error multiply_quantized(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes,
+                              Buffer weights, ffi::RemainingArgs operands, Output y, Size code,
+                              Numbers actions) {
   return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
     const Encoding encoding = member_of(code, Encoding::kQ6_K);
     const auto [inputs, bytes] = kBlockSizes[code];
@@ -64,8 +69,10 @@ ffi::Error multiply_quantized(ffi::ThreadPool pool, Size set, Buffer x, Buffer s
     const void* records =
         data_of(weights, ffi::U32, {panels_in(outputs), depth / inputs, bytes * kPanel / 4});
     const std::vector<Step> steps = steps_of(actions, operands, batch * length, outputs);
-    const Result result{floats_of(*y, {batch, length, outputs}), true_rows(sizes, batch, 1, length), outputs, steps.data(), Size(steps.size())};
-    const QuantizedProduct call{floats_of(x, {batch, length, depth}), depth, records, encoding, result};
+    const Result result{floats_of(*y, {batch, length, outputs}), true_rows(sizes, batch, 1, length),
+                        outputs, steps.data(), Size(steps.size())};
+    const QuantizedProduct call{floats_of(x, {batch, length, depth}), depth, records, encoding,
+                                result};
     if (result.rows.count > 0 && outputs > 0) kernels.multiply_quantized(call, threads);
   });
 }
@@ -88,29 +95,64 @@ ffi::Error attend(ffi::ThreadPool pool, Size set, Buffer query, Buffer keys, Buf
     }
     Heads mask{};
     if (bias.element_count() > 0) {
-      const std::int64_t view[] = {dim(bias, 0), dim(bias, 1), dim(bias, 2), dim(bias, 3), 0, 2, 1, 3};
-      mask = heads_of(bias, view_of(bias, Numbers(view, 8)), {batch, length, heads, capacity}, true);
+      const std::int64_t view[] = {
+          dim(bias, 0), dim(bias, 1), dim(bias, 2), dim(bias, 3), 0, 2, 1, 3};
+      mask =
+          heads_of(bias, view_of(bias, Numbers(view, 8)), {batch, length, heads, capacity}, true);
       require(mask.element == Element::kFloat32, "a bias is float32");
     }
-    const Attention call{floats_of(query, {batch, length, heads, width}),
-                         heads_of(keys, key, {batch, capacity, key_heads, width}),
-                         heads_of(values, view_of(values, value_view), {batch, capacity, key_heads, value_width}),
-                         mask,
-                         floats_of(*y, {batch, length, heads, value_width}),
-                         batch, length, heads, key_heads, width, value_width, clamped.data(),
-                         std::min(window, 2 * kLongest), scale, leaks};
+    const Attention call{
+        floats_of(query, {batch, length, heads, width}),
+        heads_of(keys, key, {batch, capacity, key_heads, width}),
+        heads_of(values, view_of(values, value_view), {batch, capacity, key_heads, value_width}),
+        mask,
+        floats_of(*y, {batch, length, heads, value_width}),
+        batch,
+        length,
+        heads,
+        key_heads,
+        width,
+        value_width,
+        clamped.data(),
+        std::min(window, 2 * kLongest),
+        scale,
+        leaks};
     if (y->element_count() > 0) kernels.attend(call, threads);
   });
 }
 
-ffi::Error normalize(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buffer scale, Buffer shift, Output y,
-                     float epsilon) {
+ffi::Error append(ffi::ThreadPool pool, Size set, Buffer old, Buffer tokens, Buffer spans,
+                  Output y) {
+  return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
+    const Size batch = dim(tokens, 0), length = dim(tokens, 1), capacity = dim(old, 2);
+    const Size heads = dim(tokens, 2), width = dim(tokens, 3);
+    const ffi::DataType dtype = old.element_type();
+    const auto bytes = Size(ffi::ByteWidth(dtype));
+    require(bytes == 2 || bytes == 4, "a cache holds 16 or 32 bits");
+    require(y->untyped_data() == old.untyped_data(), "a cache is updated in place");
+    const Append call{data_of(tokens, dtype, {batch, length, heads, width}),
+                      data_of(*y, dtype, {batch * heads, width, capacity}),
+                      batch,
+                      length,
+                      heads * width,
+                      capacity,
+                      bytes,
+                      static_cast<const std::int32_t*>(data_of(spans, ffi::S32, {batch, 2}))};
+    kernels.append(call, threads);
+  });
+}
+
+ffi::Error normalize(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buffer scale,
+                     Buffer shift, Output y, float epsilon) {
   return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
     const Size batch = dim(x, 0), length = dim(x, 1), width = dim(x, 2);
     const Norm call{floats_of(x, {batch, length, width}),
                     floats_of(scale, {width}),
                     shift.element_count() > 0 ? floats_of(shift, {width}) : nullptr,
-                    floats_of(*y, {batch, length, width}), true_rows(sizes, batch, 1, length), width, epsilon};
+                    floats_of(*y, {batch, length, width}),
+                    true_rows(sizes, batch, 1, length),
+                    width,
+                    epsilon};
     if (y->element_count() > 0) kernels.normalize(call, threads);
   });
 }
@@ -130,17 +172,39 @@ auto bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Size>("set").A
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_convolve, convolve,
-                              bind().Arg<Buffer>().Arg<Buffer>().RemainingArgs().Ret<Buffer>()
-                                  .Attr<Numbers>("geometry").Attr<Numbers>("actions").Attr<bool>("by_squares"));
+                              bind()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .RemainingArgs()
+                                  .Ret<Buffer>()
+                                  .Attr<Numbers>("geometry")
+                                  .Attr<Numbers>("actions")
+                                  .Attr<bool>("by_squares"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_multiply_quantized, multiply_quantized,
-                              bind().Arg<Buffer>().Arg<Buffer>().RemainingArgs().Ret<Buffer>()
-                                  .Attr<Size>("encoding").Attr<Numbers>("actions"));
+                              bind()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .RemainingArgs()
+                                  .Ret<Buffer>()
+                                  .Attr<Size>("encoding")
+                                  .Attr<Numbers>("actions"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_attend, attend,
-                              bind().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>()
-                                  .Ret<Buffer>().Attr<Numbers>("key_view").Attr<Numbers>("value_view")
-                                  .Attr<Size>("window").Attr<float>("scale").Attr<bool>("leaks"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_normalize, normalize,
-                              bind().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Attr<float>("epsilon"));
+                              bind()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Arg<Buffer>()
+                                  .Ret<Buffer>()
+                                  .Attr<Numbers>("key_view")
+                                  .Attr<Numbers>("value_view")
+                                  .Attr<Size>("window")
+                                  .Attr<float>("scale")
+                                  .Attr<bool>("leaks"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_append, append,
+                              bind().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    maxjax_normalize, normalize,
+    bind().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Attr<float>("epsilon"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_max_pool, max_pool,
                               bind().Ret<Buffer>().Attr<Numbers>("geometry"));
 

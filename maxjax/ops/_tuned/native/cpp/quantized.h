@@ -67,9 +67,7 @@ template <class Format>
 INLINE void fetch_ahead(const char* record, int group, Size distance) {
   constexpr Size kShare = Format::kRecordBytes / Format::kGroups;
   const std::uintptr_t first = address_of(record, group * kShare + distance);
-  UNROLL for (Size line = 0; line < kShare; line += 64) {
-    prefetch(first + line);
-  }
+  UNROLL for (Size line = 0; line < kShare; line += 64) { prefetch(first + line); }
 }
 
 // One row through the blocks of a few panels, at the speed of memory.

@@ -15,7 +15,8 @@ INLINE float mean_of(const float* x, Size width, Term term) {
     sums[1] += term(load(x + i + kLanes));
   }
   for (; i < width; i += kLanes) {
-    sums[0] += lane_numbers() < std::int32_t(width - i) ? term(load_up_to(x + i, width - i)) : Floats{};
+    sums[0] +=
+        lane_numbers() < std::int32_t(width - i) ? term(load_up_to(x + i, width - i)) : Floats{};
   }
   return sum_of(sums[0] + sums[1]) / float(width);
 }
@@ -31,7 +32,8 @@ inline void normalize_row(const Norm& call, const float* x, float* out) {
   const float variance = mean_of(x, width, [&](Floats v) { return centred(v) * centred(v); });
   const float factor = 1 / std::sqrt(variance + call.epsilon);
   for (Size i = 0; i < width; i += kLanes) {
-    Floats y = centred(load_up_to(x + i, width - i)) * factor * load_up_to(call.scale + i, width - i);
+    Floats y =
+        centred(load_up_to(x + i, width - i)) * factor * load_up_to(call.scale + i, width - i);
     if (call.shift) y += load_up_to(call.shift + i, width - i);
     store_up_to(out + i, width - i, y);
   }
@@ -62,7 +64,8 @@ inline void max_pool(const Images& x, float* result, const Threads& threads) {
     for (Size l = lines.begin; l < lines.end; ++l) {
       std::fill_n(result + l * line, line, -kInfinity);
       each_tap(x.down, l % x.down.count, [&](Size y) {
-        const float* row = x.data + (l / x.down.count * x.down.length + y) * x.across.length * channels;
+        const float* row =
+            x.data + (l / x.down.count * x.down.length + y) * x.across.length * channels;
         for (Size column = 0; column < x.across.count; ++column) {
           float* out = result + l * line + column * channels;
           each_tap(x.across, column, [&](Size position) {

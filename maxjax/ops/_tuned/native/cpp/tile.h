@@ -61,16 +61,15 @@ __attribute__((noinline)) void tile(const Rows& rows, const Panels& panels, cons
     const auto add = [&](Size k, auto widen) __attribute__((always_inline)) {
       Floats w[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        w[v] = widen(load<Words>(weights + v / kPanelVectors * stride + v % kPanelVectors * kLanes));
+        w[v] =
+            widen(load<Words>(weights + v / kPanelVectors * stride + v % kPanelVectors * kLanes));
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] += w[v] * x[r][k];
       }
     };
     const auto advance = [&]() __attribute__((always_inline)) {
-      UNROLL for (int p = 0; p < kPanels; ++p) {
-        prefetch(ahead + p * next_stride);
-      }
+      UNROLL for (int p = 0; p < kPanels; ++p) { prefetch(ahead + p * next_stride); }
       ahead += step;
       weights += kPanel;
     };
@@ -91,7 +90,8 @@ __attribute__((noinline)) void tile(const Rows& rows, const Panels& panels, cons
     }
   }
   UNROLL for (int r = 0; r < kRows; ++r) {
-    UNROLL for (int v = 0; v < kVectors; ++v) store(out.data + r * out.stride + v * kLanes, sums[r][v]);
+    UNROLL for (int v = 0; v < kVectors; ++v)
+        store(out.data + r * out.stride + v * kLanes, sums[r][v]);
   }
 }
 

@@ -121,7 +121,8 @@ inline bool are_finite(const float* x, Size count) {
 // Swaps the off-diagonal blocks of `kSide` lanes between two rows.
 template <int kSide, int... kLane>
 INLINE void swap_blocks(Floats& a, Floats& b, std::integer_sequence<int, kLane...> /*lanes*/) {
-  const Floats top = __builtin_shufflevector(a, b, (kLane & kSide ? kLanes + kLane - kSide : kLane)...);
+  const Floats top =
+      __builtin_shufflevector(a, b, (kLane & kSide ? kLanes + kLane - kSide : kLane)...);
   b = __builtin_shufflevector(a, b, (kLane & kSide ? kLanes + kLane : kLane + kSide)...);
   a = top;
 }

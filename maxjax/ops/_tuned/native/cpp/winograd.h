@@ -41,7 +41,8 @@ class Squares {
         pixel_stride_(squares.size() * width_ | kPanel),
         product_stride_(squares.size() * kWidth | kPanel) {
     static thread_local Scratch<float> scratch;
-    pixels_ = scratch.at_least(kTerms * (pixel_stride_ + product_stride_) + 4 * kFilterStride + width_);
+    pixels_ =
+        scratch.at_least(kTerms * (pixel_stride_ + product_stride_) + 4 * kFilterStride + width_);
     products_ = pixels_ + kTerms * pixel_stride_;
     filter_ = products_ + kTerms * product_stride_;
     zeros_ = filter_ + 4 * kFilterStride;
@@ -53,7 +54,8 @@ class Squares {
     for (Size p = 0; p < block_.panels.size(); p += kTilePanels) {
       const Range panels{p, std::min(p + kTilePanels, block_.panels.size())};
       const Size chunks = divide_up(x_.channels, kChunkChannels);
-      for (Size i = 0; i < chunks; ++i) multiply_terms(panels, Range{0, x_.channels}.part(i, chunks));
+      for (Size i = 0; i < chunks; ++i)
+        multiply_terms(panels, Range{0, x_.channels}.part(i, chunks));
       for (Size i = 0; i < squares_.size(); ++i) store_square(i, panels);
     }
   }
@@ -78,7 +80,8 @@ class Squares {
     const float* pixels[kTerms];
     for (Size n = 0; n < kTerms; ++n) {
       const Size y = top - x_.down.before + n / 4, column = left - x_.across.before + n % 4;
-      const bool is_inside = y >= 0 && y < x_.down.length && column >= 0 && column < x_.across.length;
+      const bool is_inside =
+          y >= 0 && y < x_.down.length && column >= 0 && column < x_.across.length;
       const Size pixel = (image * x_.down.length + y) * x_.across.length + column;
       pixels[n] = is_inside ? x_.data + pixel * channels : zeros_;
     }
@@ -117,8 +120,9 @@ class Squares {
   void multiply_terms(Range panels, Range channels) {
     const float* weights = weights_ + panels.begin * weight_stride_ + channels.begin * kPanel;
     const Size length = channels.size() * kPanel, count = squares_.size();
-    const Size next =
-        channels.end < x_.channels ? length : kTilePanels * weight_stride_ - channels.begin * kPanel;
+    const Size next = channels.end < x_.channels
+                          ? length
+                          : kTilePanels * weight_stride_ - channels.begin * kPanel;
     const float* starts[kMostSquares];
     for (Size i = 0; i < count; ++i) starts[i] = pixels_ + i * width_ + channels.begin;
     for (Size term = 0; term < kTerms; ++term) {
@@ -148,13 +152,15 @@ class Squares {
       UNROLL for (int r = 0; r < 4; ++r) {
         const float* m = products + 4 * r * stride + n;
         UNROLL for (int c = 0; c < 2; ++c) {
-          rows[r][c] = combine_products(c, load(m), load(m + stride), load(m + 2 * stride), load(m + 3 * stride));
+          rows[r][c] = combine_products(c, load(m), load(m + stride), load(m + 2 * stride),
+                                        load(m + 3 * stride));
         }
       }
       UNROLL for (int r = 0; r < 2; ++r) {
         UNROLL for (int c = 0; c < 2; ++c) {
           if ((r == 1 && !has_bottom) || (c == 1 && !has_right)) continue;
-          store(out + r * below + c * right + n, combine_products(r, rows[0][c], rows[1][c], rows[2][c], rows[3][c]));
+          store(out + r * below + c * right + n,
+                combine_products(r, rows[0][c], rows[1][c], rows[2][c], rows[3][c]));
         }
       }
     }
@@ -175,7 +181,8 @@ inline void convolve_by_squares(const Convolution& call, const Threads& threads)
   // A block is some lines of squares, which are whole rows of the result.
   const Range lines{0, x.batch * down}, panels{0, divide_up(call.result.outputs, kPanel)};
   const Size work = kTerms * x.channels * kPanelVectors;
-  const Size workers = threads_for(threads, double(lines.size() * across * panels.size()) * double(work));
+  const Size workers =
+      threads_for(threads, double(lines.size() * across * panels.size()) * double(work));
   const Size tall = divide_up(lines.size(), std::max<Size>(1, kMostSquares / across));
   const Size fours = divide_up(panels.size(), 4), fewest = divide_up(panels.size(), kBlockPanels);
   const bool is_even = tall * fewest % workers == 0 || tall >= 4 * workers;
@@ -185,14 +192,18 @@ inline void convolve_by_squares(const Convolution& call, const Threads& threads)
   };
   in_parallel(threads, workers, tall * wide, [&](Size i) {
     const Range own = lines.part(i / wide, tall), squares{own.begin * across, own.end * across};
-    const Block block = new_block({first_row(own.begin), first_row(own.end)}, panels.end, i % wide, wide);
+    const Block block =
+        new_block({first_row(own.begin), first_row(own.end)}, panels.end, i % wide, wide);
     const Size parts = divide_up(squares.size(), kMostSquares);
-    for (Size part = 0; part < parts; ++part) Squares(call, block, squares.part(part, parts)).fill();
+    for (Size part = 0; part < parts; ++part)
+      Squares(call, block, squares.part(part, parts)).fill();
     // The terms cancel, so they turn an infinity into NaN, and may overflow too soon.
     for (Size row = block.rows.begin; row < block.rows.end; ++row) {
       float* sums = block.sums + (row - block.rows.begin) * block.stride;
-      const Size count = std::min(block.panels.end * kPanel, call.result.outputs) - block.panels.begin * kPanel;
-      if (!are_finite(sums, count)) sum_windows(call, {{row, row + 1}, block.panels, sums, block.stride});
+      const Size count =
+          std::min(block.panels.end * kPanel, call.result.outputs) - block.panels.begin * kPanel;
+      if (!are_finite(sums, count))
+        sum_windows(call, {{row, row + 1}, block.panels, sums, block.stride});
     }
     finish(block, call.result);
   });
