@@ -68,7 +68,15 @@ from maxjax.ops.comparisons import (
     less_equal,
     not_equal,
 )
-from maxjax.ops.complex_numbers import as_interleaved_complex, complex, complex_mul, conj
+from maxjax.ops.complex_numbers import (
+    angle,
+    as_interleaved_complex,
+    complex,
+    complex_mul,
+    conj,
+    imag,
+    real,
+)
 from maxjax.ops.control_flow import cond, while_loop
 from maxjax.ops.convolution import conv1d, conv1d_transpose, conv2d, conv2d_transpose, conv3d
 from maxjax.ops.creation import (
@@ -87,6 +95,7 @@ from maxjax.ops.einsum import einsum
 from maxjax.ops.exponentials import exp, exp2, exp10, expm1, log, log1p, log2, log10, rsqrt, sqrt
 from maxjax.ops.foreign import from_jax
 from maxjax.ops.gathering import gather, gather_nd, nonzero, take_along_axis
+from maxjax.ops.gradients import stop_gradient
 from maxjax.ops.joining import chunk, concat, split, stack
 from maxjax.ops.logic import logical_and, logical_not, logical_or, logical_xor, where
 from maxjax.ops.losses import cross_entropy
@@ -215,6 +224,7 @@ __all__ = [
     "allgather",
     "allreduce",
     "allreduce_sum",
+    "angle",
     "any",
     "approx_equal",
     "arange",
@@ -308,6 +318,7 @@ __all__ = [
     "ifft",
     "igamma",
     "igammac",
+    "imag",
     "in_graph_context",
     "index_add",
     "inplace_custom",
@@ -368,6 +379,7 @@ __all__ = [
     "qmatmul",
     "quantize",
     "range",
+    "real",
     "rebind",
     "reciprocal",
     "reduce_scatter",
@@ -424,6 +436,7 @@ __all__ = [
     "stack",
     "std",
     "stft",
+    "stop_gradient",
     "sub",
     "sum",
     "sum_to_shape",

@@ -23,7 +23,7 @@ ARRAY_HABITS = {
     "copy": "Use Tensor(x).",
     "cpu": "Use .to(CPU()).",
     "cuda": "Use .to(Accelerator()).",
-    "detach": "Use jax.lax.stop_gradient(x).",
+    "detach": "Use F.stop_gradient(x).",
     "dim": "Use .rank.",
     "expand": "Use .broadcast_to(shape).",
     "float": "Use .cast(DType.float32).",

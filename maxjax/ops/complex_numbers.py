@@ -11,7 +11,8 @@ from maxjax._kit.shapes import check_min_rank, is_static, show
 from maxjax._kit.traits import Parallel
 from maxjax._types.arrays import Shaped
 from maxjax.errors import DTypeError, ShapeError
-from maxjax.ops._shared.elementwise import aligned
+from maxjax.ops._shared.elementwise import aligned, real_valued
+from maxjax.ops.trigonometry import arctangent
 
 
 @elementwise
@@ -38,6 +39,39 @@ def conj(x: Operand) -> Array:
         [(1-2j)]
     """
     return jnp.conj(x)
+
+
+@elementwise
+def real(x: Operand) -> Array:
+    """Returns the real part. Real numbers are unchanged.
+
+    Example:
+        >>> F.real(jnp.array([1 + 2j])).tolist()
+        [1.0]
+    """
+    return jnp.real(x)
+
+
+@elementwise
+def imag(x: Operand) -> Array:
+    """Returns the imaginary part. That of a real number is 0, in its own dtype.
+
+    Example:
+        >>> F.imag(jnp.array([1 + 2j])).tolist()
+        [2.0]
+    """
+    return jnp.imag(x)
+
+
+@elementwise
+def angle(x: Operand) -> Array:
+    """Returns the angle from the positive real axis, in [-π, π]. Integers give float32.
+
+    Example:
+        >>> F.angle(jnp.array([1j, -1])).tolist()
+        [1.5707..., 3.1415...]
+    """
+    return real_valued(arctangent, y=jnp.imag(x), x=jnp.real(x))
 
 
 def _paired(x: Shaped) -> Spec:

@@ -82,7 +82,7 @@ def atan2(y: Operand, x: Operand) -> Array:
         >>> F.atan2(jnp.array([0.0, 1.0]), -1.0).tolist()
         [3.1415..., 2.3561...]
     """
-    return real_valued(_atan2, y=y, x=x)
+    return real_valued(arctangent, y=y, x=x)
 
 
 @elementwise
@@ -161,6 +161,6 @@ def _over_squared_radius(leg: Array, other: Array) -> Array:
     return leg * inverse * inverse
 
 
-_atan2 = with_slopes(
+arctangent = with_slopes(
     jnp.atan2, lambda y, x: _over_squared_radius(x, y), lambda y, x: -_over_squared_radius(y, x)
 )

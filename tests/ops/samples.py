@@ -105,8 +105,11 @@ ELEMENTWISE = {
     **each("where", MASK, X, ROW),
     **each("cast", X, dtype=DType.complex128),
     **each("complex_mul", real(3, 2), real(2)),
-    **on_complex("abs sign conj acosh log10 prod vector_norm"),
+    **on_complex("abs sign conj real imag angle acosh log10 prod vector_norm"),
     "silu": (lambda x, beta: F.silu(x, beta=beta), X, ROW),
+    **each("real imag angle", X),
+    # Finite differences see through it, so it gets a value that does not move.
+    "stop_gradient": (lambda x: F.mul(x, F.stop_gradient(F.ceil(x))), X),
     "add_n": (lambda x, y: F.add_n([x, y, x]), X, Y),
 }
 

@@ -34,6 +34,13 @@ def test_parts_without_a_complex_dtype_give_complex64(dtype):
     assert_matches(lambda x: F.conj(F.complex(x, 3)), [np.array([1, 2], dtype)], want)
 
 
+@pytest.mark.parametrize("dtype", ["complex64", "complex128", "float32"])
+def test_parts_and_angles(dtype):
+    z = np.array([1 + 2j, -3 + 0j, -1 - 1j, 0])
+    z = (z if "complex" in dtype else z.real).astype(dtype)
+    assert_matches(lambda z: [F.real(z), F.imag(z), F.angle(z)], [z], [z.real, z.imag, np.angle(z)])
+
+
 def test_float16_products_do_not_overflow_before_they_cancel():
     z = jnp.array([300, 300], jnp.float16)
     assert F.complex_mul(z, z)[0] == 0

@@ -146,6 +146,15 @@ def test_derivatives_of_calls_on_tensors(name):
     assert_same(reverse, jacobian, rtol=1e-6, atol=1e-7)
 
 
+@pytest.mark.parametrize("wrap", [jnp.asarray, Tensor])
+def test_stop_gradient_makes_a_constant(wrap):
+    def function(x):
+        return jnp.asarray(F.mul(wrap(x), F.stop_gradient(wrap(x))))
+
+    assert jax.value_and_grad(function)(3.0) == (9, 3)
+    assert jax.jvp(function, [3.0], [1.0]) == (9, 3)
+
+
 def test_transforms_take_and_give_tensors():
     x = np.array([[0.5, -1], [2, 0]], np.float32)
 
