@@ -37,7 +37,7 @@ from maxjax._types.device_spec import (
 )
 from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UsageError
-from maxjax.ops import creation, shaping, slicing, stores
+from maxjax.ops import creation, indexing, shaping
 
 __all__ = [
     "CPU",
@@ -188,11 +188,11 @@ class Buffer(Readable):
         self[...] = _now(shaping.reshape, source.to(self._device), self.shape)
 
     def __getitem__(self, index: object) -> Buffer:
-        return _now(slicing.slice_tensor, self, index)
+        return _now(indexing.read, self, index)
 
     def __setitem__(self, index: object, value: TensorLike) -> None:
         with setting(mode.current, mode.tensors()):
-            stores.store(self, value, index, broadcast=True)
+            indexing.write(self, index, value)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Buffer.from_numpy, (self.to_numpy(),)

@@ -33,14 +33,14 @@ from maxjax._tensor.operators import Operators
 from maxjax._types.arrays import ArrayLike, TensorLike
 from maxjax._types.defaults import default_device, default_dtype, defaults, defaults_like
 from maxjax._types.device import DeviceLike, DeviceRef
-from maxjax._types.dim import DimLike
+from maxjax._types.dim import DimLike, limits_reached
 from maxjax._types.habits import explains_bad_calls
 from maxjax._types.shape import ShapeLike
 from maxjax._types.tensor_type import TensorType, Type
 from maxjax.driver import Buffer
 from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import DTypeError, UsageError
-from maxjax.ops import arithmetic, creation, joining, placement, shaping, stores
+from maxjax.ops import arithmetic, creation, indexing, joining, placement, shaping
 
 __all__ = [
     "NestedArray",
@@ -248,7 +248,7 @@ class Tensor(Operators, Readable):
         return x if max is None else self._apply(arithmetic.elementwise_min, x, max)
 
     def __setitem__(self, index: object, value: TensorLike) -> None:
-        stores.store(self, value, index, broadcast=True)
+        indexing.write(self, index, value)
 
     def __len__(self) -> int:
         if self.rank == 0:
@@ -256,7 +256,9 @@ class Tensor(Operators, Readable):
         return int(self._sizes[0])
 
     def __iter__(self) -> Iterator[Tensor]:
-        return map(self.__getitem__, range(len(self)))
+        # In a graph `a, b = x[:2]` takes two rows, and the run checks that they are there.
+        count = limits_reached(self._sizes[0]) if self.rank else len(self)
+        return map(self.__getitem__, range(count))
 
     def __bool__(self) -> bool:
         return bool(self.item())

@@ -77,7 +77,7 @@ OPS = {
 
 TENSORS = {
     "float index": (lambda x: x[1.0], "index must be an integer, got 1.0"),
-    "mask index": (lambda x: x[x], "for a mask, F.where"),
+    "mask index": (lambda x: x[x], "or be a bool mask"),
     "float count": (lambda x: range(ones()), "must hold integers, got float32"),
     "reshape(3, 2)": (lambda x: x.reshape(3, 2), "reshape: .*shape as one list"),
     "permute(1, 0)": (lambda x: x.permute(1, 0), "dims as one list"),
@@ -189,7 +189,7 @@ def test_the_error_names_the_cause(mistake, cause):
     [
         (ones, "numpy", "to_numpy"),
         (ones, "astype", "cast"),
-        (ones, "ndim", "rank"),
+        (ones, "dim", "rank"),
         (ones, "backward", "jax.grad"),
         (ones, "unheard_of", "no attribute 'unheard_of'"),
         (lambda: Buffer.from_numpy(A), "numpy", "to_numpy"),

@@ -16,14 +16,14 @@ from maxjax._dispatch.storage import Hold, Storage, explain_loss, is_sharded, lo
 from maxjax._dispatch.traced import heed
 from maxjax._ir.program import SizeOperand
 from maxjax._kit.body import Data, Result
-from maxjax._kit.moving import convert, copy, transfer
+from maxjax._kit.moving import NEEDS_FULL_LENGTH, convert, copy, rebinding, transfer
 from maxjax._kit.op import Op, Statics
 from maxjax._kit.roles import Role
 from maxjax._kit.shapes import is_tensor
-from maxjax._kit.signature import Signature, signature_of
+from maxjax._kit.signature import Signature, map_sizes, signature_of
 from maxjax._types.defaults import chosen_device
 from maxjax._types.device import DeviceRef
-from maxjax._types.dim import names_in
+from maxjax._types.dim import limits_reached, names_in
 from maxjax.errors import DeviceError, MaxjaxError, at_the_call, blame
 
 
@@ -130,7 +130,25 @@ def _record(
             x if isinstance(x, Handle | jax.Array) else dispatch(copy, (x,), {}) for x in operands
         ]
     record = recorder.record_update if op.updates else recorder.record
-    return record(op, statics, operands, device)
+    try:
+        return record(op, statics, operands, device)
+    except MaxjaxError as error:
+        # `x[:8]` may be shorter than 8. An op that needs all 8 gets them, checked in the run.
+        full = [*operands[: op.updates], *map(_at_full_length, operands[op.updates :])]
+        sized = map_sizes(statics, limits_reached)
+        if sized == statics and all(map(operator.is_, full, operands)):
+            raise
+        try:
+            return record(op, sized, full, device)
+        except MaxjaxError:
+            raise error from None
+
+
+def _at_full_length(x: Converted) -> Converted:
+    shape = described(x).shape
+    if not isinstance(x, Handle) or (full := map_sizes(shape, limits_reached)) == shape:
+        return x
+    return dispatch(rebinding, (x, full, NEEDS_FULL_LENGTH), {})
 
 
 def _in_float32(

@@ -51,6 +51,11 @@ class Handle:
         """The number of axes."""
         return len(self._sizes)
 
+    @property
+    def ndim(self) -> int:
+        """The number of axes, by NumPy's name for it."""
+        return len(self._sizes)
+
 
 _result_type: type[Tensor]
 

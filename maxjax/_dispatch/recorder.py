@@ -31,12 +31,14 @@ class Recorder(abc.ABC):
 
     Attributes:
         x64: 64-bit types are real, whatever the user's JAX setting.
+        count_names: For each mask that has been an index, the name of the size that it selects.
     """
 
     measures_unnamed_sizes = False
 
     def __init__(self, x64: bool = True) -> None:
         self.bindings: Bindings = {}
+        self.count_names: dict[object, str] = {}
         self.x64 = x64
 
     @property

@@ -20,7 +20,7 @@ from maxjax._types.tensor_type import BufferType
 from maxjax.driver import Buffer
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, UsageError
-from maxjax.ops import placement, shaping, slicing, stores
+from maxjax.ops import indexing, placement, shaping, stores
 from maxjax.ops.printing import print_tensor
 from maxjax.tensor import Tensor
 
@@ -141,10 +141,10 @@ class BufferValue(Value):
         return BufferType(self.dtype, self._sizes, self._device)
 
     def __getitem__(self, index: object) -> TensorValue:
-        return as_value(mode.giving_tensors(slicing.slice_tensor, self, index))
+        return as_value(mode.giving_tensors(indexing.read, self, index))
 
     def __setitem__(self, index: object, value: TensorLike) -> None:
-        stores.store(self, value, index, broadcast=True)
+        indexing.write(self, index, value)
 
 
 def as_value(result: object) -> Any:

@@ -3,6 +3,7 @@
 import ast
 import enum
 import math
+import re
 import sys
 from collections.abc import Callable
 from typing import TypeVar
@@ -47,7 +48,7 @@ def read_size(size: Json) -> Length:
         )
     except SyntaxError:
         is_plain = False
-    if not is_plain:
+    if not is_plain or set(re.findall(r"(\w+)\s*\(", size)) - {"min"}:
         raise CompileError(f"the size {size[:60]!r} is not a sum of products and quotients")
     return as_size(parse_dim(size))
 
@@ -62,6 +63,8 @@ def _is_sum(node: ast.expr, may_add: bool = True) -> bool:
             return may_add and _is_sum(left) and _is_sum(right)
         case ast.BinOp(left, ast.Mult() | ast.FloorDiv() as op, right):
             return all(_is_sum(side, isinstance(op, ast.FloorDiv)) for side in (left, right))
+        case ast.Call(ast.Name(), [left, right], []):
+            return _is_sum(left) and _is_sum(right)
         case ast.UnaryOp(ast.USub(), operand):
             return _is_sum(operand, may_add)
     return isinstance(node, ast.Name) or (

@@ -88,7 +88,7 @@ def check_integer(**operands: Shaped) -> None:
             )
 
 
-def check_bool(**operands: Array) -> None:
+def check_bool(**operands: Shaped) -> None:
     for name, x in operands.items():
         if x.dtype != jnp.bool_:
             raise DTypeError(f"{name} must be bool, got {x.dtype}.\nCompare it first: x != 0.")

@@ -32,7 +32,7 @@ def _integers(value: Any, convert: Callable[..., object] = operator.index) -> ob
         return value
     if isinstance(value, Dim) or jax.export.is_symbolic_dim(value):
         return as_size(value)
-    if hasattr(value, "to_numpy"):  # a tensor, which has no ndim
+    if hasattr(value, "to_numpy"):  # a tensor, whose items would each be a call
         value = value.to_numpy()
     is_scalar = isinstance(value, str) or getattr(value, "ndim", None) == 0
     if isinstance(value, Iterable) and not is_scalar:

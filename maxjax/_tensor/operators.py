@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Self, TypeVar
 
 from maxjax._dispatch import host, mode
 from maxjax._dispatch.handles import Handle
 from maxjax._dispatch.storage import DTYPES, location
 from maxjax._kit.roles import Axes
+from maxjax._tensor import array_api
 from maxjax._types.arrays import TensorLike
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceLike
@@ -17,17 +19,17 @@ from maxjax._types.habits import explains_bad_calls
 from maxjax._types.shape import Shape, ShapeLike, shape_from
 from maxjax._types.tensor_type import TensorType, type_from
 from maxjax.dtype import DTypeLike
-from maxjax.errors import UnsupportedError, UsageError
+from maxjax.errors import ArgumentError, UnsupportedError, UsageError
 from maxjax.ops import (
     arithmetic,
     comparisons,
+    indexing,
     logic,
     placement,
     products,
     reductions,
     rounding,
     shaping,
-    slicing,
     statistics,
 )
 
@@ -170,7 +172,15 @@ class Operators(Handle):
         return self._apply(statistics.std, self, axis=axis, keepdims=keepdims)
 
     def __getitem__(self, index: object) -> Self:
-        return self._apply(slicing.slice_tensor, self, index)
+        return self._apply(indexing.read, self, index)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        """Returns the functions of the array API standard that `F` has."""
+        if api_version not in (None, *array_api.VERSIONS):
+            raise ArgumentError(
+                f"api_version must be one of {', '.join(array_api.VERSIONS)}, got {api_version!r}."
+            )
+        return array_api
 
     def __round__(self, ndigits: None = None) -> Self:
         if ndigits is not None:

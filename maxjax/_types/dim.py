@@ -8,9 +8,10 @@ import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from maxjax._types import polynomial
@@ -42,6 +43,11 @@ def _ordering(compare: Callable[..., bool]) -> Callable[[Dim, object], bool]:
     def apply(self: Dim, other: object) -> bool:
         if not isinstance(other, Dim | int | float | np.number):
             return NotImplemented
+        if names_in([self, other]):
+            raise UsageError(
+                f"{self} and {other} cannot be compared: a named dim has no value until the graph "
+                "runs.\nTo cut an axis to a limit, slice it: x[:512] leaves a shorter one whole."
+            )
         return compare(*_as_numbers([self, other]))
 
     return apply
@@ -59,7 +65,7 @@ class Dim:
         (Dim('n') + Dim(1), True)
     """
 
-    __slots__ = ("_plain", "_terms")
+    __slots__ = ()
     __array_ufunc__: Any = None  # so that `np.int64(2) * dim` is a Dim
     _terms: Polynomial
     _plain: Any  # what it equals and hashes as: an int, a name or its terms
@@ -126,10 +132,8 @@ class Dim:
         return polynomial.render(self._terms, lambda atom: f"Dim({atom!r})")
 
 
-class StaticDim(Dim):
-    """A size that is known."""
-
-    __slots__ = ()
+class StaticDim(Dim, int):  # type: ignore[misc]  # its arithmetic gives dims
+    """A size that is known. It is an `int` too, so JAX and NumPy take it as a number."""
 
     def __index__(self) -> int:
         return self._plain
@@ -156,7 +160,7 @@ class StaticDim(Dim):
 class SymbolicDim(Dim):
     """A size that has a name, and a value only when a model runs."""
 
-    __slots__ = ()
+    __slots__ = ("_plain", "_terms")
 
     @property
     def name(self) -> str:
@@ -172,7 +176,7 @@ class SymbolicDim(Dim):
 class AlgebraicDim(Dim):
     """A size that is computed from named ones."""
 
-    __slots__ = ()
+    __slots__ = ("_plain", "_terms")
 
 
 DimLike: TypeAlias = int | str | Dim | np.integer
@@ -190,7 +194,8 @@ def _from_terms(terms: Polynomial) -> Dim:
     if size is not None:
         return Dim(size)
     name = polynomial.as_factor(terms)
-    dim: Dim = object.__new__(SymbolicDim if isinstance(name, str) else AlgebraicDim)
+    kind = SymbolicDim if isinstance(name, str) else AlgebraicDim
+    dim = cast("SymbolicDim | AlgebraicDim", object.__new__(kind))
     dim._terms, dim._plain = terms, name if isinstance(name, str) else terms
     return dim
 
@@ -199,7 +204,7 @@ def _from_terms(terms: Polynomial) -> Dim:
 def _static(size: int) -> Dim:
     if not -(2**63) <= size < 2**63:
         raise ArgumentError(f"a size must fit int64, got {size}.")
-    dim = object.__new__(StaticDim)
+    dim = int.__new__(StaticDim, size)
     dim._terms, dim._plain = polynomial.constant(size), size
     return dim
 
@@ -212,7 +217,38 @@ def names_in(sizes: Iterable[object]) -> list[str]:
 
 def evaluate(size: object, values: Mapping[str, object]) -> Any:
     """Returns the value of a dim, given those of its names. A plain size is returned as it is."""
-    return polynomial.evaluate(size._terms, values.__getitem__) if isinstance(size, Dim) else size
+    if not isinstance(size, Dim):
+        return size
+    return polynomial.evaluate(size._terms, values.__getitem__, _lesser)
+
+
+def minimum(lhs: Length, rhs: Length) -> Dim:
+    return _from_terms(polynomial.minimum(Dim(lhs)._terms, Dim(rhs)._terms))
+
+
+def maximum(lhs: Length, rhs: Length) -> Dim:
+    return lhs + rhs - minimum(lhs, rhs)
+
+
+def _lesser(lhs: Length | jax.Array, rhs: Length | jax.Array) -> object:
+    """`min`, for each kind of value that a name may be given."""
+    if isinstance(lhs, jax.Array) or isinstance(rhs, jax.Array):
+        return jnp.minimum(lhs, rhs)  # type: ignore[arg-type]  # a Dim never meets an array
+    if isinstance(lhs, Dim) or isinstance(rhs, Dim):
+        return minimum(lhs, rhs)
+    return jax.core.min_dim(lhs, rhs)
+
+
+def limits_reached(size: Length, up_to: float = math.inf) -> Length:
+    """Returns what a size is if each `min(x, limit)` in it is its limit, for limits `up_to` one."""
+
+    def lesser(x: Length, limit: Length) -> Length:
+        return limit if isinstance(limit, int) and limit <= up_to else minimum(x, limit)
+
+    if not isinstance(size, AlgebraicDim):
+        return size
+    reached = polynomial.evaluate(size._terms, Dim, lesser)
+    return int(reached) if isinstance(reached, int) else reached
 
 
 _OPERATORS: dict[object, Callable[..., Any]] = {
@@ -221,10 +257,12 @@ _OPERATORS: dict[object, Callable[..., Any]] = {
     ast.Mult: operator.mul,
     ast.FloorDiv: operator.floordiv,
     ast.USub: operator.neg,
+    "min_": minimum,
     # JAX spells its dims with these.
     ast.Pow: lambda base, exponent: math.prod([base] * int(exponent)),
     "floordiv_": operator.floordiv,
     "mod_": operator.mod,
+    "max_": maximum,
 }
 
 
@@ -250,4 +288,4 @@ def parse_dim(text: str, lookup: Callable[[str], Dim] = Dim) -> Dim:
     try:
         return read(ast.parse(source, mode="eval").body)
     except (KeyError, SyntaxError):
-        raise ShapeError(f"the size {text} cannot be written with +, -, * and //.") from None
+        raise ShapeError(f"the size {text} cannot be written with +, -, *, // and min.") from None

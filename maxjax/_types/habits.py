@@ -31,7 +31,6 @@ ARRAY_HABITS = {
     "half": "Use .cast(DType.float16).",
     "long": "Use .cast(DType.int64).",
     "masked_fill": "Use F.where(mask, value, x).",
-    "ndim": "Use .rank.",
     "numel": "Use .num_elements().",
     "numpy": "Use .to_numpy().",
     "requires_grad_": "Gradients come from jax.grad.",
@@ -43,7 +42,7 @@ ARRAY_HABITS = {
 MODULE_HABITS = {
     "cpu": "Use .to(CPU()).",
     "cuda": "Use .to(Accelerator()).",
-    "half": "Build the module under default_dtype(DType.float16).",
+    "half": "Use .to(DType.float16).",
     "modules": "Use .descendants, a property that gives (name, module).",
     "named_children": "Use .children, a property that gives (name, module).",
     "named_modules": "Use .descendants, a property that gives (name, module).",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Iterator
-from typing import TypeAlias, cast
+from typing import SupportsIndex, TypeAlias, cast, overload
 
 from jax.export import is_symbolic_dim
 
@@ -25,6 +25,8 @@ def _as_dim(size: DimLike) -> Dim:
 
 class Shape(list[Dim]):
     """A list of dims. It equals a list of the same ints and names.
+
+    As the shape of a JAX array does, it joins a tuple with `+`, and can be a dict's key.
 
     Example:
         >>> from maxjax.graph import Shape
@@ -57,6 +59,26 @@ class Shape(list[Dim]):
         """Whether every size is known."""
         return not names_in(self)
 
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Dim: ...
+    @overload
+    def __getitem__(self, index: slice) -> Shape: ...
+    def __getitem__(self, index: SupportsIndex | slice) -> Dim | Shape:
+        found = list.__getitem__(self, index)
+        return Shape(found) if isinstance(found, list) else found
+
+    def __add__(self, other: ShapeLike) -> list[Dim]:  # type: ignore[override]
+        if isinstance(other, tuple | Shape):
+            return Shape([*self, *other])
+        return list.__add__(self, cast(list[Dim], other))
+
+    def __radd__(self, other: tuple[DimLike, ...]) -> Shape:
+        # A list is left to itself, or `sizes += shape` would no longer extend it.
+        return Shape([*other, *self]) if isinstance(other, tuple) else NotImplemented
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self))
+
     def __str__(self) -> str:
         return f"[{', '.join(map(str, self))}]"
 
@@ -67,5 +89,5 @@ _cached_shape = functools.lru_cache(maxsize=1024)(Shape)
 def shape_from(sizes: tuple[Length, ...]) -> Shape:
     """Returns a value's shape. Programs ask for it on most lines, so its dims are made once."""
     shape = Shape.__new__(Shape)
-    shape += _cached_shape(sizes)
+    shape.extend(_cached_shape(sizes))
     return shape

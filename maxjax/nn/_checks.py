@@ -7,7 +7,7 @@ from typing import Any
 from maxjax._dispatch.handles import shape_of
 from maxjax._kit.roles import Ints
 from maxjax._kit.shapes import is_tensor, show
-from maxjax._types.dim import Length
+from maxjax._types.dim import Length, limits_reached
 from maxjax.errors import ArgumentError, ShapeError, UsageError
 
 
@@ -31,7 +31,10 @@ def check_axis_size(layer: object, x: object, axis: int, size: Length, argument:
             f"{owner}: the input must be a tensor or an array, got {type(x).__name__}."
         )
     shape = shape_of(x)
-    if not -len(shape) <= axis < len(shape) or shape[axis] != size:
+    if not -len(shape) <= axis < len(shape) or size not in (
+        shape[axis],
+        limits_reached(shape[axis]),
+    ):
         where = "the last axis" if axis == -1 else f"axis {axis}"
         raise ShapeError(
             f"{owner}: {where} of the input must match {argument}, {size}, got shape {show(shape)}."

@@ -93,11 +93,11 @@ def scan(
         values, slabs = ([_operand(x, is_traced) for x in part] for part in (start, stacked))
         types = list(map(described, values))
 
-        def check(results: Sequence[Shaped], x64: bool) -> None:
+        def check(results: Sequence[Shaped], x64: bool) -> Sequence[Shaped]:
             promoted = list(map(_promoted, start, types, results))
             if any(new is not old for new, old in zip(promoted, start, strict=True)):
                 raise _Promoted(promoted)
-            bodies.check_results("body's carry", types, results[: len(types)], x64)
+            return bodies.check_results("body's carry", types, results[: len(types)], x64)
 
         call = bodies.call_traced if is_traced else bodies.call_recorded
         rows = [_row_of(slab) for slab in slabs]

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from maxjax._dispatch.define import composite, op_with, settle_size
+from maxjax._dispatch.define import call_op, composite, op_with, settle_size
 from maxjax._dispatch.handles import shape_of
 from maxjax._kit.checks import require
 from maxjax._kit.dtypes import check_integer
+from maxjax._kit.moving import rebind_error, rebinding
 from maxjax._kit.op import Spec
-from maxjax._kit.padding import fit, reshaped, true_shape, true_size
+from maxjax._kit.padding import reshaped, true_shape, true_size
 from maxjax._kit.roles import Exact, Operand, Sizes
 from maxjax._kit.shapes import as_size, check_axes, check_axis, is_tensor, show
 from maxjax._kit.sizes import check_broadcasts_to, check_not_negative, may_equal
@@ -225,24 +226,8 @@ def rebind(
     """
     declared, actual = _declared_sizes("shape", shape), shape_of(x)
     if len(declared) != len(actual):
-        raise _rebind_error(actual, declared, message)
-    return _rebind(x, _settle_sizes("shape", declared, actual.__getitem__), message)
-
-
-def _rebind_error(actual: Sequence[Length], declared: Sequence[Length], message: str) -> ShapeError:
-    problem = f"x has shape {show(actual)}, not {show(declared)}"
-    return ShapeError(f"{problem}: {message}" if message else f"{problem}.")
-
-
-def _rebind_rule(x: Shaped, shape: tuple[Length, ...], message: str) -> Spec:
-    if not all(map(may_equal, x.shape, shape)):
-        raise _rebind_error(x.shape, shape, message)
-    return Spec(shape, x.dtype)
-
-
-@op_with(rule=_rebind_rule, axes=RESHAPES)
-def _rebind(x: Operand, shape: Sizes, message: str) -> Array:
-    return lax.reshape(fit(x, shape), _rebind_rule(x, shape, message).shape)
+        raise rebind_error(actual, declared, message)
+    return call_op(rebinding, x, _settle_sizes("shape", declared, actual.__getitem__), message)
 
 
 def _declared_sizes(argument: str, given: object) -> list[Length]:

@@ -44,7 +44,8 @@ def slice_tensor(x: Operand, indices: object) -> Array:
         indices: A sequence of ints, slices, `None`, at most one `...`, one-element integer
             tensors and `(slice, size)` pairs. A bound may be a `Dim` or a tensor. A pair gives
             or names the size of its axis, which a slice with tensor bounds needs in a graph.
-            Along a named dim, bounds are not clamped: the model checks them when it runs.
+            Bounds are clamped as in NumPy, unless one is a named dim: the model then checks them
+            when it runs.
 
     Raises:
         IndexError: If an index is out of range.
@@ -53,7 +54,7 @@ def slice_tensor(x: Operand, indices: object) -> Array:
         >>> F.slice_tensor(jnp.arange(6).reshape(2, 3), [-1, slice(None, None, -2)]).tolist()
         [5, 3]
     """
-    return _read(x, *plan_window(shape_of(x), indices))
+    return read_window(x, *plan_window(shape_of(x), indices))
 
 
 def _check_window(shape: Sequence[Length], window: Window) -> None:
@@ -79,7 +80,7 @@ def _takes_whole_rows(x: Shaped, window: Window, **_: object) -> bool:
 
 
 @op_with(name="slice_tensor", id="slice", rule=_read_rule, axes=SIZED, rowwise=_takes_whole_rows)
-def _read(x: Operand, window: Window, offsets: Exact | None, tensors: Exacts) -> Array:
+def read_window(x: Operand, window: Window, offsets: Exact | None, tensors: Exacts) -> Array:
     located, ok = _locate(true_shape(x), window, offsets, tensors, strict=False)
     if any(span.length == 0 for span in window.spans):
         return jnp.zeros(window.shape, x.dtype)
@@ -159,18 +160,22 @@ def _check_span(span: Span, size: Length, where: str) -> None:
     if not (at_most(0, span.length) and at_most(0, low) and at_most(high + 1, size)):
         raise OutOfRangeError(
             f"positions {span.start} to {last} are out of range for {where}.\n"
-            "Where a dim is named, a slice's size is fixed when it is recorded, so its bounds "
-            "are not clamped."
+            "Bounds are not clamped in a store, on an empty named axis, or where one of them is a "
+            "named dim."
+        )
+
+
+def check_source_dtype(source: Shaped, dtype: np.dtype) -> None:
+    if source.dtype != dtype:
+        raise DTypeError(
+            f"source is {source.dtype} but destination is {dtype}.\nCast it with F.cast."
         )
 
 
 def _check_source(
     source: Shaped, dtype: np.dtype, shape: Sequence[Length], broadcast: bool
 ) -> None:
-    if source.dtype != dtype:
-        raise DTypeError(
-            f"source is {source.dtype} but destination is {dtype}.\nCast it with F.cast."
-        )
+    check_source_dtype(source, dtype)
     given = broadcast_shapes(source=source.shape, target=shape) if broadcast else source.shape
     if tuple(given) != tuple(shape):
         raise ShapeError(f"source must have shape {show(shape)}, got {show(source.shape)}.")

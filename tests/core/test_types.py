@@ -1,6 +1,7 @@
 import operator
 import pickle
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from jax.extend.mlir import ir
 
 from maxjax import DType, MaxjaxError
-from maxjax._types.dim import evaluate, parse_dim
+from maxjax._types.dim import evaluate, minimum, parse_dim
 from maxjax.driver import CPU, Accelerator, accelerator_count
 from maxjax.dtype import finfo
 from maxjax.graph import (
@@ -23,6 +24,7 @@ from maxjax.graph import (
     SymbolicDim,
     TensorType,
 )
+from tests.support import assert_same
 
 pytestmark = pytest.mark.bulk
 
@@ -86,6 +88,29 @@ def test_static_dims_act_as_ints():
     assert Dim(2) < 3 <= Dim(3) and np.int64(2) * Dim(3) == 6 and not Dim(0)
 
 
+def test_static_dims_are_numbers_to_jax():
+    def uses(x, size):
+        numbers = [jnp.sqrt(size), jnp.arange(size), jnp.full(2, size), jnp.asarray(size)]
+        return [*numbers, x * size, jnp.maximum(x, size), jnp.where(x > 0, x, size), jnp.eye(size)]
+
+    x = jnp.ones(2, jnp.bfloat16)
+    for got in uses(x, Dim(4)), jax.jit(lambda x: uses(x, Dim(4)))(x):
+        jax.tree.map(assert_same, got, uses(x, 4))
+
+
+def test_comparing_a_named_dim_points_to_the_slice():
+    for compare in (lambda: min(n, 512), lambda: Dim(3) <= n + 1, lambda: n > m):
+        with pytest.raises(TypeError, match=r"(?s)cannot be compared.*x\[:512\]"):
+            compare()
+
+
+def test_minima_have_one_form():
+    assert minimum(n, 4) == minimum(4, n) == minimum(minimum(n, 8), 4) == minimum(n - 1, 3) + 1
+    assert minimum(n, m) == minimum(m, n) and minimum(n + 4, 2) == 2 and minimum(n + m, n) == n
+    assert minimum(n, 2) != n // 2 and str(minimum(n, 4) * 2) == "min(n, 4) * 2"
+    assert pickle.loads(pickle.dumps(minimum(n, 4))) == parse_dim("n + 4 - max(n, 4)")
+
+
 def test_dims_simplify():
     assert (n + m) * (n - m) == n * n - m * m
     assert (n * m * 4 + m * 4) // (m * (n + 1)) == 4
@@ -98,6 +123,7 @@ expressions = st.recursive(
     st.sampled_from(["n", "m", "2", "3", "7"]),
     lambda parts: st.one_of(
         st.builds("({} {} {})".format, parts, st.sampled_from("+-*"), parts),
+        st.builds("min({}, {})".format, parts, parts),
         st.builds("({} // {})".format, parts, st.sampled_from(["2", "-3", "4", "m", "(n + 1)"])),
     ),
 )
@@ -106,7 +132,7 @@ expressions = st.recursive(
 @settings(max_examples=200)
 @given(expressions, st.integers(0, 40), st.integers(1, 40))
 def test_dim_algebra_agrees_with_python(text, n_value, m_value):
-    dim = Dim(eval(text, {"n": n, "m": m}))
+    dim = Dim(eval(text, {"n": n, "m": m, "min": minimum}))
     assert evaluate(dim, {"n": n_value, "m": m_value}) == eval(text, {"n": n_value, "m": m_value})
     assert evaluate(parse_dim(str(dim)), {"n": n_value, "m": m_value}) == eval(
         text, {"n": n_value, "m": m_value}
@@ -143,6 +169,15 @@ def test_shape():
     assert shape == [2, "n"] and shape != (2, "n")
     assert (shape.rank, shape.static_dims, Shape.is_static(shape)) == (2, [2], False)
     assert (str(shape), repr(shape)) == ("[2, n]", "[Dim(2), Dim('n')]")
+
+
+def test_a_shape_joins_tuples():
+    shape, sizes, pair, nothing = Shape([2, "n", 4]), [1], (2, -1), [None]
+    assert shape[:-1] + pair == [2, "n", 2, -1] and pair + shape[2:] + pair == [2, -1, 4, 2, -1]
+    assert shape + nothing == [2, "n", 4, None] and {shape: 1}[shape[:]] == 1
+    same = sizes
+    sizes += shape
+    assert same is sizes and sizes == [1, 2, "n", 4]
 
 
 def test_devices():

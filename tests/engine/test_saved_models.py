@@ -129,7 +129,7 @@ def test_sizes_that_ops_need_are_checked(reloaded, version, call, reference, goo
     if version == 1:
         with pytest.raises(errors.ShapeError, match=message):
             model(*map(counting, bad))
-    elif 0 in bad:
+    elif 0 in bad or bad == (1, 1):  # slices are clamped
         assert model(*map(counting, bad))[0].shape == (0,)
     else:
         with pytest.raises(errors.MaxjaxError) as original:

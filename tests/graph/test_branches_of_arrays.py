@@ -64,7 +64,7 @@ def test_equal_branches_compile_once(wrap):
 
 def test_an_error_in_a_subgraph_gives_the_line_of_the_op():
     vector = tensor_type(np.float32, ["n"])
-    inner, line = Graph("inner", lambda x: x[:5], [vector]), inspect.currentframe().f_lineno
+    inner, line = Graph("inner", lambda x: x[5], [vector]), inspect.currentframe().f_lineno
     outer = Graph("outer", lambda x: ops.call(inner, x), [vector])
     with pytest.raises(OutOfRangeError, match=rf"\.py:{line}\b"):
         InferenceSession().load(outer)(np.ones(2, np.float32))

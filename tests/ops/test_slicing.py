@@ -6,6 +6,7 @@ from hypothesis.extra import numpy as hnp
 
 from maxjax import Dim, DType, Tensor
 from maxjax import functional as F
+from maxjax._types.dim import minimum
 from tests.drawing import assert_on_draws
 from tests.support import (
     Case,
@@ -53,12 +54,13 @@ def test_named_dims():
         half = x.shape[0] // 2
         return [x[1:], x[-1], x[::2], x[::-1, 0], x[:2], x[half:], x[-half:], table[: x.shape[0]]]
 
-    shapes = [[n - 1, 3], [3], [(n + 1) // 2, 3], [n], [2, 3], [n - n // 2, 3], [n // 2, 3], [n]]
+    shapes = [[n - 1, 3], [3], [(n + 1) // 2, 3], [n], [minimum(n, 2), 3]]
+    shapes += [[n - n // 2, 3], [n // 2, 3], [n]]
     assert_named_dims(cuts, [["n", 3], [9]], shapes, cuts, [{"n": 2}, {"n": 5}])
 
 
-@pytest.mark.parametrize("cut", [lambda x: x[:3], lambda x: x[2], lambda x: x[3:]])
-def test_bounds_along_a_named_dim_are_checked_when_the_model_runs(cut):
+@pytest.mark.parametrize("cut", [lambda x: x[: n + 1], lambda x: x[2], lambda x: x[3:n]])
+def test_indices_and_named_bounds_are_checked_when_the_model_runs(cut):
     model = compile_graph(cut, tensor_type(DType.float32, ["n"]))
     with pytest.raises(
         IndexError, match=r"(?s)out of range for axis 0 of size 2.*test_slicing\.py"

@@ -147,7 +147,12 @@ def test_warm_up_leaves_nothing_to_compile(monkeypatch):
         (lambda x, i: F.scatter(x, x[:1], i[None]), 6, 7, "holds 7, out of range .* size 6"),
         (lambda x, i: F.nonzero(x, x.shape[0]), 6, 0, "out_dim is 6, but x has 5 nonzero"),
         (lambda x, i: F.top_k(x, 7), 6, 0, "k must be between 0 and 6"),
-        (lambda x, i: x[:7], 5, 0, "positions 0 to 6 are out of range for axis 0 of size 5"),
+        (
+            lambda x, i: x[: x.shape[0] + 2],
+            5,
+            0,
+            "positions 0 to 6 are out of range for axis 0 of size 5",
+        ),
         (lambda x, i: x.reshape([-1, 2]), 7, 0, "x has 7 elements"),
         (lambda x, i: x.rebind([8]), 7, 0, r"x has shape \[7\], not \[8\]"),
         (lambda x, i: x[5:].max(), 5, 0, "no elements"),

@@ -20,10 +20,11 @@ from maxjax._dispatch.scope import Scope
 from maxjax._dispatch.storage import Storage
 from maxjax._dispatch.traced import trace_all
 from maxjax._kit.dtypes import allowed_dtype
-from maxjax._kit.moving import copy
+from maxjax._kit.moving import NEEDS_FULL_LENGTH, copy, rebinding
 from maxjax._kit.op import Op, variant
 from maxjax._kit.shapes import show
 from maxjax._types.arrays import Shaped
+from maxjax._types.dim import Length, limits_reached
 from maxjax.errors import (
     DeviceError,
     DTypeError,
@@ -34,7 +35,10 @@ from maxjax.errors import (
 from maxjax.ops import placement
 
 # One of the user's functions, and what checks its results, given whether 64-bit types are real.
-Checked: TypeAlias = tuple[Callable[..., object], Callable[[Sequence[Shaped], bool], None]]
+# The check may return the types that the first results are declared to have.
+Checked: TypeAlias = tuple[
+    Callable[..., object], Callable[[Sequence[Shaped], bool], Sequence[Shaped] | None]
+]
 
 # An op that fails within one of the user's functions keeps the blame.
 keeping_blame = functools.partial(named_in_errors, overrule=False)
@@ -105,8 +109,14 @@ def _record(
         results = as_values(function[0](*(new_tensor(Storage(symbol)) for symbol in own)))
         return [scope.read(storage_of(as_tensor(op, x))) for x in results]
 
+    def rebound(result: Symbol, shape: tuple[Length, ...]) -> Symbol:
+        tensor = call_op(rebinding, new_tensor(Storage(result)), shape, NEEDS_FULL_LENGTH)
+        return scope.read(storage_of(tensor))
+
     results = scope.run(run)
-    function[1](results, scope.x64)
+    for place, type in enumerate(function[1](results, scope.x64) or ()):
+        if results[place].shape != type.shape:
+            results[place] = scope.run(functools.partial(rebound, results[place], type.shape))
     return own, results
 
 
@@ -129,10 +139,16 @@ def check_callable(**functions: object) -> None:
 
 def check_results(
     name: str, declared: Sequence[Shaped], results: Sequence[Shaped], x64: bool
-) -> None:
-    wanted = [(x.shape, x.dtype if x64 else allowed_dtype(x.dtype)) for x in declared]
-    if [(x.shape, x.dtype) for x in results] != wanted:
+) -> Sequence[Shaped]:
+    """Returns `declared`. A slice's `min(n, 8)` passes for 8, which the run then checks."""
+
+    def full(x: Shaped) -> list[Length]:
+        return list(map(limits_reached, x.shape))
+
+    wanted = [(full(x), x.dtype if x64 else allowed_dtype(x.dtype)) for x in declared]
+    if [(full(x), x.dtype) for x in results] != wanted:
         raise DTypeError(f"{name} must return {show_types(declared)}, got {show_types(results)}.")
+    return declared
 
 
 def show_types(values: Sequence[Shaped]) -> str:

@@ -21,7 +21,7 @@ from maxjax._kit.roles import Exacts, Size
 from maxjax._kit.shapes import as_size, is_static, is_tensor, show
 from maxjax._kit.signature import MapsSizes
 from maxjax._kit.traits import SIZED
-from maxjax._types.dim import Dim, Length, evaluate, names_in
+from maxjax._types.dim import Dim, Length, evaluate, limits_reached, maximum, minimum, names_in
 from maxjax.errors import ArgumentError, OutOfRangeError, UsageError
 
 
@@ -36,6 +36,7 @@ class From(enum.IntEnum):
 
 
 TENSOR = "tensor"
+_SEVERAL = "To pick several, use F.gather, or index a Tensor by an array: x[indices]."
 
 
 @record
@@ -80,6 +81,7 @@ class Window(NamedTuple):
 
 _Plan = tuple[Window, np.ndarray | None, list[object]]
 _PLAIN = frozenset([int, type(None)])
+_FARTHEST = 2**62  # no axis is this long, and sums with a bound such as `sys.maxsize` overflow
 
 
 def plan_window(
@@ -146,12 +148,12 @@ def _plan(shape: Sequence[Length], indices: object, stored: Sequence[Length] | N
     return window, np.array(offsets, dtype) if offsets else None, tensors
 
 
-def _is_pair(entry: Sequence[object]) -> bool:
+def is_pair(entry: Sequence[object]) -> bool:
     return len(entry) == 2 and isinstance(entry[0], slice)
 
 
 def _one_entry_per_axis(indices: object, rank: int) -> list[object]:
-    if not isinstance(indices, tuple | list) or (_is_pair(indices) and type(indices[1]) is str):
+    if not isinstance(indices, tuple | list) or (is_pair(indices) and type(indices[1]) is str):
         indices = (indices,)
     gaps = [position for position, entry in enumerate(indices) if entry is ...]
     if len(gaps) > 1:
@@ -160,10 +162,8 @@ def _one_entry_per_axis(indices: object, rank: int) -> list[object]:
     if given > rank:
         raise OutOfRangeError(f"there are {given} indices for a tensor of rank {rank}.")
     for entry in indices:
-        if isinstance(entry, list) or (isinstance(entry, tuple) and not _is_pair(entry)):
-            raise ArgumentError(
-                f"an index cannot be the sequence {entry!r}.\nTo pick several, use F.gather."
-            )
+        if isinstance(entry, list) or (isinstance(entry, tuple) and not is_pair(entry)):
+            raise ArgumentError(f"an index cannot be the sequence {entry!r}.\n{_SEVERAL}")
     gap = gaps[0] if gaps else len(indices)
     return [*indices[:gap], *[slice(None)] * (rank - given), *indices[gap + 1 :]]
 
@@ -176,7 +176,7 @@ def _position(value: Any, tensors: list[object]) -> Any:
         if any(size != 1 for size in shape_of(value)):
             raise ArgumentError(
                 f"a tensor that indexes must have one element, got shape {show(shape_of(value))}."
-                "\nTo pick several, use F.gather; for a mask, F.where or F.nonzero."
+                f"\n{_SEVERAL}"
             )
         if not isinstance(value, np.ndarray):
             tensors.append(value)
@@ -196,15 +196,22 @@ def _counts_from_end(position: Length) -> bool:
     return bool(position < 0)
 
 
+def check_position(index: object, size: Length, axis: int) -> Length:
+    """Returns an index that is no tensor as an int or a dim. It is in range, as far as is known."""
+    position = _position(index, [])
+    if is_static(position) and is_static(size) and not -size <= position < size:
+        raise OutOfRangeError(f"index {position} is out of range for axis {axis} of size {size}.")
+    return position
+
+
 def _plan_index(index: object, size: Length, axis: int, tensors: list[object]) -> Span:
     position = _position(index, tensors)
     if position is TENSOR:
         return Span(From.INDEX, None, 1, 1, 1)
+    check_position(position, size, axis)
     start = position + size if _counts_from_end(position) else position
     if not (is_static(position) and is_static(size)):
         return Span(From.START, as_size(start), 1, 1, 1)
-    if not 0 <= start < size:
-        raise OutOfRangeError(f"index {position} is out of range for axis {axis} of size {size}.")
     return Span(From.OFFSET, start, 1, 1, 1)
 
 
@@ -242,11 +249,43 @@ def _plan_slice(
         positions = range(size)[start:stop:step]
         source = From.START if start is None or not positions else From.OFFSET
         first, length = positions.start if positions else 0, len(positions)
+    elif isinstance(size, Dim) and not strict and _PLAIN.issuperset(map(type, (start, stop, step))):
+        source, (first, length) = From.START, _clamped_range(start, stop, step, size)
     else:
         source, (first, length) = From.START, _named_range(start, stop, step, size)
     if declared is not None:
         declared = settle_size("the size in a (slice, size) pair", declared, lambda: length)
     return Span(source, first, length, step, length if declared is None else declared)
+
+
+@functools.lru_cache(maxsize=1024)
+def _clamped_range(
+    start: int | None, stop: int | None, step: int, whole: Dim
+) -> tuple[Length, Length]:
+    """Returns the first position and the length of a slice of a named axis, by NumPy's rules.
+
+    The axis is taken not to be empty, so that `x[-1:]` has size 1, and broadcasts.
+    """
+    size = Dim("size")
+
+    def edge(bound: int | None, default: Length) -> Length:
+        """A slice that runs backward has its edges just after its bounds."""
+        if bound is None:
+            return default
+        distance = abs(bound + (step < 0))
+        clamped = size if distance >= _FARTHEST else minimum(size, distance)
+        return size - clamped if bound < 0 else clamped
+
+    low, high = (start, stop) if step > 0 else (stop, start)
+    begin, end = edge(low, 0), edge(high, size)
+    # Where the order of the edges is plain, the algebra need not prove it.
+    is_ordered = low is None or high is None or ((low < 0) == (high < 0) and low <= high)
+    extent = end - begin if is_ordered or begin == 0 else maximum(end - begin, 0)
+    first, length = (
+        as_size(evaluate(limits_reached(x, up_to=1), {"size": whole}))
+        for x in (begin if step > 0 else end - 1, (extent + abs(step) - 1) // abs(step))
+    )
+    return (0, 0) if length == 0 else (first, length)
 
 
 def _named_range(
