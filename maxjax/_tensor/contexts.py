@@ -112,16 +112,27 @@ def call_on_tensors(
     """Calls code that is written for Tensors, and returns what an op would for these arguments."""
     args, kwargs = unwrapped(args), {name: unwrapped(x) for name, x in kwargs.items()}
     leaves = _leaves((args, kwargs))
-    if any(isinstance(leaf, jax.Array) for leaf in leaves):
-        # What no tensor can hold, such as a random key, stays as it is.
-        args, kwargs = _map(
-            jax.Array, lambda x: _as_tensor(x) if x.dtype in DTYPES else x, (args, kwargs)
-        )
+    if any(map(_needs_wrapping, leaves)):
+        args = tuple(map(_with_tensors, args))
+        kwargs = {name: _with_tensors(x) for name, x in kwargs.items()}
     if not gives_arrays(leaves):
         return mode.giving_tensors(function, *args, **kwargs)
     with setting(mode.current, mode.Mode(mode.current_trace(), x64=False)):
         result = function(*args, **kwargs)
     return _map(Handle, lambda x: new_tensor(storage_of(x)).__jax_array__(), result)
+
+
+def _needs_wrapping(leaf: object) -> bool:
+    """Whether a leaf is a JAX array or a graph's value. No tensor can hold a random key."""
+    if isinstance(leaf, Handle):
+        return not is_mutable(leaf)
+    return isinstance(leaf, jax.Array) and leaf.dtype in DTYPES
+
+
+def _with_tensors(argument: object) -> object:
+    if not any(map(_needs_wrapping, _leaves(argument))):
+        return argument  # itself and no copy, since the function may change it
+    return _map(object, lambda x: _as_tensor(x) if _needs_wrapping(x) else x, argument)
 
 
 def _map(kind: type, convert: Callable[..., object], tree: object) -> Any:

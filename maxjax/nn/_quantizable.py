@@ -35,6 +35,12 @@ def set_weight(layer: Quantizable, weight: Tensor, encoding: QuantizationEncodin
     _tree.set_attribute(layer, "weight", with_encoding(weight, encoding))
 
 
+def set_float_dtype(layer: Quantizable, dtype: DType) -> None:
+    """Makes the blocks of a quantized layer stand for another dtype."""
+    if layer.quantization_encoding is not None:
+        _tree.set_attribute(layer, "_float_dtype", dtype)
+
+
 def given_out(owner: _tree.Branch, name: str, parameter: Tensor) -> Tensor:
     """Returns a parameter, which from now on carries its layer's encoding if it has one."""
     if name == "weight" and isinstance(owner, Quantizable):

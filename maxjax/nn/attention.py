@@ -1,6 +1,7 @@
 """The attention layer."""
 
 import math
+import numbers
 from collections.abc import Iterable
 from typing import Any
 
@@ -36,6 +37,8 @@ class MultiheadAttention(Module[..., Any]):
         num_kv_heads: A divisor of `num_heads`, for groups of heads that share keys and values.
         kdim: The width of `key`, if it is not `embed_dim`.
         vdim: The width of `value`, if it is not that of `key`.
+        head_dim: The size of each head, if it is not `embed_dim // num_heads`.
+        scale: The factor of the scores, if it is not `head_dim ** -0.5`. T5 has 1.
 
     Attributes:
         q_proj: A `Linear`, as are `k_proj`, `v_proj` and `out_proj`.
@@ -46,6 +49,8 @@ class MultiheadAttention(Module[..., Any]):
         >>> print(layer(x, is_causal=True).shape, layer(x, Tensor.ones([1, 5, 8])).shape)
         [1, 3, 8] [1, 3, 8]
     """
+
+    scale: float | None = None  # also for the layers in pickles that have none
 
     @explains_bad_calls
     def __init__(
@@ -59,26 +64,36 @@ class MultiheadAttention(Module[..., Any]):
         num_kv_heads: int | None = None,
         kdim: int | None = None,
         vdim: int | None = None,
+        head_dim: int | None = None,
+        scale: float | None = None,
     ) -> None:
         self.embed_dim = count(self, "embed_dim", embed_dim, least=1)
         self.num_heads = count(self, "num_heads", num_heads, least=1)
         num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
         self.num_kv_heads = count(self, "num_kv_heads", num_kv_heads, least=1)
         self.dropout = check_probability(dropout, "MultiheadAttention: dropout")
-        for part, whole in ("num_heads", "embed_dim"), ("num_kv_heads", "num_heads"):
+        divisions = [("num_heads", "embed_dim")] if head_dim is None else []
+        for part, whole in *divisions, ("num_kv_heads", "num_heads"):
             if getattr(self, whole) % getattr(self, part):
                 raise ArgumentError(
                     f"MultiheadAttention: {part} must divide {whole}, {getattr(self, whole)}, "
                     f"got {getattr(self, part)}."
                 )
-        self.head_dim = self.embed_dim // self.num_heads
+        head_dim = self.embed_dim // self.num_heads if head_dim is None else head_dim
+        self.head_dim = count(self, "head_dim", head_dim, least=1)
+        if scale is not None:
+            if not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
+                raise ArgumentError(
+                    f"MultiheadAttention: scale must be a finite number, got {scale!r}."
+                )
+            self.scale = float(scale)
         kdim = self.embed_dim if kdim is None else count(self, "kdim", kdim)
         vdim = kdim if vdim is None else count(self, "vdim", vdim)
-        shared = self.num_kv_heads * self.head_dim
-        self.q_proj = Linear(embed_dim, embed_dim, bias=bias)
+        inner, shared = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        self.q_proj = Linear(embed_dim, inner, bias=bias)
         self.k_proj = Linear(kdim, shared, bias=bias if key_bias is None else key_bias)
         self.v_proj = Linear(vdim, shared, bias=bias)
-        self.out_proj = Linear(embed_dim, embed_dim, bias=bias)
+        self.out_proj = Linear(inner, embed_dim, bias=bias)
 
     def forward(
         self,
@@ -115,9 +130,10 @@ class MultiheadAttention(Module[..., Any]):
             mixed = self._with_dropout(queries, keys, values, mask, is_causal)
         else:
             mixed = F.scaled_dot_product_attention(
-                queries, keys, values, mask=mask, is_causal=is_causal
+                queries, keys, values, mask=mask, is_causal=is_causal, scale=self.scale
             )
-        return self.out_proj(F.reshape(mixed, [*shape_of(mixed)[:2], self.embed_dim]))
+        width = self.num_heads * self.head_dim
+        return self.out_proj(F.reshape(mixed, [*shape_of(mixed)[:2], width]))
 
     def _heads(self, projection: Linear, x: Tensor, heads: int) -> Tensor:
         if is_tensor(x) and len(shape_of(x)) != 3:
@@ -137,7 +153,8 @@ class MultiheadAttention(Module[..., Any]):
         queries, keys, values = (
             F.transpose(F.cast(x, wide), 1, 2) for x in (queries, keys, values)
         )
-        scores = queries @ F.transpose(keys, 2, 3) * self.head_dim**-0.5
+        scale = self.head_dim**-0.5 if self.scale is None else self.scale
+        scores = queries @ F.transpose(keys, 2, 3) * scale
         if mask is not None:
             mask = F.constant(mask)
             check_mask(described(mask), shape_of(scores))
@@ -155,3 +172,5 @@ class MultiheadAttention(Module[..., Any]):
         yield "num_heads", self.num_heads
         yield "dropout", self.dropout, 0.0
         yield "num_kv_heads", self.num_kv_heads, self.num_heads
+        yield "head_dim", self.head_dim, self.embed_dim / self.num_heads
+        yield "scale", self.scale, None

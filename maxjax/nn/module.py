@@ -24,17 +24,18 @@ from maxjax._dispatch.mode import current as current_mode
 from maxjax._ir import origins
 from maxjax._tensor.contexts import call_on_tensors
 from maxjax._types.arrays import ArrayLike
-from maxjax._types.device import CPU, DeviceLike, DeviceRef
+from maxjax._types.device import CPU, DeviceLike
 from maxjax._types.habits import MODULE_HABITS, missing_attribute
+from maxjax.dtype import DTypeLike
 from maxjax.engine._buckets import BucketsLike
 from maxjax.errors import UnsupportedError, UsageError
 from maxjax.nn import _marks, _subclasses, _tree
 from maxjax.nn._compiled import CompiledModule, Types
-from maxjax.nn._loading import as_parameter, load_into, placed
+from maxjax.nn._converting import converted, device_and_dtype
+from maxjax.nn._loading import as_parameter, load_into
 from maxjax.nn._printing import describe, module_panel
-from maxjax.nn._quantizable import given_out
+from maxjax.nn._quantizable import Quantizable, given_out, set_float_dtype
 from maxjax.nn._sharding import Shardings
-from maxjax.ops.placement import is_on
 from maxjax.tensor import Tensor
 
 __all__ = ["CompiledModule", "Module", "module_dataclass"]
@@ -238,17 +239,34 @@ class Module(_tree.Branch, Generic[_P, _R]):
         """
         load_into(self, state, strict, shardings)
 
-    def to(self, device: DeviceLike) -> Self:
-        """Moves parameters and buffers, and returns this module. Lazy ones stay unrealized."""
-        ref = DeviceRef.from_device(device)
-        target = ref.to_device()
+    @named_in_errors
+    def to(
+        self,
+        device: DeviceLike | DTypeLike | None = None,
+        dtype: DTypeLike | DeviceLike | None = None,
+    ) -> Self:
+        """Moves or casts parameters and buffers, and returns this module.
+
+        Lazy ones stay unrealized. If it raises, nothing changes.
+
+        Args:
+            device: Where they go. The dtype may also come first, as in `to(DType.bfloat16)`.
+            dtype: A float dtype for those that hold floats. Quantized weights keep their bytes.
+
+        Raises:
+            ValueError: If the cast would make a finite weight infinite.
+        """
+        ref, floats = device_and_dtype(device, dtype)
         state = _state(self)
-        distinct = {id(x): x for x in state.values() if not (x.real and is_on(x, ref))}
-        moved = {identity: placed(x, ref) for identity, x in distinct.items()}
-        _replace(self, {name: moved.get(id(x), x) for name, x in state.items()})
-        _tree.set_attribute(self, "device", target)
-        for _, module in self.descendants:
-            _tree.set_attribute(module, "device", target)
+        names = {id(x): name for name, x in reversed(state.items())}  # tied ones stay tied
+        new = {key: converted(name, state[name], ref, floats) for key, name in names.items()}
+        _replace(self, {name: new[id(x)] for name, x in state.items()})
+        modules: list[_tree.Branch] = [self, *(module for _, module in self.descendants)]
+        for module in modules:
+            if ref is not None:
+                _tree.set_attribute(module, "device", ref.to_device())
+            if floats is not None and isinstance(module, Quantizable):
+                set_float_dtype(module, floats)
         return self
 
     def compile(

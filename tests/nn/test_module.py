@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from maxjax import DeviceRef, Tensor, nn
+from maxjax import DeviceRef, DType, MaxjaxError, Tensor, nn
 from maxjax import functional as F
 from maxjax.driver import CPU, Device
+from tests.support import compile_graph, tensor_type
 
 pytestmark = pytest.mark.bulk
 
@@ -142,3 +143,61 @@ def test_reprs():
         "    )",
         ")",
     ]
+
+
+def test_to_casts_floats():
+    model = nn.Sequential(nn.Linear(32, 2), nn.Linear(32, 2), nn.Embedding(3, dim=32))
+    model[1].weight = model[0].weight
+    model[0].register_buffer("steps", Tensor([1], dtype=DType.int32))
+    nn.quantize(model[2], "q8_0")
+    want = model[0].weight.to_numpy().astype(jnp.bfloat16)
+    assert model.to(DType.bfloat16) is model and model[1].weight is model[0].weight
+    np.testing.assert_array_equal(model[0].weight.to_numpy(), want, strict=True)
+    assert (model[0].steps.dtype, model[2].weight.dtype) == (DType.int32, DType.uint8)
+    assert model[2](np.array([0])).dtype == DType.bfloat16
+
+
+@pytest.mark.parametrize(
+    "move",
+    [
+        lambda layer: layer.to(CPU(1), "float16"),
+        lambda layer: layer.to(jnp.float16, CPU(1)),
+        lambda layer: layer.to().to(dtype=DType.float16, device=CPU(1)),
+    ],
+)
+def test_to_takes_a_device_and_a_dtype_and_computes_nothing_lazy(move):
+    with F.lazy():
+        layer = nn.Linear(2, 2)
+    weight = move(layer).weight
+    assert (weight.real, weight.dtype, weight.device) == (False, DType.float16, CPU(1))
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["int8"], "must be a float dtype"),
+        (["float16", "float32"], "only one dtype"),
+        (["cpu"], r"Use CPU\(\)"),
+        (["float16"], "'bias' holds 100000, which is infinite"),
+    ],
+)
+def test_to_refuses_and_changes_nothing(args, message):
+    layer = nn.Linear(2, 1)
+    layer.bias = Tensor([1e5])
+    with pytest.raises(MaxjaxError, match=message):
+        layer.to(*args)
+    assert layer.weight.dtype == DType.float32
+
+
+def test_forward_sees_tensors_in_a_graph():
+    class Assigns(nn.Module):
+        def forward(self, x, seen):
+            y = x * 2
+            y[0] = x.ndim
+            seen["kind"] = type(x)
+            return y
+
+    seen = {}
+    model = compile_graph(lambda x: Assigns()(x, seen), tensor_type("float32", ["n"]))
+    assert model(np.ones(3, np.float32))[0].to_numpy().tolist() == [1, 2, 2]
+    assert seen == {"kind": Tensor}

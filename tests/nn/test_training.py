@@ -191,6 +191,27 @@ def test_attention_matches_torch():
     )
 
 
+@pytest.mark.parametrize("dropout", [0.0, 1e-12])
+def test_attention_with_a_head_size_and_a_scale(dropout):
+    random.set_seed(0)
+    x = SEQUENCES / 4
+    layer = nn.init.apply(nn.MultiheadAttention(4, 3, dropout, False, head_dim=2, scale=1.5))
+    weights = (getattr(layer, f"{n}_proj").weight.to_numpy() for n in "qkv")
+    q, k, v = ((x @ weight.T).reshape(2, 3, 3, 2) for weight in weights)
+    shares = np.exp(np.einsum("bqhd,bkhd->bhqk", q, k) * 1.5)
+    mixed = np.einsum("bhqk,bkhd->bqhd", shares / shares.sum(-1, keepdims=True), v)
+    want = mixed.reshape(2, 3, 6) @ layer.out_proj.weight.to_numpy().T
+    assert_matches(layer, [x], want, ["graph"])
+    assert "head_dim=2" in repr(layer) and "scale=1.5" in repr(layer)
+
+
+def test_attention_from_a_pickle_without_a_scale():
+    layer = nn.MultiheadAttention(4, 2)
+    stored = pickle.dumps(layer)
+    assert b"scale" not in stored
+    assert_matches(pickle.loads(stored), [SEQUENCES], layer(SEQUENCES).to_numpy(), ["tensor"])
+
+
 def test_attention_drops_weights_only_while_training():
     layer = nn.init.apply(nn.MultiheadAttention(4, 2, dropout=0.5, num_kv_heads=1))
     mask = np.array([[1, 1, 1], [0, 0, 0], [1, 0, 1]], bool)
@@ -222,6 +243,8 @@ def test_attention_drops_weights_only_while_training():
         (lambda: nn.ModuleDict(keys=F.relu), "would hide"),
         (lambda: nn.ModuleDict({"a.b": F.relu}), "dot"),
         (lambda: nn.MultiheadAttention(4, 3), "num_heads must divide embed_dim"),
+        (lambda: nn.MultiheadAttention(4, 2, head_dim=0), "head_dim"),
+        (lambda: nn.MultiheadAttention(4, 2, scale="1"), "scale must be a finite number"),
         (lambda: nn.MultiheadAttention(4, 2)(X), r"\[batch, length, width\]"),
         (lambda: nn.Conv1d(1, 3, 2)(SEQUENCES), "permute=True"),
         (lambda: nn.init.apply(network(), nn.init.xavier_normal), r"xavier_normal\(\)"),
