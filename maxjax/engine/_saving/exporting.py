@@ -8,11 +8,11 @@ from typing import TypeVar
 import jax
 
 from maxjax import errors
+from maxjax._kit.constraints import Assumptions
 from maxjax._kit.portable import exporting
 from maxjax._kit.shapes import UndecidedSize
 from maxjax._types.defaults import setting
 from maxjax._types.dim import Dim, Length
-from maxjax.engine._saving.constraints import Assumptions
 from maxjax.errors import CompileError, MaxjaxError
 
 _T = TypeVar("_T")

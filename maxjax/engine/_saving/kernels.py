@@ -20,6 +20,7 @@ from maxjax._ir.decoding import read_size
 from maxjax._ir.program import Input, Kind, Node, Program, Value
 from maxjax._ir.tracing import trace
 from maxjax._kit.checks import Check, Report, absorb, collecting, none_failed
+from maxjax._kit.constraints import Assumptions, Constraint
 from maxjax._kit.op import Op, Spec, variant
 from maxjax._kit.padding import bucket_shape
 from maxjax._kit.records import record
@@ -27,7 +28,6 @@ from maxjax._kit.roles import Exacts, Sizes
 from maxjax._kit.signature import MapsSizes, dims_in, map_sizes
 from maxjax._kit.traits import Parallel
 from maxjax._types.dim import Dim, Length, evaluate, names_in
-from maxjax.engine._saving.constraints import Assumptions, Constraint
 from maxjax.engine._saving.container import ModelFileError
 from maxjax.engine._saving.exporting import (
     UnreadableExport,

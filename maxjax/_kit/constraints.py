@@ -1,7 +1,8 @@
-"""What a saved program assumes of its named dims, since it is traced before they have sizes."""
+"""What a trace assumes of named dims, since it is made before they have sizes."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,18 +13,28 @@ from maxjax._types.dim import Dim, Length, _from_terms, evaluate, names_in
 from maxjax._types.polynomial import Monomial
 from maxjax.errors import ShapeError
 
+_RELATIONS = {"<=": operator.le, "==": operator.eq, "!=": operator.ne}
+
 
 class Constraint(NamedTuple):
     left: Dim
-    relation: str  # "<=" or "=="
+    relation: str  # "<=", "==" or "!="
     right: Dim
 
+    def holds(self, sizes: Mapping[str, int]) -> bool:
+        return bool(_RELATIONS[self.relation](*(evaluate(x, sizes) for x in self[::2])))
+
     def check(self, sizes: Mapping[str, int]) -> None:
-        left, right = evaluate(self.left, sizes), evaluate(self.right, sizes)
-        if left > right or (left < right and self.relation == "=="):
+        if not self.holds(sizes):
             given = ", ".join(f"{n} = {sizes[n]}" for n in names_in([self.left, self.right]))
-            needed = f"{self.right} >= {self.left}" if self.relation == "<=" else self
-            raise ShapeError(f"the saved model needs {needed}, but its inputs have {given}.")
+            raise ShapeError(
+                f"the saved model needs {self.spelled()}, but its inputs have {given}."
+            )
+
+    def spelled(self) -> str:
+        """Puts a name first, as people do."""
+        is_turned = self.relation == "<=" and names_in([self.right])
+        return f"{self.right} >= {self.left}" if is_turned else str(self)
 
     def __str__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"
