@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -70,6 +70,9 @@ class Op:
             `shard_map`, or None if no op can.
         unchanged: For an op with branches or a loop body: takes the arguments by name, and returns
             the positions of the operands that reach those programs as they are, or row by row.
+        otherwise: Takes the arguments by name, and returns the op and the arguments to call at
+            sizes that the rule refuses, or None if there are none.
+        remark: Takes the arguments by name, and returns a line for `explain`, or "".
     """
 
     function: Callable[..., Any]
@@ -87,6 +90,8 @@ class Op:
     spans_devices: bool = False
     on_axis: "Callable[..., tuple[Op, Statics] | None] | None" = None
     unchanged: Callable[..., Iterable[int]] = lambda **_: ()
+    otherwise: "Callable[..., tuple[Op, Sequence[object]] | None] | None" = None
+    remark: Callable[..., str] | None = None
     id: str = ""
 
     def __post_init__(self) -> None:

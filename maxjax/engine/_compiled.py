@@ -20,6 +20,7 @@ from maxjax._kit.signature import dims_in
 from maxjax._passes.batching import split_batch
 from maxjax._passes.padding import Demands, exact_dims, pad, with_sizes
 from maxjax._passes.proving import prove_indices
+from maxjax._passes.resorting import resort
 from maxjax._types.defaults import setting
 from maxjax._types.device import DeviceRef, jax_device
 from maxjax._types.dim import evaluate, names_in
@@ -120,7 +121,7 @@ class Compiled:
         If some are `padded`, it takes their true sizes as one more argument. `in_parts` lets it
         split a large batch.
         """
-        named = prove_indices(self.program)
+        named = prove_indices(self.program if padded else resort(self.program, sizes))
         named = split_batch(named, sizes, padded) if in_parts else named
         named = pad(named, padded) if padded else named
         sized, twins = with_sizes(named, sizes, padded), find_twins(named)

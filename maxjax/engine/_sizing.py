@@ -76,6 +76,9 @@ def explain(
 ) -> str:
     lines = [f"The model {name!r} is {len(stages)} XLA program{'s' * (len(stages) != 1)}."]
     lines += [kernels] if kernels else []
+    nodes = (node for stage in stages for node in stage.program.walk())
+    remarks = (node.op.remark(**node.arguments) for node in nodes if node.op.remark)
+    lines += filter(None, dict.fromkeys(remarks))
     lines += [f"Its devices do not share a program: {why_apart}."] if why_apart else []
     for number, stage in enumerate(stages):
         indent = "  " * (len(stages) > 1 or len(stage.devices) > 1)
