@@ -35,6 +35,7 @@ class Recorder(abc.ABC):
     """
 
     measures_unnamed_sizes = False
+    makes_a_model = False  # its calls are compiled as one program, and not run one by one
 
     def __init__(self, x64: bool = True) -> None:
         self.bindings: Bindings = {}

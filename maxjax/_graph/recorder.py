@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 
 
 class GraphRecorder(Recorder):
+    makes_a_model = True
+
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self.graph = graph

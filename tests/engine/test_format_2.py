@@ -76,8 +76,9 @@ def test_every_op_comes_back_from_json():
             continue
         decoded = decode(json.loads(json.dumps(encode(program))), lambda device: device)
         verify(decoded)
-        assert encode(decoded) == encode(program) and decoded == program, name
-    assert exported == {"custom", "inplace_custom", "from_jax"}
+        assert encode(decoded) == encode(program), name
+        assert decoded == program or name == "from_jax", name  # a file drops the Python function
+    assert exported == {"custom", "inplace_custom"}
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)

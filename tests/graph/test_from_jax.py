@@ -62,12 +62,19 @@ def test_keys_and_dims_are_arguments():
     assert "batch is exact: from_jax" in model.explain()
 
 
-def test_only_parallel_dims_are_padded():
-    centre = F.from_jax(lambda x: x - x.mean(1, keepdims=True), parallel=["batch"])
+@pytest.mark.parametrize(
+    "mean",
+    [
+        lambda x: jnp.fft.fft(x)[:, :1].real / x.shape[1],
+        lambda x: x.sum(1, keepdims=True) / float(np.ones(x.shape[1]).sum()),
+    ],
+)
+def test_a_box_is_padded_only_along_parallel_dims(mean):
+    centre = F.from_jax(lambda x: x - mean(x), parallel=["batch"])
     model = maxjax.compile(centre, TensorType("float32", ["batch", "seq"]))
     for shape in [(5, 3), (6, 4)]:
         x = np.arange(np.prod(shape), dtype="f4").reshape(shape)
-        assert_same(model(x), x - x.mean(1, keepdims=True))
+        assert_same(model(x), x - x.mean(1, keepdims=True), atol=1e-5)
     assert model.explain().endswith("batch <= 8, seq = 4.")
 
 
@@ -220,7 +227,7 @@ def test_a_callback_appends_to_the_users_own_list():
 
 
 def test_a_change_to_what_cannot_be_copied_is_refused(monkeypatch):
-    op = F.from_jax(lambda x: x * Settings.shared)
+    op = F.from_jax(lambda x: x * (1 if len(x) == 2 else 2) * Settings.shared / 2)
     compiled = maxjax.compile(op, TensorType("float32", ["n"]))
     monkeypatch.setattr(Settings, "shared", 5.0)
     with pytest.raises(MaxjaxError, match="changed since the call, through shared"):

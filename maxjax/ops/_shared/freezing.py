@@ -17,6 +17,7 @@ import sysconfig
 import types
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
 
 import jax
@@ -30,6 +31,7 @@ _T = TypeVar("_T")
 _Namespace = Mapping[str, object]
 
 _LIBRARIES = tuple(sysconfig.get_path(part) + os.sep for part in ("stdlib", "purelib", "platlib"))
+_OURS = f"{Path(__file__).parents[2]}{os.sep}"
 _PLAIN_RECORDS = (types.SimpleNamespace, argparse.Namespace)
 _CALLED_WITHOUT_A_NAME = frozenset({"__call__", "__getitem__", "__wrapped__", "forward"})
 
@@ -252,6 +254,10 @@ def _blank(x: object) -> object:
 def _holds_users_state(kind: type) -> bool:
     """Whether to copy an object's attributes. A library's may be a lock, a file or a sentinel."""
     return _is_users(kind) or kind.__module__.startswith(("maxjax.nn.", "maxjax.ops."))
+
+
+def is_users_file(file: str) -> bool:
+    return not file.startswith((*_LIBRARIES, _OURS, "<frozen "))
 
 
 def _is_users(x: type | types.ModuleType | types.FunctionType) -> bool:
