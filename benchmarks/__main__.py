@@ -14,6 +14,7 @@ PARTS = (
     "custom_call",
     "collectives",
     "models",
+    "flax_encoder",
     "sizes",
     "whisper",
     "quantized",
