@@ -57,6 +57,7 @@ nav:
       - architecture.md
   - Notebooks:
       - notebooks/tour.md
+      - notebooks/flax.md
       - notebooks/graphs.md
       - notebooks/kernels.md
       - notebooks/collectives.md
