@@ -39,27 +39,33 @@ class Constant:
             placed = host.upload(value, device)
             _release(value)
             return placed
-        array = realize(value, reveal=False) if isinstance(value, LazySymbol) else value
         with jax.enable_x64(True):
-            return jax.device_put(unpack(array), jax_device(device))
+            return jax.device_put(self._array(), jax_device(device))
+
+    def _array(self) -> jax.Array:
+        value = self.value
+        return unpack(realize(value, reveal=False) if isinstance(value, LazySymbol) else value)
 
     def packed(self, statics: Statics, device: DeviceRef, *, is_only_use: bool) -> jax.Array:
         """Returns the result of `PACK` on a device.
 
         If nothing else in the model reads the value, the packed array becomes its only copy: the
-        tensors that held it unpack it again if they are ever read.
+        tensors that held it unpack it again if they are ever read. If they were not committed to
+        their device they stay so, and can still meet sharded arrays.
         """
+        is_there = location(self.value) == device
         call = self.value.call if isinstance(self.value, LazySymbol) else None
-        if call and (call.op, call.statics, location(self.value)) == (UNPACK, statics, device):
+        if call and is_there and (call.op, call.statics) == (UNPACK, statics):
             packed = call.inputs[0]  # another model has packed it
         else:
-            packed = jax.block_until_ready(
-                eager.run(PACK, statics, [self.on(device)], None, True)[0]
-            )
+            array = self._array() if is_there else self.on(device)
+            with jax.default_device(jax_device(device)):
+                packed = jax.block_until_ready(eager.run(PACK, statics, [array], None, True)[0])
         assert isinstance(packed, jax.Array)
-        if is_only_use and location(self.value) == device:
-            self._replace(LazyCall(UNPACK, statics, [packed], serial=next(_BEFORE_ALL)), device)
-        return packed
+        if is_only_use and is_there:
+            call = LazyCall(UNPACK, statics, [packed], serial=next(_BEFORE_ALL), is_off_mesh=True)
+            self._replace(call, device)
+        return jax.device_put(packed, jax_device(device))  # which shares its memory
 
     def _replace(self, call: LazyCall, device: DeviceRef) -> None:
         old = self.value

@@ -2,11 +2,12 @@
 
 import threading
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 
-from maxjax._dispatch import eager
+from maxjax._dispatch import eager, mode
 from maxjax._dispatch.calls import expand
 from maxjax._dispatch.donation import exclusively
 from maxjax._dispatch.lazy.symbols import LazyCall, LazySymbol
@@ -66,8 +67,15 @@ def _run_all(pending: deque[LazySymbol], reveal: bool) -> None:
     """Drops each symbol once it is computed, so that its array lives only while it is needed."""
     while pending:
         if call := pending[0].call:
-            _run(call, call.siblings or [pending[0]], reveal)
+            run = _run_off_mesh if call.is_off_mesh and not mode.no_mesh() else _run
+            run(call, call.siblings or [pending[0]], reveal)
         pending.popleft()
+
+
+def _run_off_mesh(call: LazyCall, outputs: list[LazySymbol], reveal: bool) -> None:
+    """A mesh is set for one thread, which cannot leave it while it is within `jax.shard_map`."""
+    with ThreadPoolExecutor(1) as other:
+        other.submit(_run, call, outputs, reveal).result()
 
 
 def _run(call: LazyCall, outputs: list[LazySymbol], reveal: bool) -> None:

@@ -34,6 +34,7 @@ class LazyCall:
         siblings: The outputs, if there are several. A sole one is left out: with no cycle between
             the two, a dropped tensor frees its operands at once.
         counts: The symbols that give the call's named dims their sizes.
+        is_off_mesh: Its result stays on one device, even if it is first read on a mesh.
     """
 
     op: Op
@@ -42,6 +43,7 @@ class LazyCall:
     siblings: list[LazySymbol] | None = None
     counts: dict[str, LazySymbol] | None = None
     serial: int = field(default_factory=itertools.count().__next__)
+    is_off_mesh: bool = False
 
 
 def counts_for(names: tuple[str, ...], symbol: Symbol) -> dict[str, LazySymbol]:
