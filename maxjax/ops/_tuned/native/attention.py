@@ -13,7 +13,7 @@ from maxjax._ir.program import Use
 from maxjax._ir.rules import Rule, Site
 from maxjax._kit.op import Op, Spec
 from maxjax._kit.packed import Packed, Stored, unpack
-from maxjax._kit.padding import true_shape, true_size
+from maxjax._kit.padding import known_as, true_shape, true_size
 from maxjax._kit.roles import DTypeLike, Exact, Mask
 from maxjax._kit.shapes import is_static
 from maxjax._kit.traits import SIZED, Arguments, Sized
@@ -39,8 +39,10 @@ def _view(shape: Sequence[int], axes: _Axes) -> _Axes:
     return (*[1] * (4 - len(shape)), *shape, *axes)
 
 
-def _in_order(x: Array, axes: _Axes) -> Array:
-    return x[(None,) * (4 - x.ndim)].transpose(axes)
+def _in_order(kept: Array, like: Spec, axes: _Axes) -> Array:
+    """Returns keys or values as the op's body takes them. `like` has their true shape."""
+    x = kept.view(like.dtype)[(None,) * (4 - kept.ndim)].transpose(axes)
+    return known_as(x, [_size(like.shape, axis) for axis in axes])
 
 
 def _size(shape: Sequence[Length], axis: int) -> Length:
@@ -85,7 +87,6 @@ def _attention(
     kernels: str,
 ) -> Array:
     result = _attention_type(query, key, value, mask, key_axes, value_axes, dtype)
-    dtypes = key.dtype, value.dtype
     batch, length = map(true_size, true_shape(query)[:2])
     counts = jnp.where(jnp.arange(query.shape[0]) < batch, length, 0)
     key_count = true_size(_size(true_shape(key), key_axes[1]))
@@ -104,12 +105,10 @@ def _attention(
         arrays, window = (query, key, value, spans, bias), _NO_LIMIT * is_causal
         return _call_kernel(kernels, result, arrays, scale, window=window, leaks=True, **layout)
 
+    views = [(Spec(true_shape(x), x.dtype), y) for x, y in ((key, key_axes), (value, value_axes))]
+
     def body(query: Array, key: Array, value: Array, spans: Array, *mask: Array) -> Array:
-        operands = (
-            query,
-            _in_order(key.view(dtypes[0]), key_axes),
-            _in_order(value.view(dtypes[1]), value_axes),
-        )
+        operands = query, _in_order(key, *views[0]), _in_order(value, *views[1])
         attend = functools.partial(inspect.unwrap(scaled_dot_product_attention), *operands)
         return attend(mask=mask[0] if mask else None, is_causal=is_causal, scale=scale)
 
@@ -119,6 +118,8 @@ def _attention(
 
 def _as_bias(mask: Array, keys: int) -> Array:
     bias = jnp.where(mask, 0, -jnp.inf) if mask.dtype == jnp.bool_ else mask
+    if mask.dtype == jnp.float64:  # only -inf hides a key, so no finite bias may round to it
+        bias = jnp.where(jnp.isneginf(mask), mask, jnp.maximum(mask, np.finfo(np.float32).min))
     bias = bias.astype(jnp.float32)[(None,) * (4 - mask.ndim)]
     return jnp.broadcast_to(bias, (*bias.shape[:3], keys))
 

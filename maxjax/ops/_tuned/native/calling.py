@@ -126,6 +126,19 @@ def _jvp(
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
+def _transpose(
+    cotangent: Array, *operands: Array, body: _Function, **_: object
+) -> list[Array | None]:
+    """Serves `jax.linear_transpose`, and the solvers that call it on a model."""
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+
+    def of_linear(given: dict[int, Array]) -> Array:
+        return body(*(given.get(i, x) for i, x in enumerate(operands)))
+
+    (results,) = jax.linear_transpose(of_linear, linear)(ad.instantiate_zeros(cotangent))
+    return [results.get(i) for i in range(len(operands))]
+
+
 def _batch(
     operands: Sequence[Array], axes: Sequence[int | None], *, body: _Function, **_: object
 ) -> tuple[Array, int]:
@@ -138,4 +151,5 @@ _native.def_abstract_eval(_result_type)
 mlir.register_lowering(_native, functools.partial(_lower, False))
 mlir.register_lowering(_native, functools.partial(_lower, True), platform="cpu")
 ad.primitive_jvps[_native] = _jvp
+ad.primitive_transposes[_native] = _transpose
 batching.primitive_batchers[_native] = _batch

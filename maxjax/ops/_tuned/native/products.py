@@ -88,7 +88,7 @@ def _product(
         product = dataclasses.replace(product, actions=(Action.ADD, *product.actions))
     pixels = [size for i, size in enumerate(true_shape(x)) if i != axis]
     shape = [size for i, size in enumerate(bucket_shape(result.shape)) if i != axis]
-    outputs = product.layout.outputs
+    outputs, rank = product.layout.outputs, x.ndim  # a closure over `x` would leak its tracer
     if product.plan:  # the kernel takes images, which may be one pixel high
         x = with_tail(x, 0, [i for i in range(1, x.ndim) if i != axis])
         width = _windows(product)[1].count(pixels[-1])
@@ -99,7 +99,7 @@ def _product(
         taken = given = batch, 1, length
 
     def as_rows(operand: Array) -> Array:
-        operand = jnp.moveaxis(operand[(None,) * (x.ndim - operand.ndim)], axis, -1)
+        operand = jnp.moveaxis(operand[(None,) * (rank - operand.ndim)], axis, -1)
         operand = jnp.broadcast_to(operand, (*operand.shape[:-1], outputs))
         return operand.astype(jnp.float32).reshape(-1, outputs)
 
