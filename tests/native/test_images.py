@@ -141,3 +141,10 @@ def test_norms(kernels, dtype):
         )
     for got, want in zip(run_all(calls, "norm"), wanted, strict=True):
         assert_near(got, want)
+
+
+def test_a_layer_norm_of_equal_values_is_its_shift_however_large_they_are(kernels):
+    scale, shift = normal(np.random.default_rng(0), 2, 40)
+    x = np.float32([[np.finfo("f4").min], [1e37], [0.1], [np.inf]]).repeat(40, 1)
+    (got,) = run_all([(lambda x: F.layer_norm(x, scale, shift, 1e-5), [x])], "norm")
+    np.testing.assert_array_equal(got, [shift, shift, shift, shift * np.nan])

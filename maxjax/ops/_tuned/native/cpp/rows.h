@@ -26,6 +26,8 @@ inline void normalize_row(const Norm& call, const float* x, float* out) {
   float mean = 0, error = 0;  // the second makes the centre of a row of equal values exact
   if (call.shift) {
     mean = mean_of(x, width, [](Floats v) { return v; });
+    // The sum of equal values may overflow, but their centre is known.
+    if (!std::isfinite(mean) && std::count(x, x + width, x[0]) == width) mean = x[0];
     error = mean_of(x, width, [&](Floats v) { return v - mean; });
   }
   const auto centred = [&](Floats v) { return v - mean - error; };
