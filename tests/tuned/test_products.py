@@ -44,6 +44,14 @@ def test_rows_through_a_linear_layer(both, shape, axis, dtype):
     check(results, x, weight, (axis, 1))
 
 
+@pytest.mark.parametrize(("rows", "is_by_columns"), [(64, True), (65, False)])
+def test_many_rows_are_left_to_xla(rows, is_by_columns):
+    operands = [jax.ShapeDtypeStruct((count, 1024), jnp.float32) for count in (rows, 1024)]
+    layer = jax.jit(lambda x, weight: F.tensordot(x, weight, (1, 1)))
+    text = layer.trace(*operands).lower(lowering_platforms=["cpu"]).as_text()
+    assert ("optimization_barrier" in text) == is_by_columns
+
+
 def test_a_batch_of_rows_is_a_matrix_product(both):
     layer = jax.vmap(lambda row, weight: F.tensordot(row, weight, (0, 1)), (0, None))
     operands = whole_numbers(3, 515), whole_numbers(513, 515)

@@ -23,15 +23,10 @@ def _count_rows(x: Array, weight: Array, axes: Sequence[int], axis: int) -> int:
     return x.size // weight.shape[axis] if fits else 0
 
 
-def most_columns(weight_size: int) -> int:
-    """Returns up to how many rows `by_columns` pays. A weight that leaves the cache takes more."""
-    return _MOST_ROWS if weight_size < 2**19 else 2 * _MOST_ROWS
-
-
 def _suits_columns(x: Array, weight: Array, x_axes: Sequence[int], axes: Sequence[int]) -> bool:
     # XLA has a kernel for rows of bfloat16, but would widen the weight for columns.
     fewest = 1 if x.dtype.itemsize >= 4 else 2
-    is_few = fewest <= _count_rows(x, weight, axes, 1) <= most_columns(weight.size)
+    is_few = fewest <= _count_rows(x, weight, axes, 1) <= _MOST_ROWS
     return is_few and x.dtype in (jnp.float16, jnp.float32, jnp.float64)
 
 
