@@ -61,7 +61,7 @@ def _bind(plan: Plan, constants: dict[Value, Constant], target: Target) -> Array
     for value, (weight, statics) in plan.packings.items():
         is_only_use = weight not in needed
         arrays[value] = constants[weight].packed(statics, value.device, is_only_use=is_only_use)
-        if (unreturned := unreturned + arrays[value].nbytes) > _MOST_UNRETURNED:
+        if (unreturned := unreturned + cast(jax.Array, arrays[value]).nbytes) > _MOST_UNRETURNED:
             _return_freed_memory()
             unreturned = 0
     return arrays

@@ -93,7 +93,7 @@ def _attention(
 
     def kernel(query: Array, key: Array, value: Array, spans: Array, *mask: Array) -> Array:
         bias = (
-            _as_bias(*mask, int(_size(key.shape, key_axes[1])))
+            _as_bias(mask[0], int(_size(key.shape, key_axes[1])))
             if mask
             else jnp.zeros(0, jnp.float32)
         )
@@ -195,7 +195,7 @@ def _append(buffer: Exact, new: Exact, span: Exact, check_room: bool, kernels: s
 
     def kernel(kept: Array, new: Array, spans: Array) -> Array:
         new = new.astype(dtype).view(kept.dtype)
-        return call_handler("append", kernels, kept.shape, kept, new, spans, is_in_place=True)
+        return call_handler("append", kernels, kept.shape, kept, new, spans)
 
     def body(kept: Array, new: Array, spans: Array) -> Array:
         return unpack(written(kept.view(dtype), new, *spans.T)).view(kept.dtype)

@@ -20,6 +20,7 @@ from maxjax._kit.padding import bucket_shape, is_padded, true_size
 from maxjax._kit.ranks import RANKS
 from maxjax._kit.shapes import is_static
 from maxjax._types.arrays import Shaped
+from maxjax._types.dim import Length
 from maxjax.ops._tuned.native.codes import INSTRUCTION_SETS
 
 _Function = Callable[..., Array]
@@ -36,12 +37,12 @@ def kernels_for(site: Site) -> str | None:
 def call_handler(
     name: str,
     kernels: str,
-    shape: Sequence[int],
+    shape: Sequence[Length],
     *operands: Array,
-    is_in_place: bool = False,
     **attributes: object,
 ) -> Array:
-    """Calls a function of cpp/handlers.cc. It gives float32, or its first operand's new value."""
+    """Calls a function of cpp/handlers.cc. It gives float32, but `append` updates an operand."""
+    is_in_place = name == "append"
     result = jax.ShapeDtypeStruct(tuple(shape), operands[0].dtype if is_in_place else np.float32)
     aliases = {0: 0} if is_in_place else {}
     call = jax.ffi.ffi_call(f"maxjax_{name}", result, input_output_aliases=aliases)
@@ -52,7 +53,7 @@ def call_handler(
     return call(*operands, set=INSTRUCTION_SETS.index(kernels), **typed)
 
 
-def true_rows(leading: Sequence[int]) -> tuple[tuple[int, int], Array]:
+def true_rows(leading: Sequence[int]) -> tuple[tuple[Length, Length], Array]:
     """Merges the axes before a kernel's last into two, and returns their sizes and true sizes.
 
     A kernel skips the padding of both. Only a third padded axis is computed whole.
@@ -105,7 +106,7 @@ def _lower(
     kernel: _Function,
     body: _Function,
     result: object,
-) -> Sequence[object]:
+) -> Sequence[mlir.ir.Value]:
     module = context.module_context
     # Another process could not run an export, and XLA cannot split a kernel over devices.
     is_split = getattr(module.axis_context, "num_devices", 1) > 1

@@ -24,6 +24,7 @@ from maxjax._kit.padding import bucket_shape, true_shape, true_size, with_tail
 from maxjax._kit.roles import Exact, Exacts, Ints
 from maxjax._kit.traits import SIZED, Arguments
 from maxjax._types.arrays import Shaped
+from maxjax._types.dim import Length
 from maxjax._types.quantization import QuantizationEncoding
 from maxjax.ops import activations, arithmetic, convolution, products, quantized
 from maxjax.ops._shared.conv_plan import ConvPlan, check_operands, make_plan
@@ -119,7 +120,7 @@ def _windows(product: Product) -> list[SlidingWindow]:
     return [*[SlidingWindow(1)] * (2 - len(own)), *own]
 
 
-def _call_kernel(product: Product, shape: Sequence[int], x: Array, *others: Array) -> Array:
+def _call_kernel(product: Product, shape: Sequence[Length], x: Array, *others: Array) -> Array:
     """`x` and the result, whose `shape` is given, are images with their channels last."""
     layout, actions = product.layout, [action.value for action in product.actions]
     if isinstance(layout, BlockPanels):
@@ -135,7 +136,7 @@ def _call_kernel(product: Product, shape: Sequence[int], x: Array, *others: Arra
 
 
 def _suits_winograd(
-    windows: Sequence[SlidingWindow], shape: Sequence[int], x: Array, packed: Array
+    windows: Sequence[SlidingWindow], shape: Sequence[Length], x: Array, packed: Array
 ) -> bool:
     """The batch has no say, so that an image gets the same bits in any."""
     is_usual = [window[:3] for window in windows] == [(3, 1, 1)] * 2 and packed.dtype == jnp.float32
@@ -262,12 +263,9 @@ RULES = [
 ]
 # These go on from a call of the kernel.
 FOLLOWING_RULES = [
-    Rule([op], functools.partial(pattern, action), PRODUCT)
-    for op, pattern, action in [
-        (arithmetic.add, _with_operand, Action.ADD),
-        (arithmetic.mul, _with_operand, Action.MULTIPLY),
-        (activations.relu, _with_activation, Action.RELU),
-        (activations.silu, _with_activation, Action.SILU),
-        (activations.gelu, _with_activation, Action.GELU),
-    ]
+    Rule([arithmetic.add], functools.partial(_with_operand, Action.ADD), PRODUCT),
+    Rule([arithmetic.mul], functools.partial(_with_operand, Action.MULTIPLY), PRODUCT),
+    Rule([activations.relu], functools.partial(_with_activation, Action.RELU), PRODUCT),
+    Rule([activations.silu], functools.partial(_with_activation, Action.SILU), PRODUCT),
+    Rule([activations.gelu], functools.partial(_with_activation, Action.GELU), PRODUCT),
 ]

@@ -55,9 +55,8 @@ def _norm(
             return inspect.unwrap(layer_norm)(x, scale, *shift, epsilon)
         return inspect.unwrap(rms_norm)(x, scale, epsilon, offset, True)
 
-    return run_kernel(
-        kernel, body, Spec(x.shape, dtype), x, counts, scale, *[shift] * (shift is not None)
-    )
+    shifts = [] if shift is None else [shift]
+    return run_kernel(kernel, body, Spec(x.shape, dtype), x, counts, scale, *shifts)
 
 
 def _norm_call(
