@@ -11,7 +11,8 @@ from tests.quantized import assert_product, blocks, normal
 OUTPUTS, INPUTS = 603, 2048  # three panels, of which the last overlaps
 
 
-def test_padded_rows_gradients_and_saving(tmp_path):
+def test_padded_rows_gradients_and_saving(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAXJAX_KERNELS", "off")
     data, matrix = blocks("Q4_0", OUTPUTS, INPUTS)
     weight, rows = Tensor(data), TensorType("float32", ["n", INPUTS])
     compiled = maxjax.compile(lambda x: qmatmul("q4_0", None, x, weight), rows)
