@@ -51,6 +51,7 @@ nav:
       - checkpoints.md
       - generation.md
       - saved-models.md
+      - cpu-kernels.md
       - kernels.md
       - collectives.md
       - performance.md

@@ -59,7 +59,8 @@ class KVCache:
     Args:
         heads: Of keys and values. Each serves a group of consecutive query heads.
         dim: The size of a head.
-        capacity: The most positions in a row. Every step reads them all.
+        capacity: The most positions in a row. A step that runs the CPU kernels reads only those
+            in use, and any other step reads them all.
         device: One, or a list to split the heads over, as `numpy.array_split` does.
 
     Example:

@@ -57,7 +57,8 @@ def qmatmul(
 ) -> Array:
     """Returns `lhs @ dequantize(encoding, rhs).T`, in the dtype of `lhs`.
 
-    `lhs` is not rounded, sums are at least float32, and gradients flow to `lhs`.
+    Sums are at least float32, and gradients flow to `lhs`. In a compiled model on a CPU, a kernel
+    rounds `lhs` to 16 bits, which costs under 1e-4 of a row's largest result.
 
     Args:
         config: None. In MAX it describes GPTQ, which is not supported.
