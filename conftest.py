@@ -3,6 +3,7 @@
 import gc
 import importlib.util
 import os
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import maxjax
+from maxjax.ops._tuned.native import library
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Several test processes share a GPU.
@@ -50,6 +52,7 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only the tests marked `bulk`, and compile them without optimizations",
     )
+    parser.addoption("--kernels-from", type=Path, help="a folder with another build of the kernels")
 
 
 def pytest_configure(config):
@@ -58,6 +61,8 @@ def pytest_configure(config):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     if config.getoption("--bulk"):
         _compile_cheaply()
+    if folder := config.getoption("--kernels-from"):
+        library._FOLDER = folder.resolve()
 
 
 def _compile_cheaply():

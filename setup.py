@@ -1,4 +1,7 @@
-"""Builds the CPU kernels, which are optional. pyproject.toml has the rest of the package."""
+"""Builds the CPU kernels, which are optional. pyproject.toml has the rest of the package.
+
+MAXJAX_BUILD=required makes a failure an error; `off` builds nothing. MAXJAX_CXXFLAGS adds flags.
+"""
 
 import copy
 import importlib.util
@@ -8,6 +11,10 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+
+MODE = os.getenv("MAXJAX_BUILD") or "optional"
+if MODE not in ("optional", "required", "off"):
+    raise SystemExit(f"MAXJAX_BUILD must be 'optional', 'required' or 'off', got {MODE!r}.")
 
 PACKAGE = "maxjax.ops._tuned.native"
 SOURCES = Path(*PACKAGE.split("."), "cpp")
@@ -31,7 +38,7 @@ def library(name: str, source: str, flags: list[str]) -> Extension:
         depends=sorted(map(str, SOURCES.glob("*.h"))),
         extra_compile_args=[*FLAGS, *flags, *os.getenv("MAXJAX_CXXFLAGS", "").split()],
         py_limited_api=True,
-        optional=True,
+        optional=MODE != "required",
     )
 
 
@@ -50,11 +57,12 @@ class BuildApart(build_ext):
 
 (jaxlib,) = importlib.util.find_spec("jaxlib").submodule_search_locations
 sets = {"portable": [], **(X86_SETS if platform.machine() == "x86_64" else {})}
+libraries = [
+    library("handlers", "handlers.cc", ["-O1", "-isystem", str(Path(jaxlib, "include"))]),
+    *(library(name, "kernels.cc", ["-O2", *flags]) for name, flags in sets.items()),
+]
 setup(
-    ext_modules=[
-        library("handlers", "handlers.cc", ["-O1", "-isystem", str(Path(jaxlib, "include"))]),
-        *(library(name, "kernels.cc", ["-O2", *flags]) for name, flags in sets.items()),
-    ],
+    ext_modules=[] if MODE == "off" else libraries,
     cmdclass={"build_ext": BuildApart},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

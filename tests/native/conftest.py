@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from maxjax.driver import CPU
@@ -10,9 +12,10 @@ AVAILABLE = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(WIDEST) + 1] if WIDEST els
 
 
 @pytest.fixture(autouse=True)
-def _needs_kernels():
+def _needs_kernels(pytestconfig):
     if WIDEST is None:
-        pytest.skip(WHY_NONE)
+        is_required = os.getenv("MAXJAX_BUILD") == "required" or pytestconfig.option.kernels_from
+        (pytest.fail if is_required else pytest.skip)(WHY_NONE)
     with default_device(CPU()):
         yield
 

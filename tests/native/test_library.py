@@ -39,6 +39,11 @@ def test_the_choice_can_be_lowered(monkeypatch, choice, text):
     assert_near(np.asarray(compiled(X)), wide(X) @ W)
 
 
+def test_each_instruction_set_of_this_machine_was_built(kernels):
+    assert f"It runs CPU kernels for {kernels}:" in product().explain()
+    assert library._path(INSTRUCTION_SETS[library._handlers().maxjax_widest_set()]).exists()
+
+
 def test_an_unknown_choice_is_refused(monkeypatch):
     monkeypatch.setenv("MAXJAX_KERNELS", "fast")
     with pytest.raises(MaxjaxError, match=r"MAXJAX_KERNELS must be .* got 'fast'"):

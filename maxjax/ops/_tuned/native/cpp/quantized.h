@@ -54,6 +54,7 @@ INLINE void add_group(const RoundedGroup* x, Size x_stride, const Records& recor
       const Floats scale = Format::scale(view(v), part);
       UNROLL for (int r = 0; r < kRows; ++r) {
         float* at = sums + r * sums_stride + v * kLanes;
+        // NOLINTNEXTLINE(misc-const-correctness): only some formats add to it
         Floats sum = load(at) + to_floats(dots[r][v]) * (scale * x[r * x_stride].scale);
         if constexpr (Format::kHasMinimum) sum += Format::minimum(view(v)) * x[r * x_stride].sum;
         store(at, sum);
