@@ -37,9 +37,8 @@ test-all: $(VENV)/.dev test test-exhaustive
 test-models: $(VENV)/.dev kernels
 	$(BIN)/pytest -q -m download tests/models
 
-# Each of these builds the kernels apart, with warnings as errors, and runs their tests.
-test-kernels: build/kernels/plain/.built
-	$(PYTEST) --kernels-from $(<D)/$(NATIVE) tests/native
+test-kernels: $(VENV)/.test kernels
+	MAXJAX_BUILD=required $(PYTEST) tests/native
 
 # The tiles of AVX-512, in the instructions of any processor.
 build/kernels/wide/.built: FLAGS := -DMAXJAX_WIDE -Wno-psabi
@@ -98,6 +97,7 @@ $(KERNELS): setup.py $(CPP_FILES) | $(BIN)/python
 	then mkdir -p $(@D) && touch $@; \
 	else echo 'The CPU kernels were not built. `MAXJAX_BUILD=required make kernels` shows why.'; fi
 
+# A build for a test lies apart, and takes warnings as errors.
 build/kernels/%/.built: setup.py $(CPP_FILES) | $(VENV)/.dev
 	MAXJAX_BUILD=required MAXJAX_CXXFLAGS="$(WARNINGS) $(FLAGS)" \
 		$(BIN)/python setup.py --quiet build_ext --force --build-lib $(@D) --build-temp $(@D)/objects
