@@ -48,7 +48,7 @@ def test_rows_through_a_linear_layer(both, shape, axis, dtype):
 def test_many_rows_are_left_to_xla(rows, is_by_columns):
     operands = [jax.ShapeDtypeStruct((count, 1024), jnp.float32) for count in (rows, 1024)]
     layer = jax.jit(lambda x, weight: F.tensordot(x, weight, (1, 1)))
-    text = layer.trace(*operands).lower(lowering_platforms=["cpu"]).as_text()
+    text = layer.trace(*operands).lower(lowering_platforms=("cpu",)).as_text()
     assert ("optimization_barrier" in text) == is_by_columns
 
 
