@@ -136,8 +136,17 @@ def test_norms(kernels, dtype):
                 values / np.sqrt((values**2).mean(-1, keepdims=True) + 1e-5) * weight + offset
             )
         calls.append((functools.partial(F.layer_norm, gamma=scale, beta=shift, epsilon=1e-5), [x]))
-        calls.append(
-            (functools.partial(F.rms_norm, weight=scale, epsilon=1e-5, weight_offset=1), [x])
-        )
+        options = {"epsilon": 1e-5, "weight_offset": 1, "multiply_before_cast": True}
+        calls.append((functools.partial(F.rms_norm, weight=scale, **options), [x]))
     for got, want in zip(run_all(calls, "norm"), wanted, strict=True):
         assert_near(got, want)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
+def test_an_rms_norm_rounds_its_factors_as_the_op_does(dtype):
+    rng = np.random.default_rng(0)
+    x, scale = normal(rng, 4, 64, dtype=dtype), normal(rng, 64)
+    scale[0] = 7e4  # which float16 cannot hold
+    norm = functools.partial(F.rms_norm, weight=Tensor(scale), epsilon=1e-5, weight_offset=1)
+    (got,) = run_all([(norm, [x])], "norm")
+    np.testing.assert_array_equal(got, np.asarray(norm(Tensor(x))), strict=True)

@@ -35,10 +35,14 @@ def _norm(
     shift: Exact | None,
     epsilon: float,
     offset: float,
+    rounds_first: bool,
     dtype: DTypeLike,
     kernels: str,
 ) -> Array:
-    """With a shift it is a layer norm, and without one an RMS norm."""
+    """With a shift it is a layer norm, and without one an RMS norm.
+
+    If it `rounds_first`, the normalized row and the scale are each cast before they are multiplied.
+    """
     leading, counts = true_rows(true_shape(x)[:-1])
 
     def kernel(x: Array, counts: Array, scale: Array, *shift: Array) -> Array:
@@ -46,32 +50,34 @@ def _norm(
         rows, scale, last = (
             y.astype(jnp.float32) for y in (rows, scale, *(shift or [jnp.zeros(0)]))
         )
-        operands = rows, counts, scale + offset if offset else scale, last
+        scale = scale + offset if offset else scale
+        operands = rows, counts, jnp.ones_like(scale) if rounds_first else scale, last
         y = call_handler("normalize", kernels, rows.shape, *operands, epsilon=np.float32(epsilon))
-        return y.reshape(x.shape).astype(dtype)
+        y = y.reshape(x.shape).astype(dtype)
+        return y * jnp.broadcast_to(scale.astype(dtype), y.shape) if rounds_first else y
 
     def body(x: Array, counts: Array, scale: Array, *shift: Array) -> Array:
         if shift:
             return inspect.unwrap(layer_norm)(x, scale, *shift, epsilon)
-        return inspect.unwrap(rms_norm)(x, scale, epsilon, offset, True)
+        return inspect.unwrap(rms_norm)(x, scale, epsilon, offset, not rounds_first)
 
     shifts = [] if shift is None else [shift]
     return run_kernel(kernel, body, Spec(x.shape, dtype), x, counts, scale, *shifts)
 
 
 def _norm_call(
-    site: Site, x: Use, scale: Use, shift: Use | None, epsilon: float, offset: float = 0.0
+    site: Site, x: Use, scale: Use, shift: Use | None, **options: float
 ) -> Arguments | None:
     (result,), kernels = site.node.outputs, kernels_for(site)
     is_wide = is_static(x.shape[-1]) and x.shape[-1] >= _NARROWEST
     if not (kernels and is_wide and x.dtype in FLOATS and result.dtype in FLOATS):
         return None
-    options = {"epsilon": epsilon, "offset": offset, "dtype": result.dtype, "kernels": kernels}
-    return {"x": x, "scale": scale, "shift": shift, **options}
+    operands = {"x": x, "scale": scale, "shift": shift}
+    return {**operands, **options, "dtype": result.dtype, "kernels": kernels}
 
 
 def _layer_norm(site: Site, input: Use, gamma: Use, beta: Use, epsilon: float) -> Arguments | None:
-    return _norm_call(site, input, gamma, beta, epsilon)
+    return _norm_call(site, input, gamma, beta, epsilon=epsilon, offset=0.0, rounds_first=False)
 
 
 def _rms_norm(
@@ -82,10 +88,10 @@ def _rms_norm(
     weight_offset: float,
     multiply_before_cast: bool,
 ) -> Arguments | None:
-    # The kernel rounds once, where a float16 weight that is cast first may overflow.
-    if input.dtype == jnp.float16 and weight.dtype != jnp.float16 and not multiply_before_cast:
-        return None
-    return _norm_call(site, input, weight, None, epsilon, weight_offset)
+    rounds_first = input.dtype.itemsize == 2 and not multiply_before_cast
+    return _norm_call(
+        site, input, weight, None, epsilon=epsilon, offset=weight_offset, rounds_first=rounds_first
+    )
 
 
 def _pooled_type(input: Shaped, *arguments: Ints) -> Spec:
@@ -118,7 +124,7 @@ def _pool(site: Site, input: Use, **options: Ints) -> Arguments | None:
 NORM = Op(
     _norm,
     "norm",
-    lambda x, scale, shift, epsilon, offset, dtype, kernels: Spec(x.shape, dtype),
+    lambda x, scale, shift, epsilon, offset, rounds_first, dtype, kernels: Spec(x.shape, dtype),
     SIZED,
     rowwise=lambda x, **_: len(x.shape) > 1,
 )
