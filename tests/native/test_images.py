@@ -10,6 +10,7 @@ import pytest
 import maxjax
 from maxjax import Tensor, TensorType
 from maxjax import functional as F
+from maxjax.engine import _edges
 from tests.native.support import assert_near, compile_for, normal, op_counts, run_all, wide
 
 pytestmark = [pytest.mark.bulk, pytest.mark.filterwarnings("ignore:invalid value")]
@@ -157,3 +158,23 @@ def test_an_rms_norm_rounds_its_factors_as_the_op_does(dtype):
     norm = functools.partial(F.rms_norm, weight=Tensor(scale), epsilon=1e-5, weight_offset=1)
     (got,) = run_all([(norm, [x])], "norm")
     np.testing.assert_array_equal(got, np.asarray(norm(Tensor(x))), strict=True)
+
+
+@pytest.mark.parametrize("jitted", [True, False])
+def test_the_padding_of_images_is_never_read(kernels, monkeypatch, jitted):
+    rng = np.random.default_rng(0)
+    first, second = normal(rng, 3, 3, 3, 32), normal(rng, 3, 3, 32, 32)
+
+    def net(x):
+        x = F.max_pool2d(F.conv2d(x, first, padding=(1, 2, 0, 1)), 3, 2, padding=1)
+        return F.conv2d(x, second, padding=1)  # in Winograd's form
+
+    monkeypatch.setattr(_edges, "_blank", lambda shape, dtype: np.full(shape, np.nan, dtype))
+    images = maxjax.TensorType("float32", ["b", "h", "w", 3])
+    model = maxjax.compile(net, images, buckets={"b": [4], "h": [32], "w": [32]})
+    for shape in [(3, 21, 32), (2, 32, 5), (4, 6, 19)][: 3 if jitted else 1]:
+        x = normal(rng, *shape, 3)
+        with jax.disable_jit(not jitted):
+            got = np.asarray(model(x))
+        assert_near(got, np.asarray(net(Tensor(x))))
+    assert model.explain().count("Compiled") == 1

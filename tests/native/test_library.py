@@ -98,20 +98,21 @@ AXES = {
     "leaks": True,
 }
 SPANS, ALL = zeros(1, 3, dtype="i4"), np.int32([2**31 - 1] * 2)
+WHOLE = np.int32([2**31 - 1] * 5)
 
 
 @pytest.mark.parametrize(
     ("name", "shape", "operands", "attributes"),
     [
-        ("convolve", (2, 1, 1, 17), [IMAGE, ALL, PANELS], PIXEL),
-        ("convolve", (3, 1, 1, 16), [IMAGE, ALL, PANELS], PIXEL),
-        ("convolve", (2, 1, 1, 16), [IMAGE, ALL, PANELS], PIXEL | {"by_squares": True}),
-        ("convolve", (2, 16), [IMAGE, ALL, PANELS], PIXEL),
-        ("convolve", (2, 1, 1, 16), [IMAGE.astype("f2"), ALL, PANELS], PIXEL),
-        ("convolve", (2, 1, 1, 16), [IMAGE, ALL, PANELS], PIXEL | {"geometry": [2, 1, 1, 0] * 2}),
-        ("convolve", (2, 1, 1, 16), [IMAGE, ALL, PANELS], PIXEL | {"actions": [0]}),
-        ("convolve", (2, 1, 1, 16), [IMAGE, ALL, PANELS], PIXEL | {"actions": [99]}),
-        ("convolve", (2, 1, 1, 16), [IMAGE, ALL, PANELS, zeros(1, 15)], PIXEL | {"actions": [0]}),
+        ("convolve", (2, 1, 1, 17), [IMAGE, WHOLE, PANELS], PIXEL),
+        ("convolve", (3, 1, 1, 16), [IMAGE, WHOLE, PANELS], PIXEL),
+        ("convolve", (2, 1, 1, 16), [IMAGE, WHOLE, PANELS], PIXEL | {"by_squares": True}),
+        ("convolve", (2, 16), [IMAGE, WHOLE, PANELS], PIXEL),
+        ("convolve", (2, 1, 1, 16), [IMAGE.astype("f2"), WHOLE, PANELS], PIXEL),
+        ("convolve", (2, 1, 1, 16), [IMAGE, WHOLE, PANELS], PIXEL | {"geometry": [2, 1, 1, 0] * 2}),
+        ("convolve", (2, 1, 1, 16), [IMAGE, WHOLE, PANELS], PIXEL | {"actions": [0]}),
+        ("convolve", (2, 1, 1, 16), [IMAGE, WHOLE, PANELS], PIXEL | {"actions": [99]}),
+        ("convolve", (2, 1, 1, 16), [IMAGE, WHOLE, PANELS, zeros(1, 15)], PIXEL | {"actions": [0]}),
         (
             "multiply_quantized",
             (1, 1, 16),
@@ -138,7 +139,7 @@ SPANS, ALL = zeros(1, 3, dtype="i4"), np.int32([2**31 - 1] * 2)
             [zeros(1, 2, 4), ALL, zeros(3), zeros(0)],
             {"epsilon": np.float32(1)},
         ),
-        ("max_pool", (2, 1, 1, 5), [IMAGE], {"geometry": PIXEL["geometry"]}),
+        ("max_pool", (2, 1, 1, 5), [IMAGE, WHOLE], {"geometry": PIXEL["geometry"]}),
     ],
 )
 def test_a_handler_refuses_what_would_take_it_out_of_bounds(name, shape, operands, attributes):

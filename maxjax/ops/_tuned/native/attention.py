@@ -219,11 +219,26 @@ RULES = [
     Rule(
         [scaled_dot_product_attention],
         _plain,
-        Op(_attention, "attention", _attention_type, SIZED, rowwise=True, takes_packed=True),
+        Op(
+            _attention,
+            "attention",
+            _attention_type,
+            SIZED,
+            rowwise=True,
+            takes_packed=True,
+            skips_padding=True,
+        ),
     ),
     Rule(
         [cached_attention],
         _cached,
-        Op(_cached_attention, "attention", _cached_type, Sized(exact="keys"), takes_packed=True),
+        Op(
+            _cached_attention,
+            "attention",
+            _cached_type,
+            Sized(exact="keys"),
+            takes_packed=True,
+            skips_padding=True,
+        ),
     ),
 ]

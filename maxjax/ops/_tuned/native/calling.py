@@ -21,6 +21,7 @@ from maxjax._kit.ranks import RANKS
 from maxjax._kit.shapes import is_static
 from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
+from maxjax.ops._shared.sliding import SlidingWindow
 from maxjax.ops._tuned.native.codes import INSTRUCTION_SETS
 
 _Function = Callable[..., Array]
@@ -65,6 +66,20 @@ def true_rows(leading: Sequence[int]) -> tuple[tuple[Length, Length], Array]:
         true_size(part[0]) * math.prod(bucket_shape(part[1:])) if part else 1 for part in parts
     ]
     return (sizes[0], sizes[1]), as_counts(*counts)
+
+
+def true_images(pixels: Sequence[int], windows: Sequence[SlidingWindow]) -> Array:
+    """Returns the true batch, height and width of some images, and those two for their windows."""
+    batch, *image = pixels[0], *[1] * (3 - len(pixels)), *pixels[1:]
+    places = (window.count(size) for window, size in zip(windows, image, strict=True))
+    return as_counts(*map(true_size, (batch, *image, *places)))
+
+
+def with_tails(x: Array, fill: float, axes: Sequence[int], counts: Array) -> Array:
+    """Masks the images that a kernel would read in part, for a body. `counts` is `true_images`."""
+    for axis, count in zip(reversed(axes), (counts[2], counts[1]), strict=False):
+        x = jnp.where(jax.lax.broadcasted_iota(count.dtype, x.shape, axis) < count, x, fill)
+    return x
 
 
 def as_counts(*counts: int | Array) -> Array:

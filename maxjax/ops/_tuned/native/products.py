@@ -20,7 +20,7 @@ from maxjax._ir.program import Literal, Use
 from maxjax._ir.rules import Rule, Site
 from maxjax._kit.dtypes import common_dtype
 from maxjax._kit.op import Op, Spec
-from maxjax._kit.padding import bucket_shape, true_shape, true_size, with_tail
+from maxjax._kit.padding import bucket_shape, is_padded, true_shape
 from maxjax._kit.roles import Exact, Exacts, Ints
 from maxjax._kit.traits import SIZED, Arguments
 from maxjax._types.arrays import Shaped
@@ -35,7 +35,9 @@ from maxjax.ops._tuned.native.calling import (
     call_handler,
     kernels_for,
     run_kernel,
+    true_images,
     true_rows,
+    with_tails,
 )
 from maxjax.ops._tuned.native.codes import ENCODINGS, Action
 from maxjax.ops._tuned.native.layouts import BlockPanels, FloatPanels, Panels
@@ -91,13 +93,13 @@ def _product(
     shape = [size for i, size in enumerate(bucket_shape(result.shape)) if i != axis]
     outputs, rank = product.layout.outputs, x.ndim  # a closure over `x` would leak its tracer
     if product.plan:  # the kernel takes images, which may be one pixel high
-        x = with_tail(x, 0, [i for i in range(1, x.ndim) if i != axis])
-        width = _windows(product)[1].count(pixels[-1])
-        counts = as_counts(true_size(pixels[0]), true_size(width))
+        counts = true_images(pixels, _windows(product))
         taken, given = ((n[0], *[1] * (3 - len(n)), *n[1:]) for n in (bucket_shape(pixels), shape))
     else:
         (batch, length), counts = true_rows(pixels)
         taken = given = batch, 1, length
+        if not isinstance(product.layout, BlockPanels):  # its rows are one line of pixels
+            counts = as_counts(counts[0], 1, counts[1], 1, counts[1])
 
     def as_rows(operand: Array) -> Array:
         operand = jnp.moveaxis(operand[(None,) * (rank - operand.ndim)], axis, -1)
@@ -111,7 +113,11 @@ def _product(
         )
         return jnp.moveaxis(y.reshape(*shape, outputs), -1, axis).astype(product.dtype)
 
-    body = functools.partial(_by_bodies, product)
+    masked = [i for i in range(1, rank) if i != axis] if product.plan and is_padded(*pixels) else []
+
+    def body(x: Array, counts: Array, *others: Array) -> Array:
+        return _by_bodies(product, with_tails(x, 0, masked, counts) if masked else x, *others)
+
     return run_kernel(kernel, body, result, x, counts, packed, *operands)
 
 
@@ -153,7 +159,7 @@ _ACTIVATIONS: dict[Action, Callable[[Array], Array]] = {
 _ARITHMETIC = {Action.ADD: arithmetic.add, Action.MULTIPLY: arithmetic.mul}
 
 
-def _by_bodies(product: Product, x: Array, counts: Array, packed: Array, *operands: Array) -> Array:
+def _by_bodies(product: Product, x: Array, packed: Array, *operands: Array) -> Array:
     """Runs the ops that the kernel stands for."""
     layout, rest = product.layout, iter(operands)
     weight = layout.unpack(packed)
@@ -172,7 +178,9 @@ def _by_bodies(product: Product, x: Array, counts: Array, packed: Array, *operan
     return y
 
 
-PRODUCT = Op(_product, "product", _result_type, SIZED, rowwise=True, takes_panels=True)
+PRODUCT = Op(
+    _product, "product", _result_type, SIZED, rowwise=True, takes_panels=True, skips_padding=True
+)
 
 
 def _first_call(

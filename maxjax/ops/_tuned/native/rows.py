@@ -14,14 +14,16 @@ from maxjax._kit.op import Op, Spec
 from maxjax._kit.padding import true_shape
 from maxjax._kit.roles import DTypeLike, Exact, Ints, Sizes
 from maxjax._kit.shapes import is_static
-from maxjax._kit.traits import SIZED, Arguments, Mixes
+from maxjax._kit.traits import SIZED, Arguments
 from maxjax._types.arrays import Shaped
 from maxjax.ops._tuned.native.calling import (
     FLOATS,
     call_handler,
     kernels_for,
     run_kernel,
+    true_images,
     true_rows,
+    with_tails,
 )
 from maxjax.ops.normalization import layer_norm, rms_norm
 from maxjax.ops.pooling import max_pool2d, pool_windows, pooled_type
@@ -112,7 +114,11 @@ def _max_pool(
     result, geometry = pooled_type(input, windows, input.dtype), [n for x in windows for n in x[:4]]
     shape = tuple(int(size) if is_static(size) else size for size in result.shape)
     kernel = functools.partial(call_handler, "max_pool", kernels, shape, geometry=geometry)
-    return run_kernel(kernel, lambda x: inspect.unwrap(max_pool2d)(x, *options), result, input)
+
+    def body(x: Array, counts: Array) -> Array:
+        return inspect.unwrap(max_pool2d)(with_tails(x, -math.inf, (1, 2), counts), *options)
+
+    return run_kernel(kernel, body, result, input, true_images(true_shape(input)[:3], windows))
 
 
 def _pool(site: Site, input: Use, **options: Ints) -> Arguments | None:
@@ -127,8 +133,9 @@ NORM = Op(
     lambda x, scale, shift, epsilon, offset, rounds_first, dtype, kernels: Spec(x.shape, dtype),
     SIZED,
     rowwise=lambda x, **_: len(x.shape) > 1,
+    skips_padding=True,
 )
-_MAX_POOL = Op(_max_pool, "max_pool", _pooled_type, Mixes((1, 2), -math.inf), rowwise=True)
+_MAX_POOL = Op(_max_pool, "max_pool", _pooled_type, SIZED, rowwise=True, skips_padding=True)
 
 RULES = [
     Rule([layer_norm], _layer_norm, NORM),

@@ -37,11 +37,14 @@ struct Step {
   Size stride;           // between its rows: 0 for a bias
 };
 
-// The rows of a padded array that hold data: the first `used` of every `stride`, `count` in all.
+// The rows of a padded array that hold data: the first `used` of every `stride`, in the first
+// `used_lines` of every `lines` such runs. There are `count` in all.
 struct TrueRows {
-  Size count, used, stride;
+  Size count, used, stride, used_lines = 1, lines = 1;
   [[nodiscard]] Size place(Size row) const {
-    return used == stride ? row : row / used * stride + row % used;
+    if (used == stride && used_lines == lines) return row;
+    const Size line = row / used;
+    return (line / used_lines * lines + line % used_lines) * stride + row % used;
   }
 };
 
@@ -54,9 +57,10 @@ struct Result {
   Size step_count;
 };
 
-// A window that slides along an axis of `length` pixels, and takes `count` places.
+// A window that slides along an axis of `length` pixels, and takes `count` places. With its
+// padding, which is never read, the axis has `room` pixels.
 struct Window {
-  Size length, count, size, stride, dilation, before;
+  Size room, length, count, size, stride, dilation, before;
 };
 
 // `[batch, height, width, channels]` images, and the windows on them.
@@ -131,5 +135,5 @@ struct Kernels {
   void (*attend)(const Attention&, const Threads&);
   void (*append)(const Append&, const Threads&);
   void (*normalize)(const Norm&, const Threads&);
-  void (*max_pool)(const Images&, float* result, const Threads&);
+  void (*max_pool)(const Images&, const Result&, const Threads&);
 };

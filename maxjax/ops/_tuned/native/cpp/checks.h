@@ -45,25 +45,35 @@ Enum member_of(Size number, Enum last) {
   return Enum(number);
 }
 
-// `sizes` says how many of `batch` items hold data, and of the `width` rows of each of their lines.
+// `sizes` says how many of `batch` items hold data, and how many of the `length` rows of each.
 // These are data, and not sizes that XLA vouches for.
-inline TrueRows true_rows(const Buffer& sizes, Size batch, Size lines, Size width) {
+inline TrueRows true_rows(const Buffer& sizes, Size batch, Size length) {
   const auto* given = static_cast<const std::int32_t*>(data_of(sizes, ffi::S32, {2}));
-  const Size used = std::clamp<Size>(given[1], 0, width);
-  return {std::clamp<Size>(given[0], 0, batch) * lines * used, used, width};
+  const Size used = std::clamp<Size>(given[1], 0, length);
+  return {std::clamp<Size>(given[0], 0, batch) * used, used, length};
 }
 
-// `geometry` is the size, stride, dilation and padding before, of each axis in turn.
-inline Images images_of(const Buffer& x, const Buffer& result, Numbers geometry) {
+// `geometry` is the size, stride, dilation and padding before, of each axis in turn. `sizes` is the
+// true batch, the true height and width of `x`, and those of the result.
+inline Images images_of(const Buffer& x, const Buffer& sizes, const Buffer& result,
+                        Numbers geometry) {
+  const auto* given = static_cast<const std::int32_t*>(data_of(sizes, ffi::S32, {5}));
+  const auto true_size = [&](Size i, Size room) { return std::clamp<Size>(given[i], 0, room); };
   require(geometry.size() == 8, "a window has 4 numbers for each of 2 axes");
   const auto window = [&](Size axis) {
     const std::int64_t* own = geometry.begin() + 4 * (axis - 1);
     require(own[0] > 0 && own[1] > 0 && own[2] > 0 && own[3] >= 0, "a window is empty");
     require(*std::max_element(own, own + 4) <= kLongest, "a window is too large");
-    return Window{dim(x, axis), dim(result, axis), own[0], own[1], own[2], own[3]};
+    const Size room = dim(x, axis), count = true_size(2 + axis, dim(result, axis));
+    return Window{room, true_size(axis, room), count, own[0], own[1], own[2], own[3]};
   };
   const float* data = floats_of(x, {dim(result, 0), dim(x, 1), dim(x, 2), dim(x, 3)});
-  return {data, dim(x, 0), dim(x, 3), window(1), window(2)};
+  return {data, true_size(0, dim(x, 0)), dim(x, 3), window(1), window(2)};
+}
+
+inline TrueRows true_pixels(const Images& x, const Buffer& result) {
+  const Size height = x.down.count, width = x.across.count;
+  return {x.batch * height * width, width, dim(result, 2), height, dim(result, 1)};
 }
 
 // Each step that adds or multiplies takes the next operand: one row, or one for each of the result.

@@ -39,7 +39,7 @@ class Patches {
           const Size left = column * across.stride - across.before + j * across.dilation;
           const Range inside{std::max<Size>(left, 0), std::min(left + taps_, across.length)};
           const bool is_outside = y < 0 || y >= down.length || inside.size() <= 0;
-          const Size at = ((image * down.length + y) * across.length + inside.begin) * x_.channels;
+          const Size at = ((image * down.room + y) * across.room + inside.begin) * x_.channels;
           if (!is_outside && inside.size() == taps_) {
             *start = x_.data + at;
           } else if (is_outside && zeros) {

@@ -32,7 +32,7 @@ ffi::Error convolve(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buff
                     ffi::RemainingArgs operands, Output y, Numbers geometry, Numbers actions,
                     bool by_squares) {
   return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
-    Images images = images_of(x, *y, geometry);
+    const Images images = images_of(x, sizes, *y, geometry);
     const Size taps = images.down.size * images.across.size, outputs = dim(*y, 3);
     require(taps <= kLongest && images.channels > 0, "a filter is too large, or has no channel");
     float* out = floats_of(*y, {dim(*y, 0), dim(*y, 1), dim(*y, 2), outputs});
@@ -45,10 +45,8 @@ ffi::Error convolve(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buff
     const auto is_three = [](const Window& w) { return w.size == 3 && w.stride * w.dilation == 1; };
     require(!by_squares || (is_three(images.down) && is_three(images.across) && !is_paired),
             "Winograd's form is for 3x3 filters of float32");
-    const TrueRows used = true_rows(sizes, images.batch, images.down.count, images.across.count);
+    const TrueRows used = true_pixels(images, *y);
     if (used.count == 0) return;
-    images.across.count = used.used;
-    images.batch = used.count / used.used / images.down.count;
     (by_squares ? kernels.convolve_by_squares : kernels.convolve)(
         {images,
          panels,
@@ -69,7 +67,7 @@ ffi::Error multiply_quantized(ffi::ThreadPool pool, Size set, Buffer x, Buffer s
     const void* records =
         data_of(weights, ffi::U32, {panels_in(outputs), depth / inputs, bytes * kPanel / 4});
     const std::vector<Step> steps = steps_of(actions, operands, batch * length, outputs);
-    const Result result{floats_of(*y, {batch, length, outputs}), true_rows(sizes, batch, 1, length),
+    const Result result{floats_of(*y, {batch, length, outputs}), true_rows(sizes, batch, length),
                         outputs, steps.data(), Size(steps.size())};
     const QuantizedProduct call{floats_of(x, {batch, length, depth}), depth, records, encoding,
                                 result};
@@ -150,18 +148,20 @@ ffi::Error normalize(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buf
                     floats_of(scale, {width}),
                     shift.element_count() > 0 ? floats_of(shift, {width}) : nullptr,
                     floats_of(*y, {batch, length, width}),
-                    true_rows(sizes, batch, 1, length),
+                    true_rows(sizes, batch, length),
                     width,
                     epsilon};
     if (y->element_count() > 0) kernels.normalize(call, threads);
   });
 }
 
-ffi::Error max_pool(ffi::ThreadPool pool, Size set, Buffer x, Output y, Numbers geometry) {
+ffi::Error max_pool(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Output y,
+                    Numbers geometry) {
   return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
-    const Images images = images_of(x, *y, geometry);
-    float* out = floats_of(*y, {images.batch, dim(*y, 1), dim(*y, 2), images.channels});
-    if (y->element_count() > 0) kernels.max_pool(images, out, threads);
+    const Images images = images_of(x, sizes, *y, geometry);
+    float* out = floats_of(*y, {dim(x, 0), dim(*y, 1), dim(*y, 2), images.channels});
+    const Result result{out, true_pixels(images, *y), images.channels, nullptr, 0};
+    if (result.rows.count > 0 && images.channels > 0) kernels.max_pool(images, result, threads);
   });
 }
 
@@ -206,7 +206,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(
     maxjax_normalize, normalize,
     bind().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Attr<float>("epsilon"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_max_pool, max_pool,
-                              bind().Ret<Buffer>().Attr<Numbers>("geometry"));
+                              bind().Arg<Buffer>().Ret<Buffer>().Attr<Numbers>("geometry"));
 
 // Makes some kernels the instruction set of this number, for calls on up to `cores` threads.
 extern "C" void maxjax_use(int set, const Kernels* kernels, int cores) {

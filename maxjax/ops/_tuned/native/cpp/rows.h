@@ -59,17 +59,17 @@ INLINE void each_tap(const Window& window, Size place, const Visit& visit) {
   }
 }
 
-inline void max_pool(const Images& x, float* result, const Threads& threads) {
+inline void max_pool(const Images& x, const Result& result, const Threads& threads) {
   const Size channels = x.channels, line = x.across.count * channels;
   const Size work = line * x.down.size * x.across.size / kLanes * 4;
   in_ranges(threads, x.batch * x.down.count, work, [&](Range lines) {
     for (Size l = lines.begin; l < lines.end; ++l) {
-      std::fill_n(result + l * line, line, -kInfinity);
+      float* first = result.data + result.rows.place(l * x.across.count) * channels;
+      std::fill_n(first, line, -kInfinity);
       each_tap(x.down, l % x.down.count, [&](Size y) {
-        const float* row =
-            x.data + (l / x.down.count * x.down.length + y) * x.across.length * channels;
+        const float* row = x.data + (l / x.down.count * x.down.room + y) * x.across.room * channels;
         for (Size column = 0; column < x.across.count; ++column) {
-          float* out = result + l * line + column * channels;
+          float* out = first + column * channels;
           each_tap(x.across, column, [&](Size position) {
             for (Size c = 0; c < channels; c += kLanes) {
               const Floats tap = load_up_to(row + position * channels + c, channels - c);

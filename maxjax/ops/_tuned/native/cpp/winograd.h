@@ -82,7 +82,7 @@ class Squares {
       const Size y = top - x_.down.before + n / 4, column = left - x_.across.before + n % 4;
       const bool is_inside =
           y >= 0 && y < x_.down.length && column >= 0 && column < x_.across.length;
-      const Size pixel = (image * x_.down.length + y) * x_.across.length + column;
+      const Size pixel = (image * x_.down.room + y) * x_.across.room + column;
       pixels[n] = is_inside ? x_.data + pixel * channels : zeros_;
     }
     float* out = pixels_ + i * width_;
