@@ -1,6 +1,8 @@
 """The stage that is an XLA program: it chooses the sizes to compile for, and runs at them."""
 
+import collections
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -27,6 +29,7 @@ from maxjax._types.dim import evaluate, names_in
 from maxjax.engine import _edges
 from maxjax.engine._buckets import Buckets
 from maxjax.engine._stages import Slots
+from maxjax.engine._waste import Waste
 from maxjax.errors import MaxjaxError
 
 # How many programs a stage keeps, besides those of `warm_up`. The least recently used is dropped.
@@ -90,6 +93,7 @@ class Compiled:
         self.devices: Sequence[DeviceRef] = (device,)
         self._on_host = device.is_cpu()  # where it pads and crops
         self._first: dict[str, int] = {}
+        self._widest: dict[str, int] = {}
         self._warm: dict[Variant, jax.stages.Wrapped] = {}
         self._refused: set[Variant] = set()
         self._arguments = _picker(inputs)
@@ -109,6 +113,10 @@ class Compiled:
     @functools.cached_property
     def _demands(self) -> Demands:
         return Demands(self.program)
+
+    @functools.cached_property
+    def _waste(self) -> Waste:
+        return Waste(self.program)
 
     def _named(self, sizes: Iterable[int]) -> dict[str, int]:
         return dict(zip(self.names, sizes, strict=True))
@@ -175,9 +183,45 @@ class Compiled:
                 return variant if self._demands.are_met(sizes, {**sizes, **chosen}) else exact
         return exact
 
+    def _widened(self, own: Variant, sizes: Mapping[str, int]) -> Variant:
+        """Returns a wider variant than the sizes' own, if running it costs them little more.
+
+        One that is compiled already comes first. A new one grows toward the widest sizes seen.
+        """
+        least = self._named(own.sizes)
+        self._widest.update({n: max(size, self._widest.get(n, 0)) for n, size in least.items()})
+        if self.buckets is None or own in self.variants or not self._waste.may_be_small:
+            return own
+        fixed = {*self.exact_dims, *self.buckets.chosen, *(n for n in sizes if sizes[n] < 2)}
+        free = [name for name in self.names if name in self.varied and name not in fixed]
+
+        def serves(variant: Variant) -> bool:
+            wide = self._named(variant.sizes)
+            fits = all(
+                wide[n] >= sizes[n] if n in free and n in variant.padded else wide[n] == least[n]
+                for n in self.names
+            )
+            is_padded = all(n in variant.padded for n in self.names if wide[n] != sizes[n])
+            if not (fits and is_padded) or variant in self._refused:
+                return False
+            return self._waste.is_small(sizes, wide) and self._demands.are_met(sizes, wide)
+
+        if compiled := list(filter(serves, list(self.variants))):
+            return min(compiled, key=lambda variant: math.prod(variant.sizes))
+        growing = collections.deque(free)
+        while growing:  # a step of each name in turn
+            wide, name = self._named(own.sizes), growing.popleft()
+            wide[name] = self.buckets.bucket_of(name, wide[name] + 1) or 0
+            padded = tuple(n for n in self.names if n == name or n in own.padded)
+            wider = Variant(tuple(wide.values()), padded)
+            if 0 < wide[name] <= self._widest[name] and serves(wider):
+                own = wider
+                growing.append(name)
+        return own
+
     def _find_route(self, *true: int) -> Route:
         sizes = self._named(true)
-        variant = self.variant_for(sizes)
+        variant = self._widened(self.variant_for(sizes), sizes)
         buckets = self._named(variant.sizes)
 
         def changes(values: Iterable[Value], to: dict[str, int]) -> dict[int, tuple[int, ...]]:
