@@ -1,5 +1,6 @@
 """The examples' models under ONNX Runtime."""
 
+import functools
 import io
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,16 +20,23 @@ def published(repository: str, name: str) -> onnxruntime.InferenceSession:
 
 def exported(model: torch.nn.Module, x: np.ndarray, **options: object) -> Callable[[], np.ndarray]:
     """Returns a call for the logits of a model of transformers, traced at this one input."""
+    return functools.partial(for_any_size(model, x, [], **options), x)
+
+
+def for_any_size(
+    model: torch.nn.Module, x: np.ndarray, axes: list[int], **options: object
+) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns a function for those logits, of inputs that may differ from `x` along some axes."""
 
     class Logits(torch.nn.Sequential):
         def forward(self, x: torch.Tensor) -> torch.Tensor:
             return self[0](x, **options).logits
 
-    file = io.BytesIO()
+    file, named = io.BytesIO(), {"input_names": ["x"], "dynamic_axes": {"x": axes}}
     with warnings.catch_warnings(action="ignore"), torch.inference_mode(False), torch.no_grad():
-        torch.onnx.export(Logits(model), (torch.tensor(x),), file, input_names=["x"], dynamo=False)
+        torch.onnx.export(Logits(model), (torch.tensor(x),), file, dynamo=False, **named)
     session = onnxruntime.InferenceSession(file.getvalue())
-    return lambda: session.run(None, {"x": x})[0]
+    return lambda x: session.run(None, {"x": x})[0]
 
 
 def whisper(repository: str) -> Callable[[np.ndarray, list[int], list[int]], Iterator[int]]:

@@ -1,4 +1,4 @@
-"""MiniLM on batches of ever new shapes, as real sentences give them."""
+"""Models on inputs of ever new shapes, as real sentences and photographs give them."""
 
 import functools
 import time
@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import _common
+import classify
 import embeddings
-import jax
 import numpy as np
 import torch
 import transformers
@@ -22,14 +22,15 @@ from benchmarks.harness import (
     true_float32,
 )
 from benchmarks.models import ONNX_MINILM, pooled
-from maxjax import DType, TensorType
+from maxjax import DType, Tensor, TensorType, nn
+from maxjax import functional as F
 
 BATCHES, SENTENCES, TOKENS = 300, range(1, 9), range(5, 129)
 PARTS = 5  # each round times a part of the batches
-SAMPLE = 15  # batches, for the contenders that compile each shape: all would take 20 minutes
-FINER = {"batch": [1, 2, 3, 4, 6, 8], "length": [16, 32, 48, 64, 96, 128]}
+SAMPLE = 15  # batches, for the model that compiles each shape
+IMAGES, SIDES = 100, range(160, 321)
 
-Batch = tuple[np.ndarray, np.ndarray]
+Batch = tuple[np.ndarray, ...]
 Encode = Callable[..., Any]
 
 
@@ -37,7 +38,9 @@ def run() -> Iterator[Comparison]:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     with true_float32():
-        yield from _comparisons()
+        yield from _sentences()
+        yield _images()
+    yield _depths()
 
 
 def _batches() -> list[Batch]:
@@ -69,39 +72,65 @@ def _peers(folder: Any) -> dict[str, Encode]:
     return {"PyTorch": pytorch, onnx_peers.NAME: onnx_runtime}
 
 
-def _comparisons() -> Iterator[Comparison]:
-    folder, batches = _common.model_folder(embeddings.DEFAULT_MODEL), _batches()
-    encoder, peers, sample = embeddings.load_encoder(folder), _peers(folder), batches[:SAMPLE]
-    tokens = TensorType(DType.int64, ["batch", "length"])
-    ours, finer, exact = (encoder.compile(tokens, tokens, buckets=x) for x in (True, FINER, False))
+def _in_parts(encode: Encode, batches: Sequence[Batch]) -> Callable[[], float]:
+    parts = (batches[i::PARTS] for i in range(PARTS))
+    return lambda: _seconds(encode, next(parts)) * PARTS
 
-    cold = {who: [_seconds(encode, batches)] for who, encode in ({"maxjax": ours} | peers).items()}
-    jitted = functools.partial(jax.jit(lambda encoder, *batch: encoder(*batch)), encoder)
-    first, again = _seconds(jitted, sample), _seconds(jitted, sample)
-    shapes = len({x.shape for x, _ in batches})
-    cold["jax.jit, scaled up"] = [((first - again) * shapes + again * BATCHES) / SAMPLE]
-    yield Comparison(f"MiniLM, {BATCHES} batches, from a cold start", cold)
+
+def _sentences() -> Iterator[Comparison]:
+    folder, batches = _common.model_folder(embeddings.DEFAULT_MODEL), _batches()
+    encoder, peers, sample = embeddings.load_encoder(folder), _peers(folder), batches[1:SAMPLE]
+    tokens = TensorType(DType.int64, ["batch", "length"])
+    ours, exact = (encoder.compile(tokens, tokens, buckets=x) for x in (True, False))
+    contenders = {"maxjax": ours, **peers}
+
+    cold = {who: [_seconds(encode, batches)] for who, encode in contenders.items()}
+    yield Comparison(f"MiniLM, {BATCHES} batches, from a cold start", cold, {onnx_peers.NAME: 1.5})
+    check_agreement("MiniLM", {who: encode(*sample[0]) for who, encode in contenders.items()})
+    warm = alternate({who: _in_parts(f, batches) for who, f in contenders.items()}, PARTS)
+    yield Comparison("the same again, warm", warm, {onnx_peers.NAME: 1})
 
     _seconds(exact, sample)
-    for model in (ours, finer):
-        model.warm_up(batch=SENTENCES, length=TOKENS)
-    contenders = {"maxjax": ours, "finer": finer, **peers}
-    check_agreement("MiniLM", {who: encode(*sample[1]) for who, encode in contenders.items()})
+    models = {"maxjax": ours, "exact compiles": exact}
+    few = alternate({who: functools.partial(_seconds, x, sample) for who, x in models.items()}, 3)
+    yield Comparison(f"the same, {len(sample)} of the batches", few, {"exact compiles": 1.15})
 
-    def in_parts(encode: Encode) -> Callable[[], float]:
-        parts = (batches[i::PARTS] for i in range(PARTS))
-        return lambda: _seconds(encode, next(parts)) * PARTS
 
-    whole = alternate({who: in_parts(encode) for who, encode in contenders.items()}, PARTS)
-    # The first batch is left out, since every model compiles that one exactly.
-    models = {"maxjax": ours, "finer": finer, "exact compiles": exact}
-    few = alternate(
-        {who: functools.partial(_seconds, x, sample[1:]) for who, x in models.items()}, 3
-    )
-    for who, title in (("maxjax", "default buckets"), ("finer", "36 chosen buckets")):
-        samples = {"maxjax": whole[who]} | {peer: whole[peer] for peer in peers}
-        yield Comparison(f"after warm_up, {title}", samples, {"PyTorch": 1.5})
-        samples = {"maxjax": few[who], "exact compiles": few["exact compiles"]}
-        yield Comparison(
-            f"the same, {SAMPLE - 1} of the batches", samples, {"exact compiles": 1.35}
-        )
+def _images() -> Comparison:
+    folder, rng = _common.model_folder(classify.DEFAULT_MODEL), np.random.default_rng(0)
+    images = [rng.standard_normal((1, *rng.choice(SIDES, 2), 3), "f") for _ in range(IMAGES)]
+    first = [(x.transpose(0, 3, 1, 2).copy(),) for x in images]
+    with torch.inference_mode(False):
+        theirs = transformers.ResNetForImageClassification.from_pretrained(folder)
+    onnx = onnx_peers.for_any_size(theirs, *first[0], [2, 3])
+    ours = classify.load_resnet(folder).compile(TensorType("float32", [1, "height", "width", 3]))
+    last = [(x,) for x in images]
+    _seconds(ours, last), _seconds(onnx, first)
+    check_agreement("ResNet-50", {"maxjax": ours(*last[1]), onnx_peers.NAME: onnx(*first[1])})
+    samples = {"maxjax": _in_parts(ours, last), onnx_peers.NAME: _in_parts(onnx, first)}
+    name = f"ResNet-50, {IMAGES} images of {SIDES[0]} to {SIDES[-1]} pixels a side, warm"
+    return Comparison(name, alternate(samples, PARTS), {onnx_peers.NAME: 1.1})
+
+
+class _Layer(nn.Module):
+    def __init__(self) -> None:
+        self.norm, self.attention = nn.LayerNorm(64), nn.MultiheadAttention(64, 4)
+        self.up, self.down = nn.Linear(64, 128), nn.Linear(128, 64)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(self.norm(x))
+        return x + self.down(F.gelu(self.up(x)))
+
+
+def _depths() -> Comparison:
+    def compiling(depth: int) -> float:
+        """From recording the model to its first result, in a padded program."""
+        model = nn.Sequential(*(_Layer() for _ in range(depth)))
+        start, states = time.perf_counter(), TensorType("float32", [2, "length", 64])
+        finish(model.compile(states, buckets={"length": [16]})(np.ones((2, 9, 64), "f")))
+        return time.perf_counter() - start
+
+    compiling(2)
+    depths = {"maxjax": 320, "32 layers": 32}
+    samples = alternate({who: functools.partial(compiling, n) for who, n in depths.items()}, 3)
+    return Comparison("compiling 320 transformer layers", samples, {"32 layers": 12})
