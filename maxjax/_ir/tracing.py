@@ -50,7 +50,7 @@ def trace(program: Program, arguments: Sequence[Stored], twins: Twins = ()) -> l
 
 
 class _SharedBody:
-    """The body of several nodes that do the same work, which JAX traces once and copies to each.
+    """The body of several nodes that do the same work, which JAX traces and lowers once.
 
     This saves tracing each layer of a model again. A body that makes a run-time check, or asks
     whether one has failed, depends on its place in the program, so it is traced at each node.
@@ -63,7 +63,7 @@ class _SharedBody:
             return None if found.is_consulted else results
 
         body.__name__ = node.op.name
-        self._node, self._jitted = node, jax.jit(body, inline=True)
+        self._node, self._jitted = node, jax.jit(body)
         self._is_shared: bool | None = False if node.op.updates or node.op.has_effect else None
 
     def run(self, operands: list[Data]) -> list[Stored]:
