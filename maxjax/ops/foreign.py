@@ -29,6 +29,7 @@ from maxjax._types.dim import Dim, Length, SymbolicDim, evaluate, names_in
 from maxjax.errors import DTypeError, MaxjaxError, UsageError, blame
 from maxjax.ops._jaxpr.guessing import guess_types, types_at
 from maxjax.ops._jaxpr.opening import record_as_ops
+from maxjax.ops._jaxpr.sizes import is_symbolic
 from maxjax.ops._jaxpr.terms import Unsupported
 from maxjax.ops._jaxpr.tracing import Trace, trace
 from maxjax.ops._shared.freezing import Frozen, as_key, freeze
@@ -222,7 +223,7 @@ def _thawed(frozen: Frozen) -> object:
 
 
 def _as_result(x: Any) -> Array:
-    if not (isinstance(x, int | float | complex) or hasattr(x, "dtype")):
+    if not (isinstance(x, int | float | complex) or hasattr(x, "dtype") or is_symbolic(x)):
         raise DTypeError(f"fn must return arrays and numbers, got {type(x).__name__}.")
     x = jnp.asarray(x)
     return jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else x

@@ -59,6 +59,18 @@ def test_attention_with_rows_that_see_nothing_and_hidden_nan_keys(tmp_path):
     assert saved_ops(model, tmp_path / "model").count(ATTENTION) == len(ATTENTIONS) + 1
 
 
+def test_attention_in_bfloat16(tmp_path):
+    def attend(x):
+        return jax.nn.dot_product_attention(x, x, x, is_causal=True)
+
+    model, x = (
+        compiled(attend, ("bfloat16", ["b", "n", 2, 8])),
+        normal(2, 5, 2, 8).astype(jnp.bfloat16),
+    )
+    assert_as_jax(model(x), attend(x), tolerance=2**-6)  # JAX rounds the weights too
+    assert ATTENTION in saved_ops(model, tmp_path / "model")
+
+
 def test_what_only_looks_like_attention_is_left_as_it_is(tmp_path):
     def attend(x):
         scores = x @ x.mT
@@ -93,5 +105,5 @@ MATRIX, ROW = WEIGHT.reshape(32, 64), BIAS.ravel()
 def test_the_ops_of_a_kernel_follow_each_other(function, ops, tmp_path):
     model, x = compiled(function, ("float32", ["b", "n", 32])), normal(2, 5, 32)
     assert_as_jax(model(x), jax.jit(function)(x))
-    views = ("copy", "permute", "squeeze", "unsqueeze")
+    views = ("copy", "permute", "squeeze", "unsqueeze", "traced_for")
     assert [op for op in saved_ops(model, tmp_path / "model") if op not in views] == ops.split()

@@ -77,6 +77,12 @@ def test_a_function_that_needs_real_sizes_is_compiled_for_each():
     assert "JAX cannot trace it at symbolic sizes" in model.explain()
 
 
+def test_an_empty_axis_is_traced_exactly():
+    model = compiled(lambda x: x[1:].sum(0) + x.max(0, initial=2), ROWS)
+    assert model(np.zeros((0, 3), "f4")).tolist() == [2, 2, 2]
+    assert "was traced for" not in model.explain()
+
+
 def test_the_least_bound_is_recorded(tmp_path):
     def last(x):
         return lax.reduce_window(x, 0.0, lax.add, (1, 3), (1, 3), "VALID")[:, -1]
@@ -131,6 +137,7 @@ def test_boxes_with_keys_and_with_functions_of_their_own():
     for shape in [(3, 5), (4, 6)]:
         assert_as_jax(model(rows(*shape)), jax.jit(function)(rows(*shape)))
     assert "as one box" not in model.explain()
+    assert f"fft, at {__file__}:{function.__code__.co_firstlineno + 2}" in model.explain()
 
 
 def test_jaxs_dims_are_left_as_they_were():

@@ -21,29 +21,10 @@ WEIGHT = np.random.default_rng(0).normal(size=(4, 3, 5)).astype("f4")
 FILTER = np.random.default_rng(1).normal(size=(3, 4, 6)).astype("f4")
 
 ON_INTEGERS = ["and", "or", "xor", "shift_left", "shift_right_arithmetic", "shift_right_logical"]
-OF_TWO = [
-    "add",
-    "atan2",
-    "complex",
-    "div",
-    "eq",
-    "ge",
-    "gt",
-    "igamma",
-    "igamma_grad_a",
-    "igammac",
-    "le",
-    "lt",
-    "max",
-    "min",
-    "mul",
-    "ne",
-    "nextafter",
-    "pow",
-    "rem",
-    "sub",
-    "zeta",
-]
+OF_TWO = """
+    add atan2 complex div eq eq_to ge gt igamma igamma_grad_a igammac le le_to lt lt_to max min mul
+    ne nextafter pow rem sub zeta
+"""
 APART = "not clz population_count clamp conj imag real polygamma regularized_incomplete_beta"
 
 
@@ -51,10 +32,10 @@ def elementwise(x, i):
     y, z, j = x[..., ::-1], lax.complex(x, x * 2), i[:, :1]
     tame = jnp.clip(jnp.nan_to_num(x), -3, 3)
     special = ("igamma", "igamma_grad_a", "igammac", "zeta")  # these loop for long on infinity
-    of_one = FUNCTIONS.keys() - {*ON_INTEGERS, *OF_TWO, *APART.split()}
+    of_one = FUNCTIONS.keys() - {*ON_INTEGERS, *OF_TWO.split(), *APART.split()}
     return {
         **{name: FUNCTIONS[name](x) for name in sorted(of_one)},
-        **{name: FUNCTIONS[name](x, y) for name in OF_TWO if name not in special},
+        **{name: FUNCTIONS[name](x, y) for name in OF_TWO.split() if name not in special},
         **{name: FUNCTIONS[name](tame + 4, tame[..., :1] + 5) for name in special},
         **{name: FUNCTIONS[name](i, j) for name in ON_INTEGERS},
         "integers": [lax.div(i, j), lax.rem(i, j), i // 3, i % 3, ~i, i**3, abs(i), jnp.sign(i)],

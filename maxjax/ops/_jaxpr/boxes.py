@@ -10,6 +10,7 @@ from jax import Array
 from jax.extend import core
 
 from maxjax._dispatch.define import call_op
+from maxjax._ir.origins import callers_line
 from maxjax._kit.constraints import Constraint
 from maxjax._kit.op import Op, Spec, variant
 from maxjax._kit.padding import bucket_shape
@@ -38,10 +39,11 @@ def stored_type(aval: object) -> jax.ShapeDtypeStruct:
     return jax.eval_shape(jax.random.key_data, array) if is_key(aval) else array
 
 
-def users_line(equation: core.JaxprEqn) -> str:
-    frames = getattr(equation.source_info.traceback, "frames", ())
+def users_line(equations: Sequence[core.JaxprEqn]) -> str:
+    """Each equation is within the one before it, and knows only its frames from there on."""
+    frames = (x for y in equations[::-1] for x in getattr(y.source_info.traceback, "frames", ()))
     lines = (f"{x.file_name}:{x.line_num}" for x in frames if is_users_file(x.file_name))
-    return next(lines, "an unknown line")
+    return next(lines, callers_line())
 
 
 def _within(equation: core.JaxprEqn) -> Iterator[core.JaxprEqn]:
@@ -64,6 +66,7 @@ class Box:
     names: tuple[str, ...]
     stand_ins: StandIns = field(compare=False)
     x64: bool
+    line: str
 
     def run(self, operands: Sequence[Array], sizes: Sequence[Length]) -> list[Array]:
         values = dict(zip(self.names, sizes, strict=True))
@@ -120,12 +123,16 @@ def _sized(parameter: object, size_of: _SizeOf) -> object:
 
 
 def boxed(
-    equation: Equation, operands: Sequence[View], sizes: TraceSizes, parallel: Sequence[str]
+    equation: Equation,
+    operands: Sequence[View],
+    sizes: TraceSizes,
+    parallel: Sequence[str],
+    line: str,
 ) -> list[View]:
     source = equation.source
     text = str([source.params, *(x.aval for x in (*source.invars, *source.outvars))])
     names = tuple(str(dim) for name, dim in sizes.stand_ins.items() if name in text)
-    box = Box(source, id(source), names, sizes.stand_ins, jax.enable_x64.value)
+    box = Box(source, id(source), names, sizes.stand_ins, jax.enable_x64.value, line)
     padded = set(parallel) & set(names_in(size for x in operands for size in x.shape))
     exact = [name for name in names if name not in padded]
     shapes, dtypes = (tuple(x[part] for x in equation.results) for part in (0, 1))
@@ -153,7 +160,7 @@ def _try_out(box: Box, operands: Sequence[View], conditions: Iterable[Constraint
             continue
         if "dim__" not in str(jaxpr):
             return
-    raise Unsupported(f"{box} at {users_line(box.equation)} cannot be given other sizes")
+    raise Unsupported(f"{box} at {box.line} cannot be given other sizes")
 
 
 def _run(
@@ -168,7 +175,7 @@ def _types(operands: object, sizes: object, exact: object, *results: object) -> 
 
 
 def _remark(box: Box, **_: object) -> str:
-    return f"from_jax has no op for JAX's {box}, at {users_line(box.equation)}: it stays a box."
+    return f"from_jax has no op for JAX's {box}, at {box.line}: it stays a box."
 
 
 _BOX = Op(_run, "from_jax", _types, Parallel(exact="exact"), remark=_remark)

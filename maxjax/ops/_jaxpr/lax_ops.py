@@ -24,6 +24,7 @@ _NAMED_ALIKE = """
 FUNCTIONS: dict[str, Callable[..., Array]] = {
     **{name: getattr(lax, name) for name in _NAMED_ALIKE.split()},
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "not", "or", "xor")},
+    **{name: getattr(lax, f"{name}_p").bind for name in ("eq_to", "le_to", "lt_to")},
     "regularized_incomplete_beta": lax.betainc,
 }
 _WITH_OPTIONS: dict[str, Callable[..., Array]] = {

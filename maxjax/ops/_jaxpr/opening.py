@@ -1,6 +1,7 @@
 """Records a traced function in the current graph."""
 
 import contextlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,12 +9,13 @@ import jax
 import numpy as np
 from jax import Array
 
+from maxjax._dispatch.calls import LITERAL_SIZE
 from maxjax._dispatch.define import call_op
 from maxjax._dispatch.handles import Handle, described, device_of, shape_of
 from maxjax._kit.constraints import Constraint
 from maxjax._kit.op import Spec
 from maxjax._types.defaults import chosen_device, setting
-from maxjax._types.dim import Length
+from maxjax._types.dim import Dim, Length, names_in
 from maxjax.errors import MaxjaxError
 from maxjax.ops._jaxpr.guessing import types_at
 from maxjax.ops._jaxpr.originals import BEFORE_RULE, TRACED_FOR, Condition, Original
@@ -57,6 +59,11 @@ def record_as_ops(
         terms = iter(inputs)
         views = [next(terms).whole if x is None else as_constant(x) for x in arrays]
         body = Body(inputs, reader.inline(trace.jaxpr, views))
+        # JAX takes every name to be 1 or more. To say so holds on to the operands, though, which
+        # would keep a weight among them from being replaced by its packed form.
+        if all(names_in(x.shape) or math.prod(x.shape) <= LITERAL_SIZE for x in inputs):
+            for dim in names:
+                trace.sizes.require(1, Dim(dim))
         conditions = trace.sizes.tightest()
         if not all(x.holds(dict.fromkeys(names, LARGE)) for x in conditions):
             _check_large_types(function, names, body, operands)

@@ -20,7 +20,7 @@ from maxjax._kit.shapes import at_most
 from maxjax._kit.signature import dims_in
 from maxjax._kit.traits import PARALLEL, SIZED
 from maxjax._types.arrays import Shaped
-from maxjax._types.dim import Dim, Length, names_in
+from maxjax._types.dim import Dim, Length, SymbolicDim, names_in
 from maxjax.errors import ShapeError, UnsupportedError
 
 # Two sizes with "<=" or "!=" between them, and the same in words.
@@ -107,14 +107,23 @@ def _otherwise(
     return (_RERUN, (operands, sizes, original)) if original.run else None
 
 
-def _takes_any_rows(results: Sequence[Shaped], conditions: object, **_: object) -> bool:
+def _notable(conditions: Sequence[Condition]) -> tuple[Condition, ...]:
+    """Leaves out that a name is at least 1."""
+    return tuple(
+        x for x in conditions if not (x[:2] == (1, "<=") and isinstance(x[2], SymbolicDim))
+    )
+
+
+def _takes_any_rows(
+    results: Sequence[Shaped], conditions: Sequence[Condition], **_: object
+) -> bool:
     batches = names_in(size for x in results for size in x.shape[:1])
-    return set(batches).isdisjoint(names_in(dims_in(conditions)))
+    return set(batches).isdisjoint(names_in(dims_in(_notable(conditions))))
 
 
 def _remark(conditions: Sequence[Condition], original: Original, **_: object) -> str:
     others = "are traced and compiled one by one" if original.run else "are refused"
-    needs = " and ".join(text for *_, text in conditions)
+    needs = " and ".join(text for *_, text in _notable(conditions))
     return needs and f"{original} was traced for {needs}. Other sizes {others}."
 
 

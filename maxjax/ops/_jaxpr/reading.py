@@ -34,6 +34,7 @@ class Reader:
     parallel: Sequence[str]
     mark_rule: Callable[[object], object]
     has_rules: bool = False
+    _path: list[core.JaxprEqn] = dataclasses.field(default_factory=list)  # outermost first
 
     def inline(self, jaxpr: AnyJaxpr, operands: Sequence[View]) -> list[View]:
         plain, constants = opened(jaxpr)
@@ -44,7 +45,11 @@ class Reader:
             return constant(x.val, x.aval.dtype) if isinstance(x, core.Literal) else values[x]  # type: ignore[attr-defined]
 
         for equation in plain.eqns:
-            results = self._results(equation, list(map(read, equation.invars)))
+            self._path.append(equation)
+            try:
+                results = self._results(equation, list(map(read, equation.invars)))
+            finally:
+                self._path.pop()
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, plain.outvars))
 
@@ -67,7 +72,7 @@ class Reader:
 
     def _results(self, source: core.JaxprEqn, operands: Sequence[View]) -> Sequence[View]:
         if source.effects:
-            raise Unsupported(f"it has a side effect, at {boxes.users_line(source)}")
+            raise Unsupported(f"it has a side effect, at {boxes.users_line(self._path)}")
         equation = Equation(source, list(map(self.type_of, source.outvars)), self)
         has_keys = any(boxes.is_key(x.aval) for x in (*source.invars, *source.outvars))
         if equation.name in TABLE and (equation.name in _TAKING_KEYS or not has_keys):
@@ -78,7 +83,9 @@ class Reader:
                 return list(map(_as_declared, results, equation.results))
         if boxes.holds_rules(source):
             operands = list(map(self.before_rule, operands))
-        return boxes.boxed(equation, operands, self.sizes, self.parallel)
+        return boxes.boxed(
+            equation, operands, self.sizes, self.parallel, boxes.users_line(self._path)
+        )
 
     def _plain(self, parameter: object) -> object:
         if type(parameter) in (tuple, list):

@@ -19,11 +19,19 @@ from maxjax.ops._jaxpr.terms import Unsupported, View, call_for_several, pointwi
 @entry(*CALLS)
 def _call(equation: Equation, *operands: View, **parameters: AnyJaxpr) -> list[View]:
     reader, function = equation.reader, parameters[CALLS[equation.name]]
-    if equation.name not in OWN_DERIVATIVES:
+    if equation.name not in OWN_DERIVATIVES or _is_softmax(equation.source):
         return reader.inline(function, operands)
     if _is_relu(equation.source):
         return [pointwise("relu", activations.relu, equation.dtype, *operands)]
     return reader.inline(function, list(map(reader.before_rule, operands)))
+
+
+def _is_softmax(equation: core.JaxprEqn) -> bool:
+    """From JAX 0.12 its softmax has a rule, which gives what its ops would."""
+    rule = getattr(equation.params.get("jvp_jaxpr_fun"), "debug_info", None)
+    if rule is None or rule.func_name != "_softmax_jvp":
+        return False
+    return str(rule.func_filename).startswith(jax.__path__[0])
 
 
 def _is_relu(equation: core.JaxprEqn) -> bool:

@@ -16,6 +16,13 @@ from maxjax.ops._jaxpr.terms import Term, Unsupported, View, call, merged, split
 
 _Pair = tuple[Sequence[int], Sequence[int]]
 
+# The algorithm that rounds no operand of each dtype, and adds in float32 as the ops do.
+_PLAIN_ALGORITHMS = {
+    "bfloat16": lax.DotAlgorithmPreset.BF16_BF16_F32,
+    "float16": lax.DotAlgorithmPreset.F16_F16_F32,
+    "float32": lax.DotAlgorithmPreset.F32_F32_F32,
+}
+
 
 @entry("dot_general")
 def _dot_general(
@@ -26,7 +33,9 @@ def _dot_general(
     precision: object,
     **_: object,
 ) -> View:
-    is_rounded = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    is_rounded = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset) and (
+        lhs.dtype != rhs.dtype or precision != _PLAIN_ALGORITHMS.get(lhs.dtype.name)
+    )
     if is_rounded or equation.dtype == bool or 0 in (*lhs.shape, *rhs.shape):
         raise Unsupported
     lhs, rhs = _in_one_frame(lhs, rhs, *dimension_numbers)
