@@ -40,7 +40,7 @@ INLINE void add_group(const RoundedGroup* x, Size x_stride, const Records& recor
       const std::int32_t total = Format::kParts == 1 ? totals[0] + totals[1] : totals[part];
       UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = Ints{} - Format::kZero * total;
     }
-    UNROLL for (int j = part * kSpan; j < (part + 1) * kSpan; ++j) {
+    UNROLL_PAIRS for (int j = part * kSpan; j < (part + 1) * kSpan; ++j) {
       Ints codes[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) codes[v] = bits_as<Ints>(Format::codes(view(v), j));
       UNROLL for (int r = 0; r < kRows; ++r) {

@@ -13,7 +13,11 @@
 #include "calls.h"
 
 #define INLINE inline __attribute__((always_inline))
+#ifdef __SANITIZE_ADDRESS__  // an unrolled tile with all of its checks takes minutes to compile
+#define UNROLL
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 #if defined(__AVX512F__) || defined(MAXJAX_WIDE)  // the second lets any CPU test the wide tiles
 constexpr int kLanes = 16, kSumRegisters = 24;
@@ -152,6 +156,13 @@ INLINE Floats from_float16(Halves x) {
   return bits_as<Floats>((size < 0x400 ? tiny : usual) | (word >> 15 << 31));
 #endif
 }
+
+// Without its instruction, a loop of the function below is long: unrolled, it takes GCC minutes.
+#if defined(__AVX2__) && !defined(MAXJAX_WIDE)
+#define UNROLL_PAIRS UNROLL
+#else
+#define UNROLL_PAIRS _Pragma("GCC unroll 2")
+#endif
 
 // Adds to each lane of `sums` the two products of its 16-bit halves in `a` and `b`.
 INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
