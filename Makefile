@@ -10,6 +10,7 @@ NATIVE := maxjax/ops/_tuned/native
 CPP_FILES := $(wildcard $(NATIVE)/cpp/*)
 KERNELS := build/kernels/.built
 WARNINGS := -Wall -Wextra -Werror
+ON_BUILD = MAXJAX_BUILD=required MAXJAX_TEST_KERNELS=$(<D)/$(NATIVE)
 TIDY = $(BIN)/clang-tidy --quiet $(NATIVE)/cpp/$(1).cc -- -std=c++17 $(WARNINGS)
 
 # Compiling every installed file takes minutes, so Python caches just those that it imports.
@@ -43,13 +44,13 @@ test-kernels: $(VENV)/.test kernels
 # The tiles of AVX-512, in the instructions of any processor.
 build/kernels/wide/.built: FLAGS := -DMAXJAX_WIDE -Wno-psabi
 test-wide: build/kernels/wide/.built
-	$(PYTEST) --kernels-from $(<D)/$(NATIVE) tests/native
+	$(ON_BUILD) $(PYTEST) tests/native
 
 # Python is not built with the sanitizer, which must see the C++ library to follow an exception.
 build/kernels/sanitized/.built: FLAGS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover
 test-sanitized: build/kernels/sanitized/.built
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0 $(PYTEST) --capture sys --kernels-from $(<D)/$(NATIVE) tests/native
+	ASAN_OPTIONS=detect_leaks=0 $(ON_BUILD) $(PYTEST) --capture sys tests/native
 
 test-without-kernels: $(VENV)/.test
 	MAXJAX_KERNELS=off $(PYTEST) -m "not exhaustive and not torch and not download" \

@@ -17,6 +17,9 @@ from maxjax.ops._tuned.native import library
 jax.config.update("jax_num_cpu_devices", 8)
 # Several test processes share a GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Another build of the kernels. An option would be read after tests/native has loaded the usual one.
+if _folder := os.getenv("MAXJAX_TEST_KERNELS"):
+    library._FOLDER = Path(_folder).resolve()
 
 settings.register_profile(
     "quick",
@@ -52,7 +55,6 @@ def pytest_addoption(parser):
         action="store_true",
         help="run only the tests marked `bulk`, and compile them without optimizations",
     )
-    parser.addoption("--kernels-from", type=Path, help="a folder with another build of the kernels")
 
 
 def pytest_configure(config):
@@ -61,8 +63,6 @@ def pytest_configure(config):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     if config.getoption("--bulk"):
         _compile_cheaply()
-    if folder := config.getoption("--kernels-from"):
-        library._FOLDER = folder.resolve()
 
 
 def _compile_cheaply():

@@ -19,6 +19,7 @@ if MODE not in ("optional", "required", "off"):
 PACKAGE = "maxjax.ops._tuned.native"
 SOURCES = Path(*PACKAGE.split("."), "cpp")
 FLAGS = ["-std=c++17", "-g0", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno"]
+USER_FLAGS = os.getenv("MAXJAX_CXXFLAGS", "").split()
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mtune=skylake-avx512"]
@@ -36,7 +37,8 @@ def library(name: str, source: str, flags: list[str]) -> Extension:
         f"{PACKAGE}._{name}",
         [str(SOURCES / source)],
         depends=sorted(map(str, SOURCES.glob("*.h"))),
-        extra_compile_args=[*FLAGS, *flags, *os.getenv("MAXJAX_CXXFLAGS", "").split()],
+        extra_compile_args=[*FLAGS, *flags, *USER_FLAGS],
+        extra_link_args=USER_FLAGS,
         py_limited_api=True,
         optional=MODE != "required",
     )

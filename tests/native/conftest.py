@@ -12,9 +12,9 @@ AVAILABLE = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(WIDEST) + 1] if WIDEST els
 
 
 @pytest.fixture(autouse=True)
-def _needs_kernels(pytestconfig):
+def _needs_kernels():
     if WIDEST is None:
-        is_required = os.getenv("MAXJAX_BUILD") == "required" or pytestconfig.option.kernels_from
+        is_required = os.getenv("MAXJAX_BUILD") == "required"
         (pytest.fail if is_required else pytest.skip)(WHY_NONE)
     with default_device(CPU()):
         yield

@@ -42,6 +42,7 @@ def test_the_choice_can_be_lowered(monkeypatch, choice, text):
 def test_each_instruction_set_of_this_machine_was_built(kernels):
     assert f"It runs CPU kernels for {kernels}:" in product().explain()
     assert library._path(INSTRUCTION_SETS[library._handlers().maxjax_widest_set()]).exists()
+    assert library._handlers()._name == str(library._path("handlers").resolve())
 
 
 def test_an_unknown_choice_is_refused(monkeypatch):
