@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -53,6 +53,7 @@ class Op:
             of every result and no other axis of anything. Either a flag, or a function of the
             arguments by name.
         takes_panels: Its weight was packed at load, so it is efficient on a few rows too.
+        skips_padding: It works on true elements alone, so a wider bucket costs it nothing.
         index_bound: For an op whose last result holds indices, such as `argmax`: takes the
             arguments by name, and returns a size for which they are all valid, or None.
         indexed_size: For an op whose only run-time check is that of the indices in its last
@@ -70,6 +71,9 @@ class Op:
             `shard_map`, or None if no op can.
         unchanged: For an op with branches or a loop body: takes the arguments by name, and returns
             the positions of the operands that reach those programs as they are, or row by row.
+        otherwise: Takes the arguments by name, and returns the op and the arguments to call at
+            sizes that the rule refuses, or None if there are none.
+        remark: Takes the arguments by name, and returns a line for `explain`, or "".
     """
 
     function: Callable[..., Any]
@@ -78,6 +82,7 @@ class Op:
     axes: Trait = EXACT
     rowwise: bool | Callable[..., bool] = False
     takes_panels: bool = False
+    skips_padding: bool = False
     index_bound: Callable[..., Length | None] | None = None
     indexed_size: Callable[..., Length] | None = None
     widens: bool = False
@@ -87,6 +92,8 @@ class Op:
     spans_devices: bool = False
     on_axis: "Callable[..., tuple[Op, Statics] | None] | None" = None
     unchanged: Callable[..., Iterable[int]] = lambda **_: ()
+    otherwise: "Callable[..., tuple[Op, Sequence[object]] | None] | None" = None
+    remark: Callable[..., str] | None = None
     id: str = ""
 
     def __post_init__(self) -> None:
