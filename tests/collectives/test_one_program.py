@@ -79,9 +79,8 @@ def test_the_merged_program_lowers_for_cuda_with_its_all_reduces():
     (stage,) = model.model._plan.schedule.stages
     with jax.enable_x64(True):
         traced = stage._jit(stage.variant_for({})).trace(*stage.argument_types({}))
-        assert (
-            traced.lower(lowering_platforms=("cuda",)).as_text().count("stablehlo.all_reduce") == 3
-        )
+        assert "stablehlo.all_reduce" in traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert traced.lower().compile().as_text().count(" all-reduce(") == 3
 
 
 @pytest.mark.parametrize(("table", "programs"), [(BIG[:9], 1), (BIG, 3)])

@@ -161,9 +161,8 @@ def test_a_packed_weight_is_the_only_copy_and_its_module_still_works(packing):
     with F.lazy():
         waiting = module.weight + 1
     first, second = module.compile(ROW), module.compile(ROW)
-    assert list(map(id, first.model._arrays.values())) == list(
-        map(id, second.model._arrays.values())
-    )
+    (own,), (other,) = (x.model._arrays.values() for x in (first, second))
+    assert own.unsafe_buffer_pointer() == other.unsafe_buffer_pointer()
     np.testing.assert_array_equal(waiting, W + 1)
     del waiting
     assert source() is None and module.weight.real
