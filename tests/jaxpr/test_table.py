@@ -26,6 +26,11 @@ OF_TWO = """
     ne nextafter pow rem sub zeta
 """
 APART = "not clz population_count clamp conj imag real polygamma regularized_incomplete_beta"
+# The functions that have primitives only in newer JAX, and how many operands each takes.
+NEWER = [("atan2pi", 2), ("fmuladd", 3)]
+NEWER += [
+    (name, 1) for name in ("acospi", "asinpi", "atanpi", "log2", "log2p1", "one_minus_square")
+]
 
 
 def elementwise(x, i):
@@ -56,6 +61,10 @@ def elementwise(x, i):
         "promotion": [i / 2, i * 0.5, i.astype("u1") + np.int8(3), x.astype("f2") * 2],
         "select": [jnp.where(x > 0, x, 0), lax.select_n(i % 3, i, -i, i * 2)],
         "same": [lax.optimization_barrier(x), jnp.copy(x), jax.device_put(x)],
+        "newer": {
+            name: getattr(lax, name)(*[x, y, tame][:n]) for name, n in NEWER if hasattr(lax, name)
+        },
+        "series": [jnp.sinc(x), jnp.polyval(np.float32([1, -2, 3]), tame), jnp.empty_like(i) * 0],
         "sum_of_slopes": jax.grad(lambda t: jnp.sum(jnp.sin(t) * t))(tame),
     }
 
@@ -170,6 +179,7 @@ def control(x, i):
             jax.nn.relu(x),
             jax.nn.softplus(x),
         ],
+        "platform": lax.platform_dependent(x, tpu=jnp.sin, default=jnp.cos),
         "map": lax.map(lambda row: row.sum(0), x),
     }
 
@@ -217,4 +227,5 @@ def test_the_families_use_every_entry():
     used = {name for f in FAMILIES for name in names(jax.make_jaxpr(f)(*arrays).jaxpr)}
     # These have tests of their own, or need named sizes, a mesh or an internal transform.
     others = "dim_as_value custom_vjp_call call closed_call name sharding_constraint stage"
-    assert TABLE.keys() - used <= set(others.split())
+    lacking = {name for name in (*dict(NEWER), "polynomial") if not hasattr(lax, f"{name}_p")}
+    assert TABLE.keys() - used - lacking <= {*others.split(), "empty"}

@@ -4,10 +4,20 @@ from maxjax.ops._jaxpr.table import (
     control,
     elementwise,
     indexing,
+    newer,
     products,
     reductions,
     shapes,
     windows,
 )
 
-__all__ = ["control", "elementwise", "indexing", "products", "reductions", "shapes", "windows"]
+__all__ = [
+    "control",
+    "elementwise",
+    "indexing",
+    "newer",
+    "products",
+    "reductions",
+    "shapes",
+    "windows",
+]

@@ -51,10 +51,17 @@ def _is_relu(equation: core.JaxprEqn) -> bool:
 
 @entry("cond")
 def _cond(
-    equation: Equation, *operands: View, branches: Sequence[AnyJaxpr], **others: object
+    equation: Equation,
+    *operands: View,
+    branches: Sequence[AnyJaxpr],
+    branches_platforms: Sequence[Sequence[str] | None] | None = None,
+    **_: object,
 ) -> list[View]:
-    if others.get("branches_platforms"):  # only its own platform can compile each branch
-        raise Unsupported
+    if branches_platforms:  # only its own platform can compile each branch
+        *others, last = branches_platforms
+        if last is not None or any(set(names or ()) - {"tpu", "mosaic"} for names in others):
+            raise Unsupported
+        return equation.reader.inline(branches[-1], operands[1:])  # the default one
     bodies = list(map(equation.reader.body, branches))
 
     def choose(first: int, index: Handle, *arguments: Handle) -> Sequence[object]:
