@@ -55,6 +55,13 @@ def result_types(op: Op, statics: Statics, inputs: Iterable[Use], device: Device
     return as_list(infer(op, statics, types, True))
 
 
+def types_by_rule(node: Node) -> list[Spec]:
+    """Calls the shape rule of a node whose dims have their sizes. It raises if it refuses them."""
+    assert node.op.rule is not None
+    types = [Spec(x.shape, x.dtype) for x in node.inputs]
+    return as_list(signature_of(node.op.function).call(node.op.rule, node.statics, types))
+
+
 def rewrite(
     program: Program,
     rule: Callable[[Builder, Node], Sequence[Value] | None],

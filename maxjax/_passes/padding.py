@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import jax
 from jax import Array, lax
 
-from maxjax._ir.building import Builder, rewrite
+from maxjax._ir.building import Builder, rewrite, types_by_rule
 from maxjax._ir.program import Kind, Node, Program, Value
 from maxjax._kit.body import Result, as_list
 from maxjax._kit.op import Op, Spec
@@ -24,7 +24,6 @@ from maxjax._kit.padding import extent, fit, known_as, true_shapes
 from maxjax._kit.roles import Exacts
 from maxjax._kit.signature import MapsSizes, dims_in, map_sizes, signature_of
 from maxjax._kit.traits import Sized
-from maxjax._types.arrays import Shaped
 from maxjax._types.defaults import setting
 from maxjax._types.dim import Dim, Length, evaluate, names_in
 from maxjax.errors import MaxjaxError
@@ -148,7 +147,9 @@ class Demands:
         self._dims = dims_in((program.inputs, *(node.outputs for node in nodes)))
         # An op with no rule was typed on large sizes, and refuses only an empty axis besides.
         ruled = (node for node in nodes if node.op.rule and not node.programs)
-        self._nodes = tuple({(x.op, x.statics, *_specs(x.inputs)): x for x in ruled}.values())
+        self._nodes = tuple(
+            {(x.op, x.statics, *((y.shape, y.dtype) for y in x.inputs)): x for x in ruled}.values()
+        )
 
     def are_met(self, sizes: Mapping[str, int], buckets: Mapping[str, int]) -> bool:
         """Whether every op accepts these true sizes, and each is above 0 and fits its bucket."""
@@ -162,10 +163,4 @@ class Demands:
 
 
 def _is_typed(node: Node) -> bool:
-    assert node.op.rule is not None
-    typed = signature_of(node.op.function).call(node.op.rule, node.statics, _specs(node.inputs))
-    return [tuple(x.shape) for x in as_list(typed)] == [x.shape for x in node.outputs]
-
-
-def _specs(values: Sequence[Shaped]) -> list[Spec]:
-    return [Spec(x.shape, x.dtype) for x in values]
+    return [tuple(x.shape) for x in types_by_rule(node)] == [x.shape for x in node.outputs]

@@ -9,11 +9,10 @@ Where a JAX function was traced for `n >= 4`, and `n` is 2:
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from maxjax._ir.building import Builder, make_node, rewrite
+from maxjax._ir.building import Builder, make_node, rewrite, types_by_rule
 from maxjax._ir.program import Node, Program, Value
-from maxjax._kit.op import Spec
 from maxjax._kit.shapes import UndecidedSize
-from maxjax._kit.signature import map_sizes, signature_of
+from maxjax._kit.signature import map_sizes
 from maxjax._passes.pruning import prune
 from maxjax._types.dim import evaluate
 from maxjax.errors import ShapeError
@@ -30,10 +29,8 @@ def resort(program: Program, sizes: Mapping[str, int]) -> Program:
             return builder.keep(dataclasses.replace(node, statics=tuple(statics)))
         if not (node.op.otherwise and node.op.rule):
             return None
-        sized = map_sizes(node, lambda dim: evaluate(dim, sizes))
-        types = [Spec(x.shape, x.dtype) for x in sized.inputs]
         try:
-            signature_of(node.op.function).call(node.op.rule, sized.statics, types)
+            types_by_rule(map_sizes(node, lambda dim: evaluate(dim, sizes)))
         except (ShapeError, UndecidedSize):
             if (other := node.op.otherwise(**node.arguments)) is None:
                 raise

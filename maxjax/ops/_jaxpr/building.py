@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from maxjax._dispatch.define import call_op
-from maxjax._kit.op import Spec, ops_by_id
+from maxjax._kit.op import Spec
 from maxjax._kit.shapes import as_size, is_static
 from maxjax._kit.sizes import with_size
 from maxjax._types.dim import Length
-from maxjax.ops import logic, repeating, rounding, slicing  # noqa: F401  # it defines "slice"
+from maxjax.ops import logic, repeating, rounding, slicing
 from maxjax.ops._jaxpr.sizes import LARGE, at
 from maxjax.ops._jaxpr.terms import View, along, call, constant, pointwise, reshape
 from maxjax.ops._shared.window import From, Span, Window
@@ -49,8 +48,8 @@ def sliced(
     parts = zip(starts, map(as_size, shape), steps or [1] * len(shape), strict=True)
     spans = tuple(Span(From.START, as_size(start), n, step, n) for start, n, step in parts)
     window = Window(spans, tuple(span.length for span in spans))
-    record = lambda tensor: call_op(ops_by_id["slice"], tensor, window, None, [])  # noqa: E731
-    return call(record, Spec(window.shape, x.dtype), x)
+    result = Spec(window.shape, x.dtype)
+    return call(slicing.read_window, result, x, window=window, offsets=None, tensors=[])
 
 
 def padded(x: View, value: View, widths: Sequence[Widths]) -> View:

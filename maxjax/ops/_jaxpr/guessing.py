@@ -12,9 +12,8 @@ import jax
 
 from maxjax._kit.op import Spec
 from maxjax._kit.shapes import as_size
-from maxjax._kit.signature import map_sizes
 from maxjax._types.dim import Dim, Length, evaluate
-from maxjax.ops._jaxpr.tracing import Function
+from maxjax.ops._jaxpr.tracing import Function, arrays_at
 
 # The function may need sizes that its patches divide, or that its tables have room for.
 _UNITS = (224, 32, 96, 4, 1)
@@ -22,8 +21,7 @@ _Sizes = Mapping[str, int]
 
 
 def types_at(function: Function, sizes: _Sizes, operands: Sequence[Spec]) -> list[Spec]:
-    shapes = (map_sizes(x.shape, lambda dim: evaluate(dim, sizes)) for x in operands)
-    types = list(map(jax.ShapeDtypeStruct, shapes, (x.dtype for x in operands)))
+    types = arrays_at(sizes, operands)
     return [Spec(x.shape, x.dtype) for x in jax.eval_shape(lambda xs: function(sizes, xs), types)]
 
 

@@ -72,11 +72,12 @@ def _assume(assumptions: Assumptions, assumed: Sequence[_Order]) -> None:
 def _attempt(
     function: Function, dims: Mapping[str, Length], operands: Sequence[Spec]
 ) -> core.ClosedJaxpr:
-    shapes = (map_sizes(x.shape, lambda dim: evaluate(dim, dims)) for x in operands)
-    types = [
-        jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, operands, strict=True)
-    ]
-    return jax.make_jaxpr(lambda *arrays: function(dims, arrays))(*types)
+    return jax.make_jaxpr(lambda *arrays: function(dims, arrays))(*arrays_at(dims, operands))
+
+
+def arrays_at(sizes: Mapping[str, Length], operands: Sequence[Spec]) -> list[jax.ShapeDtypeStruct]:
+    shapes = (map_sizes(x.shape, lambda dim: evaluate(dim, sizes)) for x in operands)
+    return list(map(jax.ShapeDtypeStruct, shapes, (x.dtype for x in operands)))
 
 
 def _note_conditions(sizes: TraceSizes, assumed: Sequence[_Order], answers: Answers) -> None:
