@@ -92,6 +92,7 @@ from maxjax.ops.creation import (
 )
 from maxjax.ops.detection import non_maximum_suppression, roi_align
 from maxjax.ops.einsum import einsum
+from maxjax.ops.experts import grouped_matmul
 from maxjax.ops.exponentials import exp, exp2, exp10, expm1, log, log1p, log2, log10, rsqrt, sqrt
 from maxjax.ops.foreign import from_jax
 from maxjax.ops.gathering import gather, gather_nd, nonzero, take_along_axis
@@ -113,6 +114,7 @@ from maxjax.ops.matrices import (
 )
 from maxjax.ops.normalization import group_norm, layer_norm, logsoftmax, rms_norm, softmax
 from maxjax.ops.ordering import argsort, bottom_k, searchsorted, sort, top_k
+from maxjax.ops.paging import paged_attention, paged_read, paged_store, ragged_positions
 from maxjax.ops.placement import constant, transfer_to
 from maxjax.ops.pooling import adaptive_avg_pool2d, avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
 from maxjax.ops.products import cross, matmul, outer, tensordot
@@ -313,6 +315,7 @@ __all__ = [
     "greater",
     "greater_equal",
     "group_norm",
+    "grouped_matmul",
     "hann_window",
     "heaviside",
     "ifft",
@@ -371,6 +374,9 @@ __all__ = [
     "outer",
     "overlap_add",
     "pad",
+    "paged_attention",
+    "paged_read",
+    "paged_store",
     "parallel",
     "permute",
     "polygamma",
@@ -378,6 +384,7 @@ __all__ = [
     "prod",
     "qmatmul",
     "quantize",
+    "ragged_positions",
     "range",
     "real",
     "rebind",

@@ -54,6 +54,7 @@ class Op:
             arguments by name.
         takes_panels: Its weight was packed at load, so it is efficient on a few rows too.
         skips_padding: It works on true elements alone, so a wider bucket costs it nothing.
+        is_shared: Equal calls in a program are made once. XLA would not merge their checks.
         index_bound: For an op whose last result holds indices, such as `argmax`: takes the
             arguments by name, and returns a size for which they are all valid, or None.
         indexed_size: For an op whose only run-time check is that of the indices in its last
@@ -83,6 +84,7 @@ class Op:
     rowwise: bool | Callable[..., bool] = False
     takes_panels: bool = False
     skips_padding: bool = False
+    is_shared: bool = False
     index_bound: Callable[..., Length | None] | None = None
     indexed_size: Callable[..., Length] | None = None
     widens: bool = False

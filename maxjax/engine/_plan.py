@@ -14,6 +14,7 @@ from maxjax._passes.merging import merge_ranks
 from maxjax._passes.outputs import copy_outputs
 from maxjax._passes.pruning import prune
 from maxjax._passes.selecting import Packing, select_kernels
+from maxjax._passes.sharing import share_calls
 from maxjax._types.tensor_type import BufferType, TensorType, Type
 from maxjax.engine._compiled import Compiled
 from maxjax.engine._schedule import Options, Schedule, lay_out
@@ -79,7 +80,7 @@ def make_plan(
         folds.append((part, schedule))
         return True
 
-    recorded = prune(program)
+    recorded = share_calls(prune(program))
     if may_fold and not target.mesh:  # on a mesh, a result might be whole on every device
         for fold in (fold_moves, fold_constants, fold_moves):  # the last moves what was just folded
             recorded = fold(recorded, take_over)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -31,6 +32,8 @@ from maxjax.errors import (
 )
 from maxjax.nn._checks import count
 from maxjax.ops import caching
+from maxjax.ops.gathering import gather
+from maxjax.ops.paging import reach
 from maxjax.tensor import Tensor
 
 __all__ = ["CacheFullError", "KVCache"]
@@ -41,7 +44,6 @@ Counts: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | ArrayLike
 # The devices, and the heads on each.
 _Layout: TypeAlias = tuple[tuple[DeviceRef, ...], tuple[int, ...]]
 
-_ALL = np.iinfo(np.int32).max
 _JITTED = type(jax.jit(abs))
 
 
@@ -59,8 +61,7 @@ class KVCache:
     Args:
         heads: Of keys and values. Each serves a group of consecutive query heads.
         dim: The size of a head.
-        capacity: The most positions in a row. A step that runs the CPU kernels reads only those
-            in use, and any other step reads them all.
+        capacity: The most positions in a row. A step reads only those in use.
         device: One, or a list to split the heads over, as `numpy.array_split` does.
 
     Example:
@@ -151,6 +152,8 @@ class KVCache:
         *,
         scale: float | None = None,
         window: int | None = None,
+        sinks: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """Stores keys and values after each row's length, and returns causal attention over all.
 
@@ -160,20 +163,22 @@ class KVCache:
         Args:
             scale: Of the scores, by default `1 / sqrt(dim)`.
             window: A query sees only this many positions, its own included.
+            sinks: `[heads]`. Each is a score that joins its head's softmax, and has no value.
+            bias: Floats to add to the scores, which broadcast to `[batch, heads, length, keys]`.
+                The last axis is a key's position, and must cover the longest row.
         """
         span, part = self._span_for(query), self._part_of(query)
         if (layer := count(self, "layer", layer)) >= (layers := len(self._buffers[part]) // 2):
             raise OutOfRangeError(f"layer is {layer}, but the cache has {layers} layers.")
-        window = None if window is None else min(count(self, "window", window, 1), _ALL)
+        window = reach("window", window)
         keys, values = self._buffers[part][2 * layer : 2 * layer + 2]
         _check_operands(query, key, value, self._heads[part], int(keys.shape[1]))
         # Check the capacity once in a step: a check in each layer doubles the time to compile.
         checks = layer == 0 or mode.current_recorder() is None
         mode.giving_tensors(call_op, caching.append, keys, key, span, checks)
         mode.giving_tensors(call_op, caching.append, values, value, span, False)
-        return mode.giving_tensors(
-            caching.cached_attention, query, keys, values, span, scale, window
-        )
+        attend = functools.partial(caching.cached_attention, sinks=sinks, bias=bias)
+        return mode.giving_tensors(attend, query, keys, values, span, scale, window)
 
     @named_in_errors
     def feed(self, step: Callable[[Tensor, Self], _R], rows: Rows) -> _R:
@@ -226,6 +231,36 @@ class KVCache:
         if capacity != self.capacity:
             self._buffers = [list(map(resized, own)) for own in self._buffers]
 
+    @named_in_errors
+    def select(self, rows: Iterable[SupportsIndex | None] | ArrayLike) -> None:
+        """Makes row `i` a copy of what row `rows[i]` holds now, or an empty one for None.
+
+        So rows can be reordered, forked, dropped and added, as beam search needs. It copies the
+        cache, and a step compiles for each number of rows.
+
+        Example:
+            >>> cache = KVCache(layers=1, heads=1, dim=1, capacity=8, batch=2)
+            >>> cache.feed(lambda tokens, cache: None, [[1], [2, 3]])
+            >>> cache.select([1, 1, 0, None])
+            >>> cache.lengths
+            (2, 2, 1, 0)
+        """
+        held, given = self._lengths(), host.as_numpy(rows) if is_tensor(rows) else rows
+        if not (isinstance(given, Iterable) and getattr(given, "ndim", 1) == 1):
+            raise UsageError(f"rows must be a sequence of row numbers, got {rows!r:.80}.")
+        chosen = [None if row is None else count(self, "a row", row) for row in given]
+        if not chosen:
+            raise ArgumentError("a cache needs a row, but none is selected.")
+        if (sources := np.array([row or 0 for row in chosen])).max() >= len(held):
+            raise OutOfRangeError(f"there is no row {sources.max()} in a batch of {len(held)}.")
+
+        def selected(buffers: list[Tensor], heads: int) -> list[Tensor]:
+            lines = (sources[:, None] * heads + np.arange(heads)).ravel()
+            return [mode.giving_tensors(gather, x, lines, 0) for x in buffers]
+
+        self._buffers = list(map(selected, self._buffers, self._heads))
+        self._set(np.array([0 if row is None else held[row] for row in chosen]))
+
     def _run(self, step: Callable[[Tensor, Self], _R], tokens: Tensor) -> _R:
         """Calls a step, and makes sure that what it stores reaches this cache."""
         storages = [storage_of(buffer) for own in self._buffers for buffer in own]
@@ -263,7 +298,7 @@ class KVCache:
         return cast(np.ndarray, np.asarray(self._spans[0])[0])
 
     def _set(self, lengths: np.ndarray, counts: Sequence[int] | None = None) -> None:
-        span = np.array([lengths, counts or [_ALL] * len(lengths)], np.int32)
+        span = np.array([lengths, counts or [caching.LONGEST] * len(lengths)], np.int32)
         self._spans = [span] * len(self._devices)
 
     def _part_of(self, x: Tensor) -> int:

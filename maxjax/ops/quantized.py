@@ -11,6 +11,7 @@ from maxjax._kit.op import Op
 from maxjax._kit.roles import Exact, Operand
 from maxjax._kit.shapes import check_min_rank, is_static, show
 from maxjax._kit.traits import PARALLEL
+from maxjax._types.arrays import Shaped
 from maxjax._types.quantization import (
     EncodingLike,
     QuantizationConfig,
@@ -48,7 +49,7 @@ def dequantize(encoding: EncodingLike, quantized: Exact) -> Array:
         >>> dequantize("q4_0", quantize("q4_0", jnp.full(32, 1.5)))[:2].tolist()
         [1.5, 1.5]
     """
-    return blocks.expand(quantized, _check_blocks("quantized", quantized, encoding))
+    return blocks.expand(quantized, check_blocks("quantized", quantized, encoding))
 
 
 @composite
@@ -101,7 +102,7 @@ def _check_float(**operands: Array) -> None:
             raise DTypeError(f"{name} must hold real floats, got {x.dtype}.")
 
 
-def _check_blocks(name: str, x: Array, encoding: EncodingLike) -> QuantizationEncoding:
+def check_blocks(name: str, x: Shaped, encoding: EncodingLike) -> QuantizationEncoding:
     encoding = _readable(encoding)
     if x.dtype != jnp.uint8:
         raise DTypeError(f"{name} must be uint8, the bytes of the blocks, got {x.dtype}.")
@@ -110,7 +111,7 @@ def _check_blocks(name: str, x: Array, encoding: EncodingLike) -> QuantizationEn
 
 
 def _check_whole_blocks(
-    name: str, x: Array, encoding: QuantizationEncoding, block: int, unit: str
+    name: str, x: Shaped, encoding: QuantizationEncoding, block: int, unit: str
 ) -> None:
     check_min_rank(1, **{name: x})
     if not is_static(x.shape[-1]):
@@ -127,7 +128,7 @@ def _qmatmul(lhs: Exact, rhs: Exact, encoding: QuantizationEncoding) -> Array:
     check_min_rank(1, lhs=lhs)
     if rhs.ndim != 2:
         raise UsageError(f"rhs must be a matrix, got shape {show(rhs.shape)}.")
-    _, inputs = expanded_shape(rhs.shape, _check_blocks("rhs", rhs, encoding))
+    _, inputs = expanded_shape(rhs.shape, check_blocks("rhs", rhs, encoding))
     if lhs.shape[-1] != inputs:
         raise ShapeError(
             f"the last axis of lhs must match the {inputs} elements in a row of rhs, "

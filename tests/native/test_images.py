@@ -37,7 +37,7 @@ def drawn_convolution(rng, channels, dtype):
     return x, filter, {"stride": stride, "dilation": dilation, "padding": padding}
 
 
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
 def test_convolutions_of_drawn_sizes(kernels, dtype):
     rng = np.random.default_rng(1)
     cases = [drawn_convolution(rng, channels, dtype) for channels in (1, 3, 3, 5, 31, 32, 77, 600)]

@@ -94,11 +94,14 @@ PIXEL = {"geometry": [1, 1, 1, 0] * 2, "actions": [], "by_squares": False}
 AXES = {
     "key_view": [1, 3, 2, 4, 0, 1, 2, 3],
     "value_view": [1, 3, 2, 4, 0, 1, 2, 3],
+    "parts": 1,
     "window": 0,
+    "chunk": 9,
     "scale": np.float32(1),
     "leaks": True,
 }
-SPANS, ALL = zeros(1, 3, dtype="i4"), np.int32([2**31 - 1] * 2)
+PAGES = zeros(1, 4, dtype="i4"), zeros(1, 1, dtype="i4"), np.int32(0), np.int32(0)
+ALL, NONE = np.int32([2**31 - 1] * 2), zeros(0)
 WHOLE = np.int32([2**31 - 1] * 5)
 
 
@@ -126,12 +129,15 @@ WHOLE = np.int32([2**31 - 1] * 5)
             [zeros(1, 1, 32), ALL, zeros(1, 1, 72, dtype="u4")],
             {"encoding": 8, "actions": []},
         ),
-        ("attend", HEADS.shape, [HEADS, HEADS, HEADS[:, :2], SPANS, zeros(0)], AXES),
-        ("attend", HEADS.shape, [HEADS, HEADS, HEADS, SPANS, zeros(1, 1, 1, 2)], AXES),
+        ("attend", HEADS.shape, [HEADS, HEADS, HEADS[:, :2], *PAGES, NONE, NONE], AXES),
+        ("attend", HEADS.shape, [HEADS, HEADS, HEADS, *PAGES, zeros(1, 1, 2, 3), NONE], AXES),
+        ("attend", HEADS.shape, [HEADS, HEADS, HEADS, *PAGES, NONE, zeros(1)], AXES),
+        ("attend", HEADS.shape, [HEADS, HEADS, HEADS, *PAGES, NONE, NONE], AXES | {"parts": 2}),
+        ("multiply_groups", (2, 16), [zeros(2, 4), ALL, PANELS[None]], {"encoding": -1}),
         (
             "attend",
             HEADS.shape,
-            [HEADS, HEADS, HEADS, SPANS, zeros(0)],
+            [HEADS, HEADS, HEADS, *PAGES, NONE, NONE],
             AXES | {"value_view": [1, 3, 2, 4, 0, 1, 2, 7]},
         ),
         (
@@ -149,10 +155,12 @@ def test_a_handler_refuses_what_would_take_it_out_of_bounds(name, shape, operand
         jax.jit(call)(*jax.device_put(operands, jax.devices("cpu")[0])).block_until_ready()
 
 
-def test_lengths_past_the_capacity_read_nothing_outside():
-    spans, values = np.int32([[2**31 - 1, 99, 2**31 - 1]]), HEADS + 5
+@pytest.mark.parametrize(("page", "want"), [(0, 5), (1, np.nan), (-1, np.nan)])
+def test_lengths_and_pages_out_of_range_read_nothing_outside(page, want):
+    spans, table, part = np.int32([[7, 99, *ALL]]), np.int32([[page]]), ALL[0]
     call = functools.partial(
         call_handler, "attend", library.choose_kernels()[0], HEADS.shape, **AXES
     )
-    operands = jax.device_put([HEADS, HEADS, values, spans, zeros(0)], jax.devices("cpu")[0])
-    np.testing.assert_array_equal(jax.jit(call)(*operands), values)
+    operands = [HEADS, HEADS, HEADS + 5, spans, table, part, -part, NONE, NONE]
+    got = jax.jit(call)(*jax.device_put(operands, jax.devices("cpu")[0]))
+    np.testing.assert_array_equal(got, HEADS + want)

@@ -23,7 +23,7 @@ def times_blocks(encoding, data):
     return lambda x: F.qmatmul(encoding, None, x, Tensor(data))
 
 
-@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16, np.float16])
 def test_floats_of_drawn_sizes(kernels, dtype):
     rng = np.random.default_rng(0)
     sizes = [(rows, *rng.integers(33, 200, 2)) for rows in (0, 1, 2, 3, 4, 5, 6, 7, 19)]
@@ -205,7 +205,7 @@ def test_the_layers_of_a_scan():
     assert_near(np.asarray(compiled(x)), want)
 
 
-@pytest.mark.parametrize("kind", ["float32", "bfloat16", "Q4_0", "Q6_K"])
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "float16", "Q4_0", "Q6_K"])
 def test_an_embedding_that_is_also_a_head_is_held_once(kind):
     is_float = "float" in kind
     data, matrix = (

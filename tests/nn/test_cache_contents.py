@@ -104,3 +104,35 @@ def test_a_failed_draw_leaves_the_cache_as_the_last_yield_did():
 def test_generate_names_itself_once():
     with pytest.raises(MaxjaxError, match=r"^generate: max_new_tokens must"):
         nn.generate(running_mean, [[1]], new_cache(), max_new_tokens=[1])
+
+
+@pytest.mark.bulk
+def test_rows_are_forked_reordered_dropped_and_added():
+    def of_two_heads(tokens, cache):
+        x = tokens.cast(DType.float32)[..., None, None] * np.float32([[1], [10]])
+        return cache.last(cache.attend(0, 0 * x, 0 * x, x))[..., 0]
+
+    cache = nn.KVCache(layers=1, heads=2, dim=1, capacity=8, batch=3)
+    step = maxjax.compile(of_two_heads, *cache.step_types)
+    cache.feed(step, [[1, 3], [9], [5]])
+    cache.select([2, 0, None, 0])
+    assert cache.feed(step, [[7], [2], [4], [8]]).tolist() == [[6, 60], [2, 20], [4, 40], [4, 40]]
+    for rows, message in [([4], "no row 4"), ([], "needs a row"), (1, "a sequence of row")]:
+        with pytest.raises(MaxjaxError, match=message):
+            cache.select(rows)
+    assert cache.lengths == (2, 3, 1, 3)
+
+
+@pytest.mark.bulk
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_bias_by_position_and_a_sink(is_compiled):
+    def step(tokens, cache):
+        x = tokens.cast(DType.float32)[..., None, None]
+        behind = cache.positions(tokens)[:, None, :, None] - np.arange(8)
+        bias, sinks = behind.cast(DType.float32) * -np.log(2), np.zeros(1, "f4")
+        return cache.last(cache.attend(0, 0 * x, 0 * x, x, bias=bias, sinks=sinks))[:, 0, 0]
+
+    cache = new_cache(batch=2)
+    step = maxjax.compile(step, *cache.step_types) if is_compiled else step
+    want = [(4 / 4 + 6 / 2 + 7) / 2.75, 5 / 2]
+    np.testing.assert_allclose(cache.feed(step, [[4, 6, 7], [5]]), want, rtol=1e-6)

@@ -30,6 +30,8 @@ IDS = np.array([2, 0, 2, -1, 0])  # a segment is empty, and a row is dropped
 DISTINCT, REPEATED = np.array([[2, 0], [1, -1]]), np.array([[2, 2], [1, -1]])
 POINTS, REPEATED_POINTS = np.array([[1, 2], [0, -1]]), np.array([[1, 2], [0, 0], [1, 2]])
 ROIS = np.array([[0, 0.3, 0.2, 3.9, 2.6], [0, -2.5, 1.1, 2.2, 6.3]])
+POOL = np.cos(np.arange(16.0)).reshape(4, 2, 1, 2)
+RAGGED = np.array([[3, 0, 9], [1, 2, 9], [9, 9, 9]]), np.array([1, 2, 0]), np.array([0, 3, 4, 4])
 KEY = np.array([7, 11], np.uint32)
 WIDE, BLOCKS = np.sin(np.arange(64.0)).reshape(2, 32), np.arange(54, 0, -1, np.uint8).reshape(3, 18)
 
@@ -177,6 +179,10 @@ LINEAR = {
     **each("matmul", real(2, 2, 3), real(3, 2)),
     **each("outer", ROW, real(2)),
     "qmatmul": (lambda x: F.qmatmul("q4_0", None, x, BLOCKS), WIDE),
+    "grouped_matmul": (F.grouped_matmul, real(2, 2, 3), real(3, 4, 3), DISTINCT),
+    "paged_store": (stored(F.paged_store), POOL, real(5, 1, 2), *RAGGED),
+    "paged_read": (lambda pool, x, *own: F.paged_read(pool, x.shape[0], *own), POOL, IDS, *RAGGED),
+    "paged_attention": (F.paged_attention, real(5, 2, 2), POOL, real(*POOL.shape), *RAGGED),
     **each("cross", X, ROW),
     **each("tensordot", real(2, 2, 3), X),
     **each("band_part", X, num_lower=0, num_upper=1),
@@ -285,6 +291,7 @@ NOT_DIFFERENTIABLE = {
     **each("is_nan is_inf is_finite", np.array([np.nan, 1, np.inf, 2])),
     **each("logical_and logical_or logical_xor", MASK, MASK[0]),
     **each("logical_not", MASK),
+    "ragged_positions": (lambda x, *own: F.ragged_positions(x.shape[0], *own), IDS, *RAGGED[1:]),
     "quantize": (lambda x: F.quantize("q8_0", x), WIDE),
     "dequantize": (lambda blocks: F.dequantize("q4_0", blocks), BLOCKS),
     **each("all any count_nonzero argmax argmin argsort", WITH_ZEROS),

@@ -5,9 +5,9 @@ from collections import Counter
 from maxjax._ir.program import Program
 from maxjax._ir.rules import body_of
 from maxjax._kit.target import Target
-from maxjax.ops._tuned.native import attention, lookups, picking, products, rows
+from maxjax.ops._tuned.native import attention, caching, experts, lookups, picking, products, rows
 
-_STARTS = [*products.RULES, *attention.RULES, *rows.RULES]
+_STARTS = [*products.RULES, *experts.RULES, *attention.RULES, *caching.RULES, *rows.RULES]
 RULES = [*_STARTS, *products.FOLLOWING_RULES, *lookups.RULES, *picking.RULES]
 
 

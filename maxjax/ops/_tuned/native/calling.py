@@ -21,6 +21,7 @@ from maxjax._kit.ranks import RANKS
 from maxjax._kit.shapes import is_static
 from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
+from maxjax.ops._shared.closures import on_arrays
 from maxjax.ops._shared.sliding import SlidingWindow
 from maxjax.ops._tuned.native.codes import INSTRUCTION_SETS
 
@@ -94,6 +95,12 @@ def run_kernel(kernel: _Function, body: _Function, result: Shaped, *operands: Ar
         return body(*operands)
     result_type = tuple(map(int, result.shape)), result.dtype
     return _native.bind(*operands, kernel=kernel, body=_as_in_an_op(body), result=result_type)
+
+
+def run_on_tree(kernel: _Function, body: _Function, result: Shaped, *arguments: object) -> Array:
+    """As `run_kernel`, for arguments that are pytrees of arrays and plain values."""
+    (on_cpu, arrays), (plain, _) = (on_arrays(function, *arguments) for function in (kernel, body))
+    return run_kernel(on_cpu, plain, result, *arrays)
 
 
 def _as_in_an_op(body: _Function) -> _Function:

@@ -44,7 +44,9 @@ class Panels(Layout):
 
 @dataclass(frozen=True)
 class FloatPanels(Panels):
-    """`[panels, inputs, PANEL]` float32, or words that hold two consecutive inputs of bfloat16.
+    """`[panels, inputs, PANEL]` floats, but for bfloat16 words that hold two consecutive inputs.
+
+    float16 is kept as its bits, and with 16 bits the inputs are made even.
 
     Attributes:
         axes: The weight's axis of outputs, and then its other axes as a tile goes through them.
@@ -58,16 +60,18 @@ class FloatPanels(Panels):
 
     def pack(self, weight: Array) -> Array:
         rows = weight.transpose(self.axes).reshape(self.outputs, -1)
-        if rows.dtype == jnp.bfloat16:
+        if rows.dtype.itemsize == 2:
             bits = lax.bitcast_convert_type(rows, jnp.uint16)
-            rows = _joined(jnp.pad(bits, [(0, 0), (0, rows.shape[1] % 2)]))
+            bits = jnp.pad(bits, [(0, 0), (0, rows.shape[1] % 2)])
+            rows = _joined(bits) if rows.dtype == jnp.bfloat16 else bits
         return _in_panels(rows).swapaxes(1, 2)
 
     def rows_of(self, panels: Array) -> Array:
-        rows = panels.swapaxes(1, 2)
+        rows, inputs = panels.swapaxes(1, 2), math.prod(self.shape) // self.outputs
         if rows.dtype == jnp.uint32:
-            inputs = math.prod(self.shape) // self.outputs
             return lax.bitcast_convert_type(_split(rows)[..., :inputs], jnp.bfloat16)
+        if rows.dtype == jnp.uint16:
+            return lax.bitcast_convert_type(rows[..., :inputs], jnp.float16)
         return rows
 
     def unpack(self, packed: Array) -> Array:

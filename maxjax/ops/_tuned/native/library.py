@@ -11,7 +11,10 @@ from maxjax._kit.choices import check_choice
 from maxjax.ops._tuned.native.codes import INSTRUCTION_SETS
 
 _FOLDER = Path(__file__).parent
-_HANDLERS = ("convolve", "multiply_quantized", "attend", "append", "normalize", "max_pool")
+_HANDLERS = (
+    *("convolve", "multiply_quantized", "multiply_groups", "normalize", "max_pool"),
+    *("attend", "append", "reserve"),
+)
 
 
 def choose_kernels() -> tuple[str | None, str]:

@@ -45,7 +45,6 @@ from maxjax.ops._tuned.native.layouts import BlockPanels, FloatPanels, Panels
 # With fewer outputs most of a panel is idle, and a smaller matrix does not repay its packing.
 _FEWEST_OUTPUTS = 8
 _SMALLEST_MATRIX = 1024
-_PACKED_FLOATS = FLOATS[:2]
 
 
 @dataclass(frozen=True)
@@ -198,7 +197,7 @@ def _first_call(
 def _times_matrix(site: Site, x: Use, matrix: Use, axis: int) -> Arguments | None:
     """The last axis of `x` meets this axis of the matrix."""
     weight = site.weight(matrix)
-    if weight is None or len(matrix.shape) != 2 or matrix.dtype not in _PACKED_FLOATS:
+    if weight is None or len(matrix.shape) != 2 or matrix.dtype not in FLOATS:
         return None
     inputs = axis % 2 ^ weight.is_transposed
     layout = FloatPanels(tuple(map(int, weight.value.shape)), (1 - inputs, inputs))
@@ -220,7 +219,7 @@ def _convolution(
     site: Site, x: Use, filter: Use, bias: Use | None, **options: Ints
 ) -> Arguments | None:
     plan = make_plan(len(x.shape) - 2, **options)  # type: ignore[arg-type]
-    if plan.groups != 1 or filter.dtype not in _PACKED_FLOATS or not site.weight(filter):
+    if plan.groups != 1 or filter.dtype not in FLOATS or not site.weight(filter):
         return None
     if bias is not None and common_dtype(x, filter) != site.node.outputs[0].dtype:
         return None
@@ -238,7 +237,7 @@ def _followed_by(call: Arguments, action: Action, *operand: Use) -> Arguments:
 def _call_behind(site: Site, y: Use) -> Arguments | None:
     """Returns the call that gives `y`, if the node changes neither its shape nor its dtype."""
     # float16 has to overflow where the op that it stands for would.
-    is_kept = (y.shape, y.dtype) == site.node.outputs[0].type[:2] and y.dtype in _PACKED_FLOATS
+    is_kept = (y.shape, y.dtype) == site.node.outputs[0].type[:2] and y.dtype != jnp.float16
     return site.made_by(y, PRODUCT) if is_kept else None
 
 

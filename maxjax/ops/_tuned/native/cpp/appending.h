@@ -1,24 +1,42 @@
-// Stores new keys or values into a cache, whose last axis is the position.
+// Stores new keys or values into the pages of a cache.
 #pragma once
 
 #include "work.h"
 
+// Copies some elements of each of a sequence's new tokens.
+template <class Bits>
+void append_part(const Append& call, const Sequence& own, Range lines) {
+  constexpr Size kLinesAhead = 16;
+  const Size page_size = call.sequences.page_size;
+  for (Size done = 0, count = 0; done < own.count; done += count) {
+    const Size page = own.pages[(own.start + done) / page_size];
+    const Size slot = (own.start + done) % page_size;
+    const Bits* from = static_cast<const Bits*>(call.tokens) + (own.first + done) * call.width;
+    Bits* to = static_cast<Bits*>(call.pages) + page * call.page_stride + slot * call.time_stride;
+    count = std::min(own.count - done, page_size - slot);
+    for (Size i = 0; call.line_stride == 1 && i < count; ++i) {
+      std::copy_n(from + i * call.width + lines.begin, lines.size(),
+                  to + i * call.time_stride + lines.begin);
+    }
+    for (Size line = lines.begin; call.line_stride != 1 && line < lines.end; ++line) {
+      prefetch(address_of(to, (line + kLinesAhead) * call.line_stride));
+      for (Size i = 0; i < count; ++i) {
+        to[line * call.line_stride + i * call.time_stride] = from[i * call.width + line];
+      }
+    }
+  }
+}
+
 template <class Bits>
 void append_as(const Append& call, const Threads& threads) {
-  constexpr Size kLinesAhead = 16;
-  // Each line of the buffer is in a page of its own, and finding that takes longer than a token.
-  in_ranges(threads, call.batch * call.width, 100 + 4 * call.length, [&](Range lines) {
-    for (Size line = lines.begin; line < lines.end; ++line) {
-      const Size sample = line / call.width, start = call.spans[2 * sample];
-      const Size count =
-          std::min({Size{call.spans[2 * sample + 1]}, call.length, call.capacity - start});
-      if (start < 0 || count <= 0) continue;
-      const Bits* from = static_cast<const Bits*>(call.tokens) + sample * call.length * call.width +
-                         line % call.width;
-      Bits* to = static_cast<Bits*>(call.buffer) + line * call.capacity + start;
-      prefetch(address_of(to, kLinesAhead * call.capacity));
-      for (Size i = 0; i < count; ++i) to[i] = from[i * call.width];
-    }
+  const Sequence *first = call.sequences.data, *end = first + call.sequences.count;
+  // Lines that are far apart lie in different pages of memory, each slower to find than a token.
+  Size work = 0;
+  for (const Sequence* own = first; own < end; ++own) {
+    work += call.line_stride == 1 ? own->count : 4 * own->count + (own->count > 0 ? 100 : 0);
+  }
+  in_ranges(threads, call.width, work, [&](Range lines) {
+    for (const Sequence* own = first; own < end; ++own) append_part<Bits>(call, *own, lines);
   });
 }
 

@@ -2,6 +2,7 @@
 // The queries of the heads that share a key head are rows of one product.
 #pragma once
 
+#include <cmath>
 #include <vector>
 
 #include "activations.h"
@@ -11,24 +12,25 @@
 constexpr Size kStripRows = 48;
 constexpr Size kChunkKeys = 128;  // are copied at a time, and then used while they are in the cache
 
-// Some queries of one row of the batch, and the key head that they read.
+// Some queries of one sequence, and the key head that they read.
 class HeadTask {
  public:
   // Row r is query `r / group` of the head `r % group` among those that share the key head.
-  HeadTask(const Attention& call, Size sample, Size key_head, Range rows)
+  HeadTask(const Attention& call, const Sequence& sequence, Size key_head, Range rows)
       : call_(call),
-        sample_(sample),
+        sequence_(sequence),
         key_head_(key_head),
         group_(call.heads / call.key_heads),
-        start_(call.spans[3 * sample]),
-        key_count_(call.spans[3 * sample + 2]),
+        key_count_(sequence.keys),
         rows_(rows) {}
 
   void run() {
-    const Size last = std::clamp(call_.spans[3 * sample_ + 1] * group_, rows_.begin, rows_.end);
-    for (Size row = last; row < rows_.end; ++row) std::fill_n(result(row), call_.value_dim, 0.F);
-    rows_.end = last;
+    const bool is_last = rows_.end == sequence_.count * group_;
+    for (Size row = rows_.end; is_last && row < sequence_.room * group_; ++row) {
+      std::fill_n(result(row), call_.value_dim, sequence_.filler);
+    }
     if (rows_.size() == 0) return;
+    locate();
     reads_all_ = call_.leaks && (call_.window == 0 || !are_all_values_finite());
     const Size strips = divide_up(rows_.size(), kStripRows);
     prepare(strips > 1);
@@ -45,7 +47,7 @@ class HeadTask {
  private:
   [[nodiscard]] Size head(Size row) const { return key_head_ * group_ + row % group_; }
   [[nodiscard]] Size place(Size row) const {
-    return (sample_ * call_.length + row / group_) * call_.heads + head(row);
+    return (sequence_.first + row / group_) * call_.heads + head(row);
   }
   [[nodiscard]] float* result(Size row) const {
     return call_.result + place(row) * call_.value_dim;
@@ -53,8 +55,9 @@ class HeadTask {
 
   [[nodiscard]] Range visible(Size row) const {
     if (call_.window == 0) return {0, key_count_};
-    const Size after = start_ + row / group_ + 1;
-    return {std::clamp<Size>(after - call_.window, 0, key_count_), std::min(after, key_count_)};
+    const Size own = sequence_.start + row / group_;
+    const Size first = std::max(own + 1 - call_.window, own / call_.chunk * call_.chunk);
+    return {std::min(first, key_count_), std::min(own + 1, key_count_)};
   }
 
   [[nodiscard]] Range keys_of(Range rows) const {
@@ -62,24 +65,45 @@ class HeadTask {
     return {visible(rows.begin).begin, visible(rows.end - 1).end};
   }
 
-  [[nodiscard]] Size first_of(const Heads& x, Size key) const {
-    return sample_ * x.batch_stride + key_head_ * x.head_stride + key * x.time_stride;
+  // Finds the offsets of the keys and values that may be read, and repeats the last for prefetches.
+  void locate() {
+    static thread_local Scratch<Size> scratch;
+    const Range all = call_.leaks ? Range{0, key_count_} : keys_of(rows_);
+    first_located_ = all.begin - all.begin % kPanel;
+    const Size count = std::max<Size>(all.end - first_located_, 0), room = count + kChunkKeys;
+    Size* offsets = scratch.at_least(2 * room);
+    key_offsets_ = offsets;
+    value_offsets_ = offsets + room;
+    for (const Heads* x : {&call_.keys, &call_.values}) {
+      const Size size = call_.sequences.page_size;
+      for (Size i = 0; i < count;) {
+        const Size page = sequence_.pages[(first_located_ + i) / size];
+        const Size first = page * x->page_stride + key_head_ * x->head_stride;
+        for (Size slot = (first_located_ + i) % size; slot < size && i < count; ++slot) {
+          offsets[i++] = first + slot * x->time_stride;
+        }
+      }
+      std::fill(offsets + count, offsets + room, count > 0 ? offsets[count - 1] : 0);
+      offsets += room;
+    }
+  }
+
+  [[nodiscard]] Positions positions(const Heads& x, const Size* offsets, Range keys,
+                                    Size dim) const {
+    const Size ahead = keys.end < keys_.end ? kChunkKeys : x.dim_stride == 1 ? kPanel : 0;
+    const Size size = call_.sequences.page_size;
+    const bool are_adjacent = x.time_stride == 1 && keys.begin / size == (keys.end - 1) / size;
+    return {
+        offsets + keys.begin - first_located_, keys.size(), dim, x.dim_stride, ahead, are_adjacent};
   }
 
   void copy_keys(Range keys, float* panels) const {
-    const Heads& x = call_.keys;
-    const Size next = keys.end < keys_.end ? kChunkKeys * x.time_stride : 0;
-    gather(x, {first_of(x, keys.begin), call_.dim, keys.size(), x.dim_stride, x.time_stride, next},
-           panels);
+    gather<true>(call_.keys, positions(call_.keys, key_offsets_, keys, call_.dim), panels);
   }
 
   void copy_values(Range keys, float* panels) const {
     const Heads& x = call_.values;
-    const Size next = keys.end < keys_.end ? kChunkKeys * x.time_stride : 0;
-    gather(
-        x,
-        {first_of(x, keys.begin), keys.size(), call_.value_dim, x.time_stride, x.dim_stride, next},
-        panels);
+    gather<false>(x, positions(x, value_offsets_, keys, call_.value_dim), panels);
   }
 
   [[nodiscard]] bool are_all_values_finite() const {
@@ -173,9 +197,9 @@ class HeadTask {
     const Range seen = visible(row);
     const Heads& mask = call_.bias;
     const auto* bias = static_cast<const float*>(mask.data);
-    if (bias) {
-      bias += sample_ * mask.batch_stride + head(row) * mask.head_stride +
-              row / group_ * mask.time_stride;
+    if (const Size token = sequence_.first + row / group_; bias) {
+      bias += token / call_.length * mask.page_stride + head(row) * mask.head_stride +
+              token % call_.length * mask.time_stride;
     }
     const Size first = keys.begin - keys.begin % kLanes, base = keys_.begin;
     const float scale = call_.scale;
@@ -199,18 +223,21 @@ class HeadTask {
       store(scores + key - base, x);
     }
     if (sum_of(sees_any) == 0) return 0;
-    const float largest = largest_of(most);
+    const float sink = call_.sinks ? call_.sinks[head(row)] : -kInfinity;
+    const float largest = std::max(largest_of(most), sink);
     Floats totals{};
     for (Size key = first; key < keys.end; key += kLanes) {
       const Floats weights = exp_of_negative(load(scores + key - base) - largest);
       store(scores + key - base, weights);
       totals += weights;
     }
-    return sum_of(totals);
+    return sum_of(totals) + (call_.sinks ? std::exp(sink - largest) : 0);
   }
 
   const Attention& call_;
-  Size sample_, key_head_, group_, start_, key_count_;
+  const Sequence& sequence_;
+  Size key_head_, group_, key_count_, first_located_ = 0;
+  const Size *key_offsets_ = nullptr, *value_offsets_ = nullptr;
   Range rows_, keys_{0, 0};
   bool reads_all_ = false, is_kept_ = false;
   Size score_stride_ = 0;
@@ -218,20 +245,30 @@ class HeadTask {
 };
 
 inline void attend(const Attention& call, const Threads& threads) {
-  const Size rows = call.length * (call.heads / call.key_heads),
-             heads = call.batch * call.key_heads;
-  double keys = 0;
-  for (const std::int32_t* span = call.spans; span < call.spans + 3 * call.batch; span += 3) {
-    keys += double(call.window == 0 ? span[2] : std::min<Size>(Size{span[0]} + span[1], span[2]));
-  }
+  const Size group = call.heads / call.key_heads;
+  const Sequence *first = call.sequences.data, *end = first + call.sequences.count;
   // Copying a key costs about as much as 8 rows of queries do.
-  const double each = double(call.key_heads * (rows + 8) * (call.dim + call.value_dim)) / kLanes;
-  const Size workers = threads_for(threads, keys * each);
-  const Size parts =
-      workers == 1 ? 1 : std::min(divide_up(rows, 2 * kStripRows), divide_up(4 * workers, heads));
-  in_parallel(threads, workers, heads * parts, [&](Size i) {
+  const auto work_of = [&](const Sequence& own) {
+    const Size seen = call.window == 0 ? own.keys : std::min(own.keys, call.window + own.count);
+    return own.count == 0 ? 0 : double(seen) * double(own.count * group + 8);
+  };
+  double work = 1;
+  for (const Sequence* own = first; own < end; ++own) work += work_of(*own);
+  const double each = double(call.key_heads * (call.dim + call.value_dim)) / kLanes;
+  const Size workers = threads_for(threads, work * each);
+  std::vector<std::pair<const Sequence*, Range>> parts;
+  for (const Sequence* own = first; own < end; ++own) {
+    const Range rows{0, own->count * group};
+    const double share = double(4 * workers) * work_of(*own) / work / double(call.key_heads);
+    const Size most = std::min(divide_up(rows.size(), 2 * kStripRows), Size(std::ceil(share)));
+    const Size count = workers == 1 ? 1 : std::max<Size>(most, 1);
     // The last queries see the most keys, so they go first.
-    const Range own = Range{0, rows}.part(parts - 1 - i / heads, parts);
-    HeadTask(call, i % heads / call.key_heads, i % call.key_heads, own).run();
+    for (Size i = count - 1; i >= 0 && own->room > 0; --i) {
+      parts.emplace_back(own, rows.part(i, count));
+    }
+  }
+  in_parallel(threads, workers, Size(parts.size()) * call.key_heads, [&](Size i) {
+    const auto& [sequence, rows] = parts[i / call.key_heads];
+    HeadTask(call, *sequence, i % call.key_heads, rows).run();
   });
 }

@@ -71,7 +71,8 @@ struct Images {
 };
 
 // A convolution. A matrix product is one of images that have a single pixel.
-// The weights are `[panels, depth, kPanel]` float32, or `[panels, depth / 2, kPanel, 2]` bfloat16.
+// The weights are `[panels, depth, kPanel]`, but bfloat16 is `[panels, depth / 2, kPanel, 2]`.
+// With 16 bits, the depth is rounded up to be even.
 struct Convolution {
   Images x;
   const void* weights;
@@ -92,31 +93,47 @@ struct QuantizedProduct {
 struct Heads {
   const void* data;
   Element element;
-  Size batch_stride, time_stride, head_stride, dim_stride;
+  Size page_stride, time_stride, head_stride, dim_stride;
 };
 
-// `query` and `result` are `[batch, length, heads, dim]`.
+// One sequence of a step. Without a cache, that is a row of the batch, and its one page.
+struct Sequence {
+  Size first, count;  // the rows of its new tokens
+  Size room;          // the rows up to the next sequence, in which `filler` follows the results
+  Size start, keys;   // the position of its first new token, and how many positions it has
+  const std::int32_t* pages;
+  float filler;
+};
+
+struct Sequences {
+  const Sequence* data;
+  Size count, page_size;
+};
+
+// `query` and `result` are `[rows, heads, dim]`.
 struct Attention {
   const float* query;
   Heads keys, values;
-  Heads bias;  // float32 or absent. Its time is the query's, its dim the key's, and -inf hides.
+  // float32 or absent. Row r reads its page r / length at the time r % length, its dim is the
+  // key's position, and -inf hides a key.
+  Heads bias;
+  const float* sinks;  // a score for each head that has no value, or absent
   float* result;
-  Size batch, length, heads, key_heads, dim, value_dim;
-  // For each row of the batch: the position of its first query, and how many queries and keys
-  // it has. The results of the other queries are 0.
-  const std::int32_t* spans;
+  Sequences sequences;
+  Size length, heads, key_heads, dim, value_dim;
   Size window;  // how many keys a query sees, up to its own position; 0 for all, later ones too
+  Size chunk;   // it sees none before the last multiple of this
   float scale;
   // Whether an infinity or a NaN among the hidden values reaches the result, as 0 times itself.
   bool leaks;
 };
 
-// Stores `[batch, length, width]` tokens into a `[batch, width, capacity]` buffer.
+// Stores `[rows, width]` tokens into pages. The strides count elements.
 struct Append {
   const void* tokens;
-  void* buffer;
-  Size batch, length, width, capacity, element_bytes;
-  const std::int32_t* spans;  // for each row of the batch: where its tokens start, and how many
+  void* pages;
+  Sequences sequences;
+  Size width, page_stride, time_stride, line_stride, element_bytes;
 };
 
 // Each row becomes `row / sqrt(mean(row²) + epsilon) * scale`. With a shift, it is centred first.

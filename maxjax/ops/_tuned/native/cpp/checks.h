@@ -1,7 +1,9 @@
 // Checks the buffers and attributes that XLA hands over, before a kernel relies on them.
 #pragma once
 
+#include <algorithm>
 #include <initializer_list>
+#include <limits>
 #include <stdexcept>
 #include <vector>
 
@@ -96,7 +98,88 @@ inline std::vector<Step> steps_of(Numbers actions, const ffi::RemainingArgs& ope
   return steps;
 }
 
-// The batch, the time, the heads and the dim of an operand of attention.
+inline Size panels_in(Size outputs) { return (outputs + kPanel - 1) / kPanel; }
+
+// Some packed matrices of one shape. `bytes` is the size of each.
+struct Matrices {
+  const char* data;
+  Size bytes;
+  Element element;
+};
+
+// Only the axes of the last matrix are checked, so a stack of `count` may have further ones.
+inline Matrices matrices_of(const Buffer& x, Size count, std::initializer_list<Size> shape,
+                            Element element) {
+  const auto sizes = x.dimensions();
+  require(sizes.size() >= 3 && std::equal(shape.begin(), shape.end(), sizes.end() - 3),
+          "the weights have the wrong shape");
+  const Size each = shape.begin()[0] * shape.begin()[1] * shape.begin()[2];
+  require(Size(x.element_count()) == count * each, "the weights have the wrong count");
+  return {static_cast<const char*>(x.untyped_data()), each * Size(ffi::ByteWidth(x.element_type())),
+          element};
+}
+
+inline Matrices float_panels(const Buffer& x, Size count, Size outputs, Size depth) {
+  const Size panels = panels_in(outputs), pairs = (depth + 1) / 2;
+  if (x.element_type() == ffi::U32) {
+    return matrices_of(x, count, {panels, pairs, kPanel}, Element::kBFloat16);
+  }
+  if (x.element_type() == ffi::U16) {
+    return matrices_of(x, count, {panels, 2 * pairs, kPanel}, Element::kFloat16);
+  }
+  require(x.element_type() == ffi::F32, "the weights have the wrong dtype");
+  return matrices_of(x, count, {panels, depth, kPanel}, Element::kFloat32);
+}
+
+inline Matrices block_panels(const Buffer& x, Size count, Size outputs, Size depth,
+                             Encoding encoding) {
+  const auto [inputs, bytes] = kBlockSizes[int(encoding)];
+  require(depth > 0 && depth % inputs == 0, "a row is not whole blocks");
+  require(x.element_type() == ffi::U32, "the weights have the wrong dtype");
+  return matrices_of(x, count, {panels_in(outputs), depth / inputs, bytes * kPanel / 4}, {});
+}
+
+// A pool has `count` pages of `size` positions, and each page has `parts` of those.
+struct Pages {
+  Size count, parts, size;
+};
+
+inline Pages pages_of(Size all, Size parts, Size size) {
+  require(parts > 0 && all % parts == 0 && size > 0, "a pool is not whole pages");
+  return {all / parts, parts, size};
+}
+
+// `spans` has each sequence's first row, count of rows, first position and count of keys. These and
+// the table are data, and not sizes that XLA vouches for. A sequence that lacks a page gives NaN.
+inline std::vector<Sequence> sequences_of(const Buffer& spans, const Buffer& table, Size rows,
+                                          const Pages& pages, Size most_keys = kLongest) {
+  const Size count = dim(spans, 0), width = dim(table, 1);
+  const auto* given = static_cast<const std::int32_t*>(data_of(spans, ffi::S32, {count, 4}));
+  const auto* entries = static_cast<const std::int32_t*>(data_of(table, ffi::S32, {count, width}));
+  const Size capacity = std::min({width * pages.size, most_keys, kLongest - kPanel});
+  require(count > 0, "there is no sequence");
+  std::vector<Sequence> sequences;
+  for (Size i = 0, first = 0; i < count; ++i, given += 4, entries += width) {
+    const Size next = i + 1 < count ? std::clamp<Size>(given[4], first, rows) : rows;
+    const Size tokens = std::clamp<Size>(given[1], 0, next - first);
+    const Size keys = tokens == 0 ? 0 : std::clamp<Size>(given[3], 0, capacity);
+    const bool has_pages = std::all_of(entries, entries + (keys + pages.size - 1) / pages.size,
+                                       [&](Size page) { return page >= 0 && page < pages.count; });
+    sequences.push_back({first, has_pages ? tokens : 0, next - first,
+                         std::clamp<Size>(given[2], 0, capacity), keys, entries,
+                         has_pages ? 0 : std::numeric_limits<float>::quiet_NaN()});
+    first = next;
+  }
+  return sequences;
+}
+
+// Returns which part of each page a call works on.
+inline Size part_of(const Buffer& part, const Pages& pages) {
+  const auto* given = static_cast<const std::int32_t*>(data_of(part, ffi::S32, {}));
+  return std::clamp<Size>(*given, 0, pages.parts - 1);
+}
+
+// The pages, the time, the heads and the dim of an operand of attention.
 struct View {
   Size sizes[4], strides[4];
 };
@@ -138,4 +221,12 @@ inline Heads heads_of(const Buffer& x, const View& view, std::initializer_list<S
                           : dtype == ffi::F32 ? Element::kFloat32
                                               : Element::kFloat16;
   return {x.untyped_data(), element, strides[0], strides[1], strides[2], strides[3]};
+}
+
+// Returns one part of each page.
+inline Heads part_of(Heads x, const Buffer& part, const Pages& pages) {
+  const Size bytes = x.element == Element::kFloat32 ? 4 : 2;
+  x.data = static_cast<const char*>(x.data) + part_of(part, pages) * x.page_stride * bytes;
+  x.page_stride *= pages.parts;
+  return x;
 }

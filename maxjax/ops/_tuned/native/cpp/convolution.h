@@ -71,8 +71,9 @@ class Patches {
   Size taps_;
 };
 
-// Returns some inputs of bfloat16 panels as floats, for many rows to share the conversion.
-inline Panels widened(const Panels& pairs, Range inputs) {
+// Returns some inputs of 16-bit panels as floats, for many rows to share the conversion.
+template <Element kElement>
+Panels widened(const Panels& pairs, Range inputs) {
   static thread_local Scratch<float> scratch;
   float* floats = scratch.at_least(pairs.count * inputs.size() * kPanel);
   float* out = floats;
@@ -81,18 +82,19 @@ inline Panels widened(const Panels& pairs, Range inputs) {
       const float* row = pairs.data + p * pairs.stride + k / 2 * kPanel;
       prefetch(address_of(row, kStreamAhead));
       UNROLL for (int lane = 0; lane < kPanel; lane += kLanes) {
-        store(out + lane, load<Words>(row + lane) >> (k % 2 * 16) << 16);
+        store(out + lane, weights_in<kElement>(row, lane, int(k % 2)));
       }
     }
   }
   return {floats, pairs.count, inputs.size() * kPanel};
 }
 
-inline void sum_windows(const Convolution& call, const Block& block) {
+template <Element kElement>
+void sum_windows(const Convolution& call, const Block& block) {
   const Patches patches(call.x);
   const Size runs = patches.runs(), length = patches.length(), depth = runs * length;
-  const bool is_paired = call.element == Element::kBFloat16;
-  const Size stride = (is_paired ? divide_up(depth, 2) : depth) * kPanel;
+  constexpr bool kIsPaired = kElement != Element::kFloat32;
+  const Size stride = (kIsPaired ? divide_up(depth, 2) : depth) * kPanel;
   // A chunk is either some whole runs, or a piece of one.
   const Size pieces = divide_up(length, kChunk);
   const Size chunks = pieces > 1 ? runs * pieces : divide_up(runs, kChunk / length);
@@ -101,11 +103,9 @@ inline void sum_windows(const Convolution& call, const Block& block) {
   const Rows rows{patches.of(block.rows), count, count, runs, 0, length};
   const Panels panels{static_cast<const float*>(call.weights) + block.panels.begin * stride,
                       block.panels.size(), stride};
-  if (count <= kTileRows && (!is_paired || runs == 1)) {
+  if (count <= kTileRows && (!kIsPaired || runs == 1)) {
     const Sums sums{block.sums, block.stride, true};
-    return (is_paired ? multiply<true>
-                      : multiply<false>)(rows, panels, sums,
-                                         {address_of(panels.data, kStreamAhead), stride});
+    return multiply<kElement>(rows, panels, sums, {address_of(panels.data, kStreamAhead), stride});
   }
   for (Size chunk = 0; chunk < chunks; ++chunk) {
     const Range own =
@@ -117,8 +117,8 @@ inline void sum_windows(const Convolution& call, const Block& block) {
     for (Size p = 0; p < panels.count; p += kTilePanels) {
       Panels some{panels.data + p * stride, std::min<Size>(kTilePanels, panels.count - p), stride};
       const Sums sums{block.sums + p * kPanel, block.stride, chunk == 0};
-      if (is_paired) {
-        multiply(part, widened(some, inputs), sums);
+      if constexpr (kIsPaired) {
+        multiply(part, widened<kElement>(some, inputs), sums);
         continue;
       }
       const bool turns = p + kTilePanels >= panels.count && chunk + 1 < chunks;
@@ -131,5 +131,8 @@ inline void sum_windows(const Convolution& call, const Block& block) {
 
 inline void convolve(const Convolution& call, const Threads& threads) {
   const Size depth = call.x.down.size * call.x.across.size * call.x.channels;
-  by_blocks(call.result, depth, threads, [&](const Block& block) { sum_windows(call, block); });
+  with_element(call.element, [&](auto element) {
+    by_blocks(call.result, depth, threads,
+              [&](const Block& block) { sum_windows<decltype(element)::value>(call, block); });
+  });
 }

@@ -22,38 +22,42 @@ struct Reader {
   INLINE void fetch(Size at) const { prefetch(address_of(data, kBytes * at)); }
 };
 
-// A `[depth, width]` matrix within an array. Strides and offsets count elements.
-struct Matrix {
-  Size first, depth, width, depth_stride, width_stride;
-  Size next;  // how far on the matrix is that will be read after this one, or 0
+// Some keys or values of one head. Offsets and strides count elements.
+struct Positions {
+  const Size* offsets;  // of each, and of those that follow, which are fetched meanwhile
+  Size count, dim, dim_stride;
+  Size ahead;         // how many positions on those are, or 0 to fetch further dims
+  bool are_adjacent;  // whether each offset is 1 more than the last
 };
 
-// Writes a matrix as `[panels, depth, kPanel]`, with zeros past its width.
-template <Element kElement>
-void gather(Reader<kElement> from, const Matrix& m, float* panels) {
-  const auto at = [&](Size k, Size n) { return m.first + k * m.depth_stride + n * m.width_stride; };
-  const auto to = [&](Size k, Size n) {
-    return panels + (n / kPanel * m.depth + k) * kPanel + n % kPanel;
+// Writes a `[depth, width]` matrix as `[panels, depth, kPanel]`, with zeros past its width.
+// The positions are its width if they lie across, as those of keys do, and otherwise its depth.
+template <bool kLieAcross, Element kElement>
+void gather(Reader<kElement> from, const Positions& x, float* panels) {
+  const Size all_depth = kLieAcross ? x.dim : x.count, all_width = kLieAcross ? x.count : x.dim;
+  const auto at = [&](Size k, Size n, Size ahead = 0) {
+    return x.offsets[(kLieAcross ? n : k) + ahead] + (kLieAcross ? k : n) * x.dim_stride;
   };
-  constexpr Size kLinesAhead = 16;
+  const auto to = [&](Size k, Size n) {
+    return panels + (n / kPanel * all_depth + k) * kPanel + n % kPanel;
+  };
+  const Size further = x.ahead == 0 ? kPanel * x.dim_stride : 0;
   Size depth = 0;  // the corner that whole vectors cover
-  const Size width = m.width / kLanes * kLanes;
-  if (m.width_stride == 1) {
-    const Size ahead = m.next != 0 ? m.next : kLinesAhead * m.depth_stride;
-    for (; depth < m.depth; ++depth) {
+  const Size width = all_width / kLanes * kLanes;
+  if (kLieAcross ? x.are_adjacent : x.dim_stride == 1) {
+    for (; depth < all_depth; ++depth) {
       for (Size n = 0; n < width; n += kLanes) {
-        if (n % kPanel == 0) from.fetch(at(depth, n) + ahead);
+        if (n % kPanel == 0) from.fetch(at(depth, n, x.ahead) + further);
         store(to(depth, n), from.vector(at(depth, n)));
       }
     }
-  } else if (m.depth_stride == 1) {
-    const Size ahead = m.next != 0 ? m.next : kLinesAhead * m.width_stride;
-    depth = m.depth / kLanes * kLanes;
+  } else if (kLieAcross ? x.dim_stride == 1 : x.are_adjacent) {
+    depth = all_depth / kLanes * kLanes;
     for (Size n = 0; n < width; n += kLanes) {
       for (Size k = 0; k < depth; k += kLanes) {
         Floats square[kLanes];
         UNROLL for (int i = 0; i < kLanes; ++i) {
-          if (k % kPanel == 0) from.fetch(at(k, n + i) + ahead);
+          if (k % kPanel == 0) from.fetch(at(k, n + i, x.ahead) + further);
           square[i] = from.vector(at(k, n + i));
         }
         transpose(square);
@@ -61,22 +65,18 @@ void gather(Reader<kElement> from, const Matrix& m, float* panels) {
       }
     }
   }
-  const Size whole = round_up(m.width, kPanel);
-  for (Size k = width == whole ? depth : 0; k < m.depth; ++k) {
+  const Size whole = round_up(all_width, kPanel);
+  for (Size k = width == whole ? depth : 0; k < all_depth; ++k) {
     for (Size n = k < depth ? width : 0; n < whole; ++n) {
-      *to(k, n) = n < m.width ? from.one(at(k, n)) : 0;
+      *to(k, n) = n < all_width ? from.one(at(k, n)) : 0;
     }
   }
 }
 
-inline void gather(const Heads& heads, const Matrix& matrix, float* panels) {
+template <bool kLieAcross>
+void gather(const Heads& heads, const Positions& x, float* panels) {
   const auto* data = static_cast<const char*>(heads.data);
-  switch (heads.element) {
-    case Element::kFloat32:
-      return gather(Reader<Element::kFloat32>{data}, matrix, panels);
-    case Element::kBFloat16:
-      return gather(Reader<Element::kBFloat16>{data}, matrix, panels);
-    case Element::kFloat16:
-      return gather(Reader<Element::kFloat16>{data}, matrix, panels);
-  }
+  with_element(heads.element, [&](auto element) {
+    gather<kLieAcross>(Reader<decltype(element)::value>{data}, x, panels);
+  });
 }

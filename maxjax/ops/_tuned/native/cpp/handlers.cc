@@ -26,8 +26,6 @@ ffi::Error guarded(ffi::ThreadPool& pool, Size set, const Call& call) {
   return ffi::Error::Success();
 }
 
-Size panels_in(Size outputs) { return (outputs + kPanel - 1) / kPanel; }
-
 ffi::Error convolve(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buffer weights,
                     ffi::RemainingArgs operands, Output y, Numbers geometry, Numbers actions,
                     bool by_squares) {
@@ -38,19 +36,18 @@ ffi::Error convolve(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buff
     float* out = floats_of(*y, {dim(*y, 0), dim(*y, 1), dim(*y, 2), outputs});
     if (y->element_count() == 0) return;
     const Size rows = Size(y->element_count()) / outputs, depth = taps * images.channels;
-    const bool is_paired = weights.element_type() == ffi::U32;
-    const void* panels = data_of(weights, is_paired ? ffi::U32 : ffi::F32,
-                                 {panels_in(outputs), is_paired ? (depth + 1) / 2 : depth, kPanel});
+    const Matrices panels = float_panels(weights, 1, outputs, depth);
+    const bool is_wide = panels.element == Element::kFloat32;
     const std::vector<Step> steps = steps_of(actions, operands, rows, outputs);
     const auto is_three = [](const Window& w) { return w.size == 3 && w.stride * w.dilation == 1; };
-    require(!by_squares || (is_three(images.down) && is_three(images.across) && !is_paired),
+    require(!by_squares || (is_three(images.down) && is_three(images.across) && is_wide),
             "Winograd's form is for 3x3 filters of float32");
     const TrueRows used = true_pixels(images, *y);
     if (used.count == 0) return;
     (by_squares ? kernels.convolve_by_squares : kernels.convolve)(
         {images,
-         panels,
-         is_paired ? Element::kBFloat16 : Element::kFloat32,
+         panels.data,
+         panels.element,
          {out, used, outputs, steps.data(), Size(steps.size())}},
         threads);
   });
@@ -61,11 +58,8 @@ ffi::Error multiply_quantized(ffi::ThreadPool pool, Size set, Buffer x, Buffer s
                               Numbers actions) {
   return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
     const Encoding encoding = member_of(code, Encoding::kQ6_K);
-    const auto [inputs, bytes] = kBlockSizes[code];
     const Size batch = dim(x, 0), length = dim(x, 1), depth = dim(x, 2), outputs = dim(*y, 2);
-    require(depth > 0 && depth % inputs == 0, "a row is not whole blocks");
-    const void* records =
-        data_of(weights, ffi::U32, {panels_in(outputs), depth / inputs, bytes * kPanel / 4});
+    const void* records = block_panels(weights, 1, outputs, depth, encoding).data;
     const std::vector<Step> steps = steps_of(actions, operands, batch * length, outputs);
     const Result result{floats_of(*y, {batch, length, outputs}), true_rows(sizes, batch, length),
                         outputs, steps.data(), Size(steps.size())};
@@ -75,70 +69,107 @@ ffi::Error multiply_quantized(ffi::ThreadPool pool, Size set, Buffer x, Buffer s
   });
 }
 
-ffi::Error attend(ffi::ThreadPool pool, Size set, Buffer query, Buffer keys, Buffer values,
-                  Buffer spans, Buffer bias, Output y, Numbers key_view, Numbers value_view,
-                  Size window, float scale, bool leaks) {
+// Multiplies the next `counts[i]` rows by matrix i. A `code` below 0 stands for floats.
+ffi::Error multiply_groups(ffi::ThreadPool pool, Size set, Buffer x, Buffer counts, Buffer weights,
+                           Output y, Size code) {
   return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
-    const View key = view_of(keys, key_view);
+    const Size rows = dim(x, 0), depth = dim(x, 1), outputs = dim(*y, 1), groups = dim(counts, 0);
+    require(depth > 0 && outputs > 0, "a matrix is empty");
+    const Encoding encoding = member_of(std::max<Size>(code, 0), Encoding::kQ6_K);
+    const Matrices matrices = code < 0 ? float_panels(weights, groups, outputs, depth)
+                                       : block_panels(weights, groups, outputs, depth, encoding);
+    const auto* given = static_cast<const std::int32_t*>(data_of(counts, ffi::S32, {groups}));
+    const float* in = floats_of(x, {rows, depth});
+    float* out = floats_of(*y, {rows, outputs});
+    for (Size i = 0, first = 0, count = 0; i < groups; ++i, first += count) {
+      count = std::clamp<Size>(given[i], 0, rows - first);
+      if (count == 0) continue;
+      const char* matrix = matrices.data + i * matrices.bytes;
+      const Result result{out + first * outputs, {count, count, count}, outputs, nullptr, 0};
+      if (code >= 0) {
+        kernels.multiply_quantized({in + first * depth, depth, matrix, encoding, result}, threads);
+        continue;
+      }
+      const Window pixel{1, 1, 1, 1, 1, 1, 0};
+      const Images pixels{in + first * depth, count, depth, pixel, pixel};
+      kernels.convolve({pixels, matrix, matrices.element, result}, threads);
+    }
+  });
+}
+
+ffi::Error attend(ffi::ThreadPool pool, Size set, Buffer query, Buffer keys, Buffer values,
+                  Buffer spans, Buffer table, Buffer key_part, Buffer value_part, Buffer bias,
+                  Buffer sinks, Output y, Numbers key_view, Numbers value_view, Size parts,
+                  Size window, Size chunk, float scale, bool leaks) {
+  return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
+    const View key = view_of(keys, key_view), value = view_of(values, value_view);
     const Size batch = dim(query, 0), length = dim(query, 1), heads = dim(query, 2);
     const Size width = dim(query, 3), value_width = dim(*y, 3);
-    const Size capacity = key.sizes[1], key_heads = key.sizes[2];
+    const Size all = key.sizes[0], key_heads = key.sizes[2];
+    float* out = floats_of(*y, {batch, length, heads, value_width});
+    if (y->element_count() == 0) return;
+    const Pages pages = pages_of(all, parts, key.sizes[1]);
     require(key_heads > 0 && heads % key_heads == 0, "the heads are not whole groups");
-    require(window >= 0 && capacity < kLongest - kPanel, "a window or a capacity is out of range");
-    // These are data, and not sizes that XLA vouches for.
-    const auto* given = static_cast<const std::int32_t*>(data_of(spans, ffi::S32, {batch, 3}));
-    std::vector<std::int32_t> clamped(given, given + 3 * batch);
-    for (Size i = 0; i < 3 * batch; ++i) {
-      clamped[i] = std::int32_t(std::clamp<Size>(given[i], 0, i % 3 == 1 ? length : capacity));
-    }
+    require(window >= 0 && chunk > 0, "a window or a chunk is out of range");
     Heads mask{};
+    const Size most_keys = bias.element_count() > 0 ? dim(bias, 3) : kLongest;
     if (bias.element_count() > 0) {
-      const std::int64_t view[] = {
-          dim(bias, 0), dim(bias, 1), dim(bias, 2), dim(bias, 3), 0, 2, 1, 3};
+      const std::int64_t view[] = {dim(bias, 0), dim(bias, 1), dim(bias, 2), most_keys, 0, 2, 1, 3};
       mask =
-          heads_of(bias, view_of(bias, Numbers(view, 8)), {batch, length, heads, capacity}, true);
+          heads_of(bias, view_of(bias, Numbers(view, 8)), {batch, length, heads, most_keys}, true);
       require(mask.element == Element::kFloat32, "a bias is float32");
     }
+    const auto sequences = sequences_of(spans, table, batch * length, pages, most_keys);
     const Attention call{
         floats_of(query, {batch, length, heads, width}),
-        heads_of(keys, key, {batch, capacity, key_heads, width}),
-        heads_of(values, view_of(values, value_view), {batch, capacity, key_heads, value_width}),
+        part_of(heads_of(keys, key, {all, pages.size, key_heads, width}), key_part, pages),
+        part_of(heads_of(values, value, {all, pages.size, key_heads, value_width}), value_part,
+                pages),
         mask,
-        floats_of(*y, {batch, length, heads, value_width}),
-        batch,
+        sinks.element_count() > 0 ? floats_of(sinks, {heads}) : nullptr,
+        out,
+        {sequences.data(), Size(sequences.size()), pages.size},
         length,
         heads,
         key_heads,
         width,
         value_width,
-        clamped.data(),
         std::min(window, 2 * kLongest),
+        chunk,
         scale,
         leaks};
-    if (y->element_count() > 0) kernels.attend(call, threads);
+    kernels.attend(call, threads);
   });
 }
 
 ffi::Error append(ffi::ThreadPool pool, Size set, Buffer old, Buffer tokens, Buffer spans,
-                  Output y) {
+                  Buffer table, Buffer part, Output y, Numbers numbers, Size parts) {
   return guarded(pool, set, [&](const Kernels& kernels, const Threads& threads) {
-    const Size batch = dim(tokens, 0), length = dim(tokens, 1), capacity = dim(old, 2);
-    const Size heads = dim(tokens, 2), width = dim(tokens, 3);
-    const ffi::DataType dtype = old.element_type();
-    const auto bytes = Size(ffi::ByteWidth(dtype));
+    const View view = view_of(old, numbers);
+    const auto [all, page_size, heads, width] = view.sizes;
+    const auto [page_stride, time_stride, head_stride, dim_stride] = view.strides;
+    const Pages pages = pages_of(all, parts, page_size);
+    const auto bytes = Size(ffi::ByteWidth(old.element_type()));
     require(bytes == 2 || bytes == 4, "a cache holds 16 or 32 bits");
     require(y->untyped_data() == old.untyped_data(), "a cache is updated in place");
-    const Append call{data_of(tokens, dtype, {batch, length, heads, width}),
-                      data_of(*y, dtype, {batch * heads, width, capacity}),
-                      batch,
-                      length,
-                      heads * width,
-                      capacity,
-                      bytes,
-                      static_cast<const std::int32_t*>(data_of(spans, ffi::S32, {batch, 2}))};
+    require(heads == 1 || width == 1 || head_stride == width * dim_stride, "the heads lie apart");
+    auto sequences = sequences_of(spans, table, dim(tokens, 0), pages);
+    for (Sequence& own : sequences) own.count = std::min(own.count, own.keys - own.start);
+    const Append call{
+        data_of(tokens, old.element_type(), {dim(tokens, 0), heads, width}),
+        static_cast<char*>(y->untyped_data()) + part_of(part, pages) * page_stride * bytes,
+        {sequences.data(), Size(sequences.size()), page_size},
+        heads * width,
+        page_stride * parts,
+        time_stride,
+        width == 1 ? head_stride : dim_stride,
+        bytes};
     kernels.append(call, threads);
   });
 }
+
+// Leaves its result as it was allocated, so that the system lends a page only once it is written.
+ffi::Error reserve(Output /*y*/) { return ffi::Error::Success(); }
 
 ffi::Error normalize(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Buffer scale,
                      Buffer shift, Output y, float epsilon) {
@@ -165,48 +196,49 @@ ffi::Error max_pool(ffi::ThreadPool pool, Size set, Buffer x, Buffer sizes, Outp
   });
 }
 
-auto bind() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Size>("set").Arg<Buffer>(); }
+// Starts the signature of a handler that takes this many arrays.
+template <int kArrays>
+auto bind() {
+  if constexpr (kArrays == 0) {
+    return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Attr<Size>("set");
+  } else {
+    return bind<kArrays - 1>().template Arg<Buffer>();
+  }
+}
 
 }  // namespace
 
 #pragma GCC visibility push(default)
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_convolve, convolve,
-                              bind()
-                                  .Arg<Buffer>()
-                                  .Arg<Buffer>()
+                              bind<3>()
                                   .RemainingArgs()
                                   .Ret<Buffer>()
                                   .Attr<Numbers>("geometry")
                                   .Attr<Numbers>("actions")
                                   .Attr<bool>("by_squares"));
-XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_multiply_quantized, multiply_quantized,
-                              bind()
-                                  .Arg<Buffer>()
-                                  .Arg<Buffer>()
-                                  .RemainingArgs()
-                                  .Ret<Buffer>()
-                                  .Attr<Size>("encoding")
-                                  .Attr<Numbers>("actions"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    maxjax_multiply_quantized, multiply_quantized,
+    bind<3>().RemainingArgs().Ret<Buffer>().Attr<Size>("encoding").Attr<Numbers>("actions"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_multiply_groups, multiply_groups,
+                              bind<3>().Ret<Buffer>().Attr<Size>("encoding"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_attend, attend,
-                              bind()
-                                  .Arg<Buffer>()
-                                  .Arg<Buffer>()
-                                  .Arg<Buffer>()
-                                  .Arg<Buffer>()
+                              bind<9>()
                                   .Ret<Buffer>()
                                   .Attr<Numbers>("key_view")
                                   .Attr<Numbers>("value_view")
+                                  .Attr<Size>("parts")
                                   .Attr<Size>("window")
+                                  .Attr<Size>("chunk")
                                   .Attr<float>("scale")
                                   .Attr<bool>("leaks"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_append, append,
-                              bind().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(
-    maxjax_normalize, normalize,
-    bind().Arg<Buffer>().Arg<Buffer>().Arg<Buffer>().Ret<Buffer>().Attr<float>("epsilon"));
+                              bind<5>().Ret<Buffer>().Attr<Numbers>("view").Attr<Size>("parts"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_reserve, reserve, ffi::Ffi::Bind().Ret<Buffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_normalize, normalize,
+                              bind<4>().Ret<Buffer>().Attr<float>("epsilon"));
 XLA_FFI_DEFINE_HANDLER_SYMBOL(maxjax_max_pool, max_pool,
-                              bind().Arg<Buffer>().Ret<Buffer>().Attr<Numbers>("geometry"));
+                              bind<2>().Ret<Buffer>().Attr<Numbers>("geometry"));
 
 // Makes some kernels the instruction set of this number, for calls on up to `cores` threads.
 extern "C" void maxjax_use(int set, const Kernels* kernels, int cores) {

@@ -23,7 +23,7 @@ struct Rows {
 
 // The right side: `count` panels, which are `stride` words apart.
 struct Panels {
-  const float* data;  // or words that hold two bfloat16, of consecutive inputs
+  const float* data;  // or words of 16-bit floats
   Size count, stride;
 };
 
@@ -41,7 +41,18 @@ struct Sums {
   bool are_new;  // they start from 0, and not from what is there
 };
 
-template <int kRows, int kPanels, bool kIsPaired>
+// Reads some lanes from a panel's line of words. With 16 bits, a line has two inputs.
+template <Element kElement>
+INLINE Floats weights_in(const float* line, int lane, int input) {
+  if constexpr (kElement == Element::kFloat16) {
+    return from_float16(load<Halves>(line + (input * kPanel + lane) / 2));
+  }
+  const auto words = load<Words>(line + lane);
+  if constexpr (kElement == Element::kFloat32) return bits_as<Floats>(words);
+  return bits_as<Floats>(input == 0 ? words << 16 : words & 0xffff0000);
+}
+
+template <int kRows, int kPanels, Element kElement>
 __attribute__((noinline)) void tile(const Rows& rows, const Panels& panels, const Sums& out,
                                     const Next& next) {
   constexpr int kVectors = kPanels * kPanelVectors;
@@ -58,11 +69,11 @@ __attribute__((noinline)) void tile(const Rows& rows, const Panels& panels, cons
   for (Size run = 0; run < rows.runs; ++run) {
     const float* x[kRows];
     UNROLL for (int r = 0; r < kRows; ++r) x[r] = rows.starts[run * rows.stride + r] + rows.offset;
-    const auto add = [&](Size k, auto widen) __attribute__((always_inline)) {
+    const auto add = [&](Size k, int input) __attribute__((always_inline)) {
       Floats w[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        w[v] =
-            widen(load<Words>(weights + v / kPanelVectors * stride + v % kPanelVectors * kLanes));
+        w[v] = weights_in<kElement>(weights + v / kPanelVectors * stride,
+                                    v % kPanelVectors * kLanes, input);
       }
       UNROLL for (int r = 0; r < kRows; ++r) {
         UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] += w[v] * x[r][k];
@@ -73,18 +84,16 @@ __attribute__((noinline)) void tile(const Rows& rows, const Panels& panels, cons
       ahead += step;
       weights += kPanel;
     };
-    if constexpr (kIsPaired) {
-      const auto first = [](Words pair) { return bits_as<Floats>(pair << 16); };
-      const auto second = [](Words pair) { return bits_as<Floats>(pair & 0xffff0000); };
+    if constexpr (kElement != Element::kFloat32) {
       for (Size k = 0; k + 1 < length; k += 2) {
-        add(k, first);
-        add(k + 1, second);
+        add(k, 0);
+        add(k + 1, 1);
         advance();
       }
-      if (length % 2 != 0) add(length - 1, first);
+      if (length % 2 != 0) add(length - 1, 0);
     } else {
       _Pragma("GCC unroll 4") for (Size k = 0; k < length; ++k) {
-        add(k, bits_as<Floats, Words>);
+        add(k, 0);
         advance();
       }
     }
@@ -96,13 +105,13 @@ __attribute__((noinline)) void tile(const Rows& rows, const Panels& panels, cons
 }
 
 // Adds `rows` times `panels` to the sums.
-template <bool kIsPaired = false>
+template <Element kElement = Element::kFloat32>
 void multiply(const Rows& rows, const Panels& panels, const Sums& sums, Next next = {}) {
   const Size tiles = divide_up(rows.count, kTileRows);
   // The tiles of a panel each fetch a share of the next.
   const Size step = next.address == 0 ? 0 : divide_up(4 * kPanel, tiles);
   if (next.address == 0) next.address = address_of(panels.data);
-  const Size share = step * rows.runs * rows.length / (kIsPaired ? 2 : 1);
+  const Size share = step * rows.runs * rows.length / (kElement == Element::kFloat32 ? 1 : 2);
   for (Size t = 0; t < tiles; ++t) {
     const Range own = Range{0, rows.count}.part(t, tiles);
     Rows part = rows;
@@ -110,7 +119,7 @@ void multiply(const Rows& rows, const Panels& panels, const Sums& sums, Next nex
     with_constant<kTileRows>(own.size(), [&](auto height) {
       constexpr int kRows = decltype(height)::value;
       by_widths<panels_for(kRows)>(panels.count, [&](auto width, Size p) {
-        tile<kRows, decltype(width)::value, kIsPaired>(
+        tile<kRows, decltype(width)::value, kElement>(
             part, {panels.data + p * panels.stride, width, panels.stride},
             {sums.data + own.begin * sums.stride + p * kPanel, sums.stride, sums.are_new},
             {next.address + 4 * p * next.stride + t * share, next.stride, step});

@@ -203,7 +203,7 @@ inline void convolve_by_squares(const Convolution& call, const Threads& threads)
       const Size count =
           std::min(block.panels.end * kPanel, call.result.outputs) - block.panels.begin * kPanel;
       if (!are_finite(sums, count))
-        sum_windows(call, {{row, row + 1}, block.panels, sums, block.stride});
+        sum_windows<Element::kFloat32>(call, {{row, row + 1}, block.panels, sums, block.stride});
     }
     finish(block, call.result);
   });

@@ -73,6 +73,19 @@ INLINE void with_constant(Size count, const Function& function) {
   function(std::integral_constant<int, kMost>{});
 }
 
+// Calls `function(std::integral_constant<Element, element>)`.
+template <class Function>
+INLINE void with_element(Element element, const Function& function) {
+  switch (element) {
+    case Element::kFloat32:
+      return function(std::integral_constant<Element, Element::kFloat32>{});
+    case Element::kBFloat16:
+      return function(std::integral_constant<Element, Element::kBFloat16>{});
+    case Element::kFloat16:
+      return function(std::integral_constant<Element, Element::kFloat16>{});
+  }
+}
+
 // Covers `count` panels by calls of `function(constant width, first)`, widest first.
 template <int kWidest, class Function>
 INLINE void by_widths(Size count, const Function& function, Size first = 0) {
