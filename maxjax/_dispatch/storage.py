@@ -31,15 +31,16 @@ class Storage:
     Attributes:
         trace: The user's JAX transform that this was made under. Only there may it be stored to.
         shares: How many times the array has been handed out, as it is to each JAX transform.
+        stores: How many times a store has given it another value.
         lock: Held by a store, and by a read whose array must not be donated under it.
     """
 
-    __slots__ = ("__weakref__", "_hold", "lock", "shares", "trace", "value")
+    __slots__ = ("__weakref__", "_hold", "lock", "shares", "stores", "trace", "value")
 
     def __init__(self, value: Any, hold: Hold = Hold.SHARED, trace: object = None) -> None:
         self.value = value
         self.trace = trace
-        self.shares = 0
+        self.shares = self.stores = 0
         self.lock = _new_lock()
         self._hold = hold
 
@@ -99,6 +100,7 @@ class Storage:
     def share_from(self, other: Storage) -> None:
         """Takes the value of another storage, which keeps it too."""
         self.value, self._hold = other.snapshot(), Hold.SHARED
+        self.stores += 1
 
     def claim(self, beside: Sequence[object]) -> Stored:
         """Returns the value in a form that may be donated to a call with these operands."""
@@ -113,6 +115,7 @@ class Storage:
     def replace(self, value: Stored | Symbol) -> None:
         """Takes a value that nothing else holds."""
         self.value, self._hold = value, Hold.OWNED
+        self.stores += 1
 
 
 _new_lock = type(threading.RLock())  # the class itself is quicker to call than its factory

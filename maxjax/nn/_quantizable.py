@@ -17,6 +17,7 @@ class Quantizable(_tree.Branch):
     weight: Tensor
     quantization_encoding: QuantizationEncoding | None = None
     _float_dtype = DType.float32  # of the weight that the blocks stand for
+    _quantized_rank = 2  # a weight of any other rank stays as it is
 
 
 def float_type(layer: Quantizable) -> Spec:
@@ -55,5 +56,10 @@ def quantizable_layers(root: _tree.Branch) -> Iterator[tuple[str, Quantizable]]:
         id(p.value) for p in places if p.name != "weight" or not isinstance(p.owner, Quantizable)
     }
     for path, owner, _, value in places:
-        if id(value) not in others and isinstance(owner, Quantizable) and owner.weight.rank == 2:
+        is_free = id(value) not in others
+        if (
+            is_free
+            and isinstance(owner, Quantizable)
+            and owner.weight.rank == owner._quantized_rank
+        ):
             yield path, owner

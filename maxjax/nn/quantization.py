@@ -43,7 +43,7 @@ def quantize(
     kept = {id(weight) for name, _, weight in layers if where is not None and not where(name)}
     converted: dict[int, Tensor] = {}
     for _, layer, weight in layers:
-        is_whole = int(float_type(layer).shape[1]) % encoding.elements_per_block == 0
+        is_whole = int(float_type(layer).shape[-1]) % encoding.elements_per_block == 0
         if is_whole and weight.dtype.is_float() and id(weight) not in kept | converted.keys():
             with contextlib.nullcontext() if weight.real else F.lazy():
                 converted[id(weight)] = quantized.quantize(encoding, weight)

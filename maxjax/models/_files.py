@@ -1,0 +1,75 @@
+"""Finds a model's files, and reads those of a folder that are no weights."""
+
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import huggingface_hub
+from tokenizers import Tokenizer
+
+from maxjax._checkpoints.files import MissingFileError
+from maxjax.errors import ArgumentError, UsageError
+
+# A repository also holds its weights in other formats, which are not worth downloading.
+_FILES = (
+    "model*.safetensors*",
+    "*config.json",
+    "chat_template.jinja",
+    "modules.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+)
+
+_T = TypeVar("_T")
+
+
+def locate(name: str | os.PathLike[str], *, files: Sequence[str] = _FILES) -> Path:
+    """Returns a local folder or file as it is, and otherwise downloads a Hugging Face model once.
+
+    Args:
+        files: Patterns for what to download. By default the safetensors, the configurations and
+            the tokenizer.
+    """
+    if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+        raise UsageError(f"a model is a name, a folder or a GGUF file, got {name!r:.80}.")
+    path = Path(name).expanduser()
+    if path.exists():
+        return path
+    if not isinstance(name, str) or path.suffix == ".gguf" or path.is_absolute() or name[0] == ".":
+        raise MissingFileError(f"{path} does not exist.")
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files)))
+    except Exception as error:  # the hub lets those of its HTTP library through
+        raise MissingFileError(
+            f"the model {name!r} is no folder, and could not be downloaded: {first_line(error)}"
+        ) from error
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def read_file(path: Path, parse: Callable[[Path], _T]) -> _T:
+    if not path.is_file():
+        raise MissingFileError(f"{path.parent} has no {path.name}.")
+    try:
+        return parse(path)
+    except Exception as error:  # tokenizers raises the base class itself
+        raise ArgumentError(f"cannot read {path}: {first_line(error)}") from error
+
+
+def read_json(path: Path, *, is_optional: bool = False) -> dict[str, object]:
+    if is_optional and not path.exists():
+        return {}
+    return read_file(path, lambda path: dict(**json.loads(path.read_bytes())))
+
+
+def read_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer:
+    """Returns a folder's tokenizer, which neither pads nor truncates, whatever its file asks."""
+    path = Path(folder, "tokenizer.json")
+    tokenizer = read_file(path, lambda path: Tokenizer.from_str(path.read_text("utf-8-sig")))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer

@@ -1,0 +1,86 @@
+"""`load`: from a name to a `LanguageModel`."""
+
+import os
+from collections.abc import Sequence
+from typing import SupportsIndex
+
+from maxjax._dispatch.define import named_in_errors
+from maxjax._types.defaults import resolve_device
+from maxjax._types.device import DeviceLike, DeviceRef
+from maxjax._types.quantization import EncodingLike
+from maxjax.dtype import DType, DTypeLike
+from maxjax.errors import DeviceError, DTypeError, UsageError
+from maxjax.graph.weights import GGUFWeights, load_weights
+from maxjax.models import _checkpoint
+from maxjax.models._building import FLOATS, Recipe
+from maxjax.models._files import locate
+from maxjax.models._model import LanguageModel
+from maxjax.models._stepping import Pool
+from maxjax.models._vocabulary import Vocabulary
+from maxjax.nn._checks import count
+from maxjax.ops.quantized import writable
+
+
+@named_in_errors
+def load(
+    name: str | os.PathLike[str],
+    *,
+    dtype: DTypeLike | None = None,
+    quantize: EncodingLike | None = None,
+    cache_tokens: int | None = None,
+    devices: Sequence[DeviceLike] | DeviceLike | int | None = None,
+) -> LanguageModel:
+    """Reads a Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or Gemma 3 model.
+
+    Args:
+        name: A model on Hugging Face, a folder in transformers' form, or a GGUF file. A folder that
+            holds nothing but a `config.json` gives a model without weights, for `maxjax.dry_run`.
+        dtype: Of the cache, and of the weights that are not quantized. By default the weights stay
+            as they are stored.
+        quantize: "q4_0" or "q8_0", for the matrices that are stored as floats.
+        cache_tokens: The size of the pool that all requests share. By default it holds the model's
+            context or 32,768 tokens, but takes at most an eighth of the machine's memory, or half
+            of what a GPU has left.
+        devices: Those to split the heads, the MLPs and the vocabulary over, or how many of them.
+
+    Raises:
+        ValueError: If a file is missing or damaged, or has something that is not implemented.
+    """
+    if dtype is not None and DType(dtype) not in FLOATS:
+        raise DTypeError(f"dtype must be float32, bfloat16 or float16, got {DType(dtype).name}.")
+    floats, encoding = (
+        None if dtype is None else DType(dtype),
+        None if quantize is None else writable(quantize),
+    )
+    tokens = None if cache_tokens is None else count("load", "cache_tokens", cache_tokens, 1)
+    places, path = _devices(devices), locate(name)
+    if path.is_dir() and ((path / "config.json").exists() or not any(path.glob("*.gguf"))):
+        checkpoint, vocabulary = _checkpoint.from_folder(path), Vocabulary.of_folder(path)
+    elif isinstance(file := load_weights(path), GGUFWeights):
+        checkpoint, vocabulary = _checkpoint.from_gguf(file), Vocabulary.of_gguf(file.metadata)
+    else:
+        raise UsageError(f"{path} is no GGUF file.\nFor safetensors, pass the folder.")
+    recipe = Recipe(checkpoint, floats, encoding, tokens)
+    module = recipe.build(places, is_lazy=checkpoint.tensors is None)
+    pool = Pool.of(module, floats, tokens, _room(places))
+    return LanguageModel(module, vocabulary, recipe.without_files(), pool)
+
+
+def _devices(given: Sequence[DeviceLike] | DeviceLike | int | None) -> list[DeviceRef]:
+    if isinstance(given, SupportsIndex):
+        kind = resolve_device().device_type
+        given = [DeviceRef(kind, number) for number in range(count("load", "devices", given, 1))]
+    devices = list(map(resolve_device, given if isinstance(given, Sequence) else [given]))
+    if len(set(devices)) < len(devices) or len({x.device_type for x in devices}) != 1:
+        raise DeviceError(f"devices must be distinct and of one kind, got {devices}.")
+    for device in devices:
+        device.to_device()  # refuses one that this machine lacks
+    return devices
+
+
+def _room(devices: Sequence[DeviceRef]) -> int:
+    """Returns the bytes that the pool may take on each device by default."""
+    stats = devices[0].to_device().stats
+    if devices[0].is_cpu():
+        return stats["total_memory"] // (8 * len(devices))
+    return stats["free_memory"] // 2
