@@ -36,7 +36,7 @@ test-all: $(VENV)/.dev test test-exhaustive
 	$(PYTEST) -m "torch and not download"
 
 test-models: $(VENV)/.dev kernels
-	$(BIN)/pytest -q -m download tests/models
+	$(BIN)/pytest -q -m download
 
 test-kernels: $(VENV)/.test kernels
 	MAXJAX_BUILD=required $(PYTEST) tests/native

@@ -49,7 +49,9 @@ nav:
       - modules.md
       - ecosystem.md
       - checkpoints.md
+      - language-models.md
       - generation.md
+      - dry-run.md
       - saved-models.md
       - cpu-kernels.md
       - kernels.md
@@ -91,6 +93,7 @@ nav:
       - reference/porting.md
       - reference/engine.md
       - reference/nn.md
+      - reference/models.md
       - reference/random.md
       - reference/custom.md
       - reference/errors.md

@@ -18,6 +18,7 @@ PARTS = (
     "sizes",
     "whisper",
     "quantized",
+    "language",
     "startup",
 )
 

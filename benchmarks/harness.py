@@ -32,7 +32,7 @@ class Comparison:
     Attributes:
         samples: Each contender's cost in each round. The first is the subject, the rest its peers.
         limits: For some peers, the highest ratio that meets the target. Only the JSON has them.
-        unit: "s" or "B".
+        unit: "s", "B" or "tokens".
     """
 
     name: str

@@ -12,14 +12,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import gguf
-import llama
 import llama_cpp
 import numpy as np
 
-import maxjax
-from benchmarks import EXAMPLES
 from benchmarks.harness import Comparison, alternate, check_agreement
-from maxjax import DType
+from maxjax import DType, models
 
 LAYERS, WIDTH, UNITS, HEADS, KEY_HEADS, VOCABULARY = 16, 2048, 8192, 32, 8, 49152
 PROMPT, STEPS, ROUNDS = list(range(100, 228)), 16, 5
@@ -98,10 +95,9 @@ def write_model(path: Path, file: str) -> None:
 Feed = Callable[[list[int], bool], np.ndarray]
 
 
-def ours(path: Path, dtype: DType | None = None, capacity: int = CAPACITY) -> Feed:
-    model = llama.Llama(path, dtype)
-    cache = model.new_cache(capacity)
-    step = maxjax.compile(model, *cache.step_types)
+def ours(model: models.LanguageModel, capacity: int = CAPACITY) -> Feed:
+    cache = model.module.new_cache(capacity)
+    step = model.module.compile(*cache.step_types)
 
     def feed(tokens: list[int], is_new: bool) -> np.ndarray:
         if is_new:
@@ -128,7 +124,7 @@ def theirs(path: Path) -> Feed:
     return feed
 
 
-def _seconds(feed: Feed, prompt: list[int]) -> tuple[float, float]:
+def seconds(feed: Feed, prompt: list[int]) -> tuple[float, float]:
     """Returns the time of the prompt, and the median time of a token after it."""
     times = [time.perf_counter()]
     for position, tokens in enumerate([prompt, *[[7]] * STEPS]):
@@ -139,14 +135,14 @@ def _seconds(feed: Feed, prompt: list[int]) -> tuple[float, float]:
 
 def _compare(file: str, path: Path) -> Iterator[Comparison]:
     feeds = {
-        "maxjax": ours(path, DType.bfloat16 if file == "BF16" else None),
+        "maxjax": ours(models.load(path)),
         "llama.cpp": theirs(path),
     }
     # llama.cpp rounds the activations to 8 bits, and 16 random layers amplify that.
     check_agreement(file, {who: feed([7], True) for who, feed in feeds.items()}, tolerance=0.2)
     feeds["maxjax"](PROMPT, True)
     pairs = alternate(
-        {who: functools.partial(_seconds, x, PROMPT) for who, x in feeds.items()}, ROUNDS
+        {who: functools.partial(seconds, x, PROMPT) for who, x in feeds.items()}, ROUNDS
     )
     for column, (title, limit) in enumerate(
         [("a prompt of 128 tokens", 1), ("a token", FILES[file])]
@@ -156,8 +152,9 @@ def _compare(file: str, path: Path) -> Iterator[Comparison]:
 
 
 def _capacities(path: Path) -> Comparison:
-    feeds = {f"a cache of {size:,}": ours(path, capacity=size) for size in (8192, 128)}
-    measures = {who: lambda x=x: _seconds(x, PROMPT[:100])[1] for who, x in feeds.items()}
+    model = models.load(path)
+    feeds = {f"a cache of {size:,}": ours(model, size) for size in (8192, 128)}
+    measures = {who: lambda x=x: seconds(x, PROMPT[:100])[1] for who, x in feeds.items()}
     for measure in measures.values():
         measure()
     samples = alternate(measures, ROUNDS)
@@ -167,14 +164,12 @@ def _capacities(path: Path) -> Comparison:
 def _peak_memory(path: Path) -> Comparison:
     """Of a new process that loads the file and reads a token."""
     program = (
-        "import llama, maxjax, pathlib, re, sys\n"
-        "model = llama.Llama(pathlib.Path(sys.argv[1]))\n"
-        "cache = model.new_cache(128)\n"
-        "step = maxjax.compile(model, *cache.step_types)\n"
-        "cache.feed(step, [[7]]).to_numpy()\n"
+        "import re, sys\n"
+        "from maxjax import models\n"
+        "models.load(sys.argv[1]).generate([[7]], 1)\n"
         "print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
     )
-    peak = 1024 * int(subprocess.check_output([sys.executable, "-c", program, path], cwd=EXAMPLES))
+    peak = 1024 * int(subprocess.check_output([sys.executable, "-c", program, path]))
     size, peer = path.stat().st_size, "the file's size"
     samples = {"maxjax": [peak], peer: [size]}
     return Comparison("Q4_0, peak memory", samples, {peer: 1.25 + 500e6 / size}, unit="B")

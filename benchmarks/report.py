@@ -16,6 +16,7 @@ Results = Mapping[str, Sequence[Comparison]]
 
 _SCALES = {
     "s": {"s": 1, "ms": 1e-3, "µs": 1e-6},
+    "tokens": {"tokens": 1},
     "B": {"GB": 1e9, "MB": 1e6, "kB": 1e3, "B": 1},
 }
 

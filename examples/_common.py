@@ -1,30 +1,20 @@
 """What the examples share: finding a model's files and reading them, without torch."""
 
+import contextlib
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-import huggingface_hub
 import jax
 import numpy as np
 from tokenizers import Tokenizer
 
-from maxjax import InferenceSession, MaxjaxError, nn
+from maxjax import InferenceSession, MaxjaxError, models, nn
 from maxjax.graph import weights
-
-# A repository also holds its weights in other formats, which are not worth downloading.
-_FILES = [
-    "model*.safetensors*",
-    "*config.json",
-    "chat_template.jinja",
-    "modules.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-]
 
 # Options of generation_config.json that steer the choice of tokens, each with its idle value.
 _DECODING = {
@@ -56,20 +46,19 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def model_folder(name_or_folder: str | Path) -> Path:
-    """Returns a local folder or GGUF file, or the folder of a model that it downloads once."""
-    folder = Path(name_or_folder).expanduser()
-    if folder.is_dir() or (folder.suffix == ".gguf" and folder.is_file()):
-        return folder
-    name = str(name_or_folder)
-    if folder.suffix == ".gguf":
-        fail(f"the file {name!r} does not exist.")
-    if folder.is_absolute() or name.startswith(".") or folder.exists():
-        fail(f"the model {name!r} is not a folder.")
+@contextlib.contextmanager
+def errors_as_exits() -> Iterator[None]:
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILES))
-    except Exception as error:  # the hub lets those of its HTTP library through
-        fail(f"the model {name!r} is no folder, and could not be downloaded: {first_line(error)}")
+        yield
+    except MaxjaxError as error:
+        fail(first_line(error))
+
+
+def model_folder(name_or_folder: str | Path) -> Path:
+    """Returns a local folder, or the folder of a model that it downloads once."""
+    with errors_as_exits():
+        folder = models.locate(name_or_folder)
+    return folder if folder.is_dir() else fail(f"the model {str(folder)!r} is not a folder.")
 
 
 def read_file(path: Path, parse: Callable[[Path], _T]) -> _T:
@@ -149,18 +138,13 @@ def load_into(
     """Gives a model its parameters, and refuses what is left over as `refuse_unread` does."""
     parameters = dict(model.parameters)
     refuse_unread((name for name in tensors if rename(name) not in parameters), idle)
-    try:
+    with errors_as_exits():
         model.load_state_dict(renamed_state(tensors, rename), strict=False)
-    except MaxjaxError as error:
-        fail(first_line(error))
 
 
 def load_tokenizer(folder: Path) -> Tokenizer:
-    """Returns a tokenizer that neither pads nor truncates, whatever its file asks for."""
-    tokenizer = read_file(folder / "tokenizer.json", lambda path: Tokenizer.from_file(str(path)))
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
+    with errors_as_exits():
+        return models.read_tokenizer(folder)
 
 
 def use_compilation_cache() -> None:

@@ -1,7 +1,6 @@
 """Fine-tunes a Llama model on a text file with LoRA. Run it again to resume from its checkpoint."""
 
 import argparse
-import copy
 import functools
 import math
 from pathlib import Path
@@ -12,17 +11,9 @@ import llama
 import numpy as np
 import optax
 import safetensors.numpy
-from _common import (
-    fail,
-    first_line,
-    load_tokenizer,
-    model_folder,
-    refuse_unread,
-    use_compilation_cache,
-)
+from _common import errors_as_exits, fail, first_line, refuse_unread, use_compilation_cache
 
-import maxjax
-from maxjax import DType, MaxjaxError, Tensor, nn, random
+from maxjax import DType, MaxjaxError, Tensor, models, nn, random
 from maxjax import functional as F
 
 
@@ -47,12 +38,10 @@ def add_adapters(model: nn.Module, rank: int, dropout: float) -> None:
         attention.v_proj = LoRA(attention.v_proj, rank, dropout)
 
 
-def window_loss(decoder: llama.Llama, tokens: jax.Array, key: jax.Array) -> jax.Array:
+def window_loss(model: nn.Module, tokens: jax.Array, key: jax.Array) -> jax.Array:
     """Returns how badly each token of a window is predicted from those before it."""
-    cache = decoder.new_cache(len(tokens) - 1)
     with random.using_key(key):
-        hidden = decoder.hidden_states(Tensor(tokens[None, :-1]), cache)[0]
-    return F.cross_entropy(decoder.logits(hidden), tokens[1:])
+        return F.cross_entropy(model(tokens[None, :-1])[0], tokens[1:])
 
 
 def save(path: Path, model: nn.Module, state: optax.OptState, done: int) -> None:
@@ -82,15 +71,13 @@ def resume(path: Path, model: nn.Module, state: optax.OptState) -> tuple[optax.O
     return structure.unflatten(leaves), done
 
 
-def train(decoder: llama.Llama, tokens: np.ndarray, options: argparse.Namespace) -> None:
+def train(model: nn.Module, tokens: np.ndarray, options: argparse.Namespace) -> nn.Module:
     choices = {True: optax.adamw(options.learning_rate), False: optax.set_to_zero()}
     optimizer = optax.multi_transform(choices, nn.trainable)
 
     def loss(model: nn.Module, windows: jax.Array, key: jax.Array) -> jax.Array:
-        traced = copy.copy(decoder)
-        traced.model = model
         keys = jax.random.split(key, len(windows))
-        return jax.vmap(functools.partial(window_loss, traced))(windows, keys).mean()
+        return jax.vmap(functools.partial(window_loss, model))(windows, keys).mean()
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))  # or each step would copy the frozen weights
     def step(
@@ -100,9 +87,9 @@ def train(decoder: llama.Llama, tokens: np.ndarray, options: argparse.Namespace)
         updates, state = optimizer.update(gradients, state, model)
         return optax.apply_updates(model, updates), state, value
 
-    state, done = optimizer.init(decoder.model), 0
+    state, done = optimizer.init(model), 0
     if options.checkpoint.exists():
-        state, done = resume(options.checkpoint, decoder.model, state)
+        state, done = resume(options.checkpoint, model, state)
         print(f"resumed after step {done}")
     windows = np.lib.stride_tricks.sliding_window_view(tokens, options.length + 1)
     for number in range(done + 1, options.steps + 1):
@@ -111,10 +98,11 @@ def train(decoder: llama.Llama, tokens: np.ndarray, options: argparse.Namespace)
             0, len(windows), options.batch
         )
         key = jax.random.fold_in(jax.random.key(options.seed), number)
-        decoder.model, state, value = step(decoder.model, state, windows[batch], key)
+        model, state, value = step(model, state, windows[batch], key)
         print(f"step {number}: loss {value:.4f}", flush=True)
         if number % options.save_every == 0 or number == options.steps:
-            save(options.checkpoint, decoder.model, state, number)
+            save(options.checkpoint, model, state, number)
+    return model
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -152,27 +140,20 @@ def main(arguments: list[str] | None = None) -> None:
         text = options.text.read_text(encoding="utf-8")
     except (OSError, UnicodeError) as error:
         fail(f"cannot read {options.text}: {first_line(error)}")
-    folder = model_folder(options.model)
-    tokenizer = load_tokenizer(folder)
-    tokens = np.array(tokenizer.encode(text).ids, np.int32)
+    with errors_as_exits():
+        model = models.load(options.model, dtype=DType.float32)
+        tokens, context = np.array(model.encode(text), np.int32), model.config.context
     if len(tokens) <= options.length:
         fail(f"the text has {len(tokens)} tokens, but --length needs more than {options.length}.")
-    decoder = llama.Llama(folder, DType.float32)
-    if options.length > decoder.max_positions:
-        fail(f"--length must be at most the model's {decoder.max_positions} positions.")
+    if options.length > context:
+        fail(f"--length must be at most the model's {context} positions.")
     random.set_seed(options.seed)
-    add_adapters(decoder.model, options.rank, options.dropout)
-    train(decoder, tokens, options)
+    add_adapters(model.module, options.rank, options.dropout)
+    model.module = train(model.module, tokens, options).eval()
     if options.prompt:
-        decoder.model.eval()
-        prompt = tokenizer.encode(options.prompt).ids
-        count = min(40, decoder.max_positions - len(prompt))
-        if count < 1:
-            fail(f"the prompt must be shorter than the model's {decoder.max_positions} positions.")
-        cache = decoder.new_cache(len(prompt) + count)
-        step = maxjax.compile(decoder, *cache.step_types)
-        new = (token for (token,) in nn.generate(step, [prompt], cache, count))
-        print(tokenizer.decode([*prompt, *new]))
+        with errors_as_exits():
+            count = min(40, max(model.max_tokens - len(model.encode(options.prompt)), 1))
+            print(options.prompt + model.generate([options.prompt], count)[0].text)
 
 
 if __name__ == "__main__":

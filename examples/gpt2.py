@@ -12,7 +12,6 @@ from _common import (
     as_float32,
     fail,
     load_config,
-    load_tokenizer,
     load_weights,
     model_folder,
     refuse_unread,
@@ -171,8 +170,7 @@ class GPT2(Sizes):
 def run(options: argparse.Namespace, load: Callable[[Path], _text.Decoder]) -> None:
     _text.prepare(options)
     folder = model_folder(options.model)
-    writer = _text.Writer(load(folder), load_tokenizer(folder), _text.end_tokens(folder), options)
-    writer.continue_prompt()
+    _text.continue_prompt(load(folder), folder, options)
 
 
 def main(arguments: list[str] | None = None) -> None:

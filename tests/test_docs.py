@@ -19,10 +19,19 @@ PAGES = [
 ]
 # What a page needs beyond the `test` extra. `make test-all` installs these.
 PACKAGES = {"ecosystem.md": ["equinox", "flax", "orbax.checkpoint"]}
+# A page's blocks from this call on need a download.
+DOWNLOAD = 'models.load("HuggingFaceTB'
+RUNS = [
+    pytest.param(
+        page, downloads, id=str(page.relative_to(ROOT)), marks=[pytest.mark.download] * downloads
+    )
+    for page in PAGES
+    for downloads in sorted({False, DOWNLOAD in page.read_text()})
+]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_code_blocks_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("page", "downloads"), RUNS)
+def test_code_blocks_run(page, downloads, tmp_path, monkeypatch):
     for package in PACKAGES.get(page.name, []):
         pytest.importorskip(package)
     monkeypatch.chdir(tmp_path)
@@ -30,5 +39,7 @@ def test_code_blocks_run(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "page", module)  # dataclasses look their module up
     text = page.read_text()
     for block in BLOCK.finditer(text):
+        if DOWNLOAD in block[2] and not downloads:
+            break
         lines_above = "\n" * text.count("\n", 0, block.start(2))
         exec(compile(lines_above + textwrap.dedent(block[2]), page, "exec"), vars(module))

@@ -5,13 +5,15 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from maxjax import models
+
 pytestmark = pytest.mark.torch
 
 
 def test_a_resumed_run_is_the_same_run(tmp_path, capsys):
     import torch
 
-    from tests.examples.test_llama import save_tiny_llama
+    from tests.models.tiny_llama import save_tiny_llama
 
     reference = save_tiny_llama(tmp_path, num_hidden_layers=1, tie_word_embeddings=True)
     text = tmp_path / "text.txt"
@@ -24,7 +26,7 @@ def test_a_resumed_run_is_the_same_run(tmp_path, capsys):
         return capsys.readouterr().out
 
     losses = [float(loss) for loss in re.findall(r"loss (.*)", run("whole", 12))]
-    tokens = torch.tensor([finetune.load_tokenizer(tmp_path).encode(text.read_text()).ids])
+    tokens = torch.tensor([models.read_tokenizer(tmp_path).encode(text.read_text()).ids])
     assert losses[0] == pytest.approx(reference(tokens, labels=tokens).loss.item(), abs=1e-3)
     assert losses[-1] < 0.8 * losses[0]
 

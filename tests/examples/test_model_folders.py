@@ -2,56 +2,13 @@
 
 import json
 
-import _chat
-import _common
 import embeddings
 import gpt2
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from tests.models.tiny_gpt2 import END, byte_tokenizer, save_tiny_gpt2, transformers
-
-MESSAGES = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": "no"}]
-
-
-@pytest.mark.parametrize(
-    "template",
-    [
-        "{{ tools is none }} {{ documents is none }} {{ bos_token is defined }} {{ pad_token }}",
-        "{% for m in messages %}{% generation %}\n{{ m.content }}\n{% endgeneration %}{% endfor %}",
-        "{{ messages | tojson }} {{ messages[0] | tojson(indent=1, sort_keys=true) }}",
-    ],
-)
-def test_templates_render_as_in_transformers(tmp_path, template):
-    reference = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=byte_tokenizer(), pad_token="<p>", chat_template=template
-    )
-    reference.save_pretrained(tmp_path)
-    want = reference.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True)
-    assert _chat.folder_template(tmp_path)(MESSAGES) == want
-
-
-def test_a_broken_template_is_one_line(tmp_path):
-    (tmp_path / "chat_template.jinja").write_text("{{ 'a' + messages }}")
-    with pytest.raises(SystemExit, match="the chat template failed: can only concatenate"):
-        _chat.folder_template(tmp_path)(MESSAGES)
-
-
-@pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json"])
-def test_a_turn_ends_at_the_tokenizers_end(tmp_path, name):
-    text = json.dumps({"eos_token": {"content": "<|endoftext|>"}}, indent=1)
-    (tmp_path / name).write_text(text, "utf-8-sig", newline="\r\n")
-    assert _chat.turn_ends(tmp_path, byte_tokenizer()) == [END]
-
-
-def test_any_failure_of_a_download_is_one_line(monkeypatch):
-    def refuse(*args, **options):
-        raise RuntimeError("403 Forbidden\nand more")
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
-    with pytest.raises(SystemExit, match=r"could not be downloaded: 403 Forbidden$"):
-        _common.model_folder("some/model")
+from tests.models.tiny_gpt2 import save_tiny_gpt2
 
 
 def test_gpt2_reads_or_refuses_each_tensor(tmp_path):

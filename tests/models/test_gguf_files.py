@@ -1,15 +1,15 @@
 """Each key and tensor of a GGUF file is applied, or refused by name."""
 
-import _gguf
 import gguf
-import llama
 import numpy as np
 import pytest
 
-from tests.examples.test_llama import save_tiny_llama
-from tests.examples.tiny_gguf import save_gguf
-from tests.models.decoding import largest_difference
+from maxjax import MaxjaxError, models
+from tests.models.tiny_gguf import save_gguf
 from tests.models.tiny_gpt2 import byte_tokenizer
+from tests.models.tiny_llama import BLOCKS, EXPERTS, LLAMA3, largest_difference, save_tiny_llama
+
+pytestmark = pytest.mark.bulk
 
 YARN = {"rope_type": "yarn", "factor": 3.0, "original_max_position_embeddings": 8}
 YARN_KEYS = {
@@ -26,7 +26,28 @@ def one_layer(folder, **options):
 def loaded(folder, model, **changes):
     floats = gguf.GGMLQuantizationType.F32
     save_gguf(folder / "a.gguf", model, byte_tokenizer(), floats, **changes)
-    return llama.Llama(folder / "a.gguf")
+    return models.load(folder / "a.gguf")
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "encoding", "devices"),
+    [
+        ("llama", {"rope_parameters": LLAMA3}, "Q4_0", 2),
+        ("qwen2", {}, "F16", 1),
+        ("qwen3", {"tie_word_embeddings": True}, "Q8_0", 1),
+        ("qwen3_moe", EXPERTS | {"norm_topk_prob": True}, "Q5_1", 1),
+        ("gemma3_text", {"sliding_window": 3, "query_pre_attn_scalar": 16}, "F32", 1),
+    ],
+)
+def test_each_architecture_is_its_dequantized_weights(tmp_path, kind, options, encoding, devices):
+    layers = 6 if "gemma" in kind else 1
+    reference = save_tiny_llama(tmp_path, kind, num_hidden_layers=layers, **BLOCKS, **options)
+    divisors, path = None, tmp_path / "a.gguf"
+    if kind == "llama":
+        plain = np.float32(50.0 ** -(np.arange(8) / 8))
+        divisors = plain / reference.model.rotary_emb.inv_freq.numpy()
+    save_gguf(path, reference, byte_tokenizer(), gguf.GGMLQuantizationType[encoding], divisors)
+    assert largest_difference(models.load(path, devices=devices), reference, [12], 1) < 1e-3
 
 
 @pytest.mark.exhaustive
@@ -48,9 +69,9 @@ def loaded(folder, model, **changes):
 )
 def test_rotary_keys(tmp_path, keys, rotary):
     model = one_layer(tmp_path, rope_parameters={"rope_theta": 50.0, **rotary})
-    decoder, want = loaded(tmp_path, model, keys=keys), model.model.rotary_emb
-    np.testing.assert_allclose(decoder.frequencies, want.inv_freq.numpy(), rtol=1e-6)
-    assert decoder.gain == pytest.approx(want.attention_scaling)
+    got, want = loaded(tmp_path, model, keys=keys).config.layers[0].rotary, model.model.rotary_emb
+    np.testing.assert_allclose(got.frequencies, want.inv_freq.numpy(), rtol=1e-6)
+    assert got.gain == pytest.approx(want.attention_scaling)
 
 
 def test_each_bias_and_scale_counts_by_itself(tmp_path):
@@ -65,7 +86,7 @@ def test_each_bias_and_scale_counts_by_itself(tmp_path):
             tensors[f"{name}.weight"] = tensors[f"{name}.weight"] / 8
             tensors[f"{name}.scale"] = np.float32([8])
 
-    assert largest_difference(loaded(tmp_path, model, edit=edit), model, [3, 1, 4], 1) < 1e-3
+    assert largest_difference(loaded(tmp_path, model, edit=edit), model, count=1) < 1e-3
 
 
 def test_what_nothing_reads_is_refused(tmp_path):
@@ -76,26 +97,9 @@ def test_what_nothing_reads_is_refused(tmp_path):
         "attention.sliding_window": 4,
         "final_logit_softcapping": 30.0,
     }.items():
-        with pytest.raises(SystemExit, match=key):
+        with pytest.raises(MaxjaxError, match=key):
             loaded(tmp_path, model, keys={key: value})
     for name in ("blk.0.attn_norm.bias", "blk.1.ffn_up.weight", "token_embd.scale"):
-        with pytest.raises(SystemExit, match=f"does not apply the model's '{name}'"):
+        with pytest.raises(MaxjaxError, match=f"not applied: '{name}'"):
             loaded(tmp_path, model, edit=lambda x, name=name: x.update({name: np.float32([2])}))
     loaded(tmp_path, model, keys={"rope.dimension_count": 8, "expert_count": 0, "vocab_size": 257})
-
-
-@pytest.mark.parametrize(
-    ("own", "ids"),
-    [
-        ({"pre": "llama-v3"}, [4, 2, 0]),
-        ({"pre": "deepseek-r1-qwen"}, [0, 0, 0, 0]),
-        ({"pre": "phi-2", "add_eos_token": True}, [3, 5]),
-        ({}, [2, 0]),
-    ],
-)
-def test_pre_tokenizers_by_any_name(own, ids):
-    tokens, merges = ["1", "11", "111", "1111", "<b>", "<e>"], ["1 1", "11 11", "11 1"]
-    own = own | {"model": "gpt2", "tokens": tokens, "merges": merges}
-    own |= {"bos_token_id": 4, "eos_token_id": 5}
-    tokenizer = _gguf.read_tokenizer({f"tokenizer.ggml.{key}": x for key, x in own.items()})
-    assert tokenizer.encode("1111").ids == ids

@@ -4,12 +4,11 @@ import re
 import numpy as np
 import pytest
 
-from maxjax import Tensor
+from maxjax import Tensor, models
 from maxjax.driver import CPU
 from maxjax.nn.kv_cache import KVCache
 from tests.models.decoding import largest_difference
 from tests.models.tiny_gpt2 import (
-    byte_tokenizer,
     greedy_text,
     save_tiny_gpt2,
     torch,
@@ -24,17 +23,6 @@ _common, _text, gpt2 = map(pytest.importorskip, ["_common", "_text", "gpt2"])
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpt2")
     return folder, save_tiny_gpt2(folder)
-
-
-def new_writer(folder, *flags):
-    options = _text.argument_parser("", "").parse_args(flags)
-    tokenizer, stop_tokens = _common.load_tokenizer(folder), _text.end_tokens(folder)
-    return _text.Writer(gpt2.GPT2(folder), tokenizer, stop_tokens, options)
-
-
-@pytest.fixture(scope="module")
-def writer(tiny):
-    return new_writer(tiny[0])
 
 
 def run(capsys, model, prompt, count, *flags):
@@ -56,12 +44,14 @@ def test_options_of_the_config_and_bfloat16_weights(tmp_path):
     assert largest_difference(gpt2.GPT2(tmp_path), reference, [3, 1, 4], 1) < 1e-4
 
 
-def test_no_token_compiles(writer):
-    tokens = writer.tokens([1, 2, 3], 35)
-    next(tokens)
+def test_no_token_compiles(tiny, capsys, monkeypatch):
+    counts, add = [], models.TextStream.add
+    monkeypatch.setattr(
+        models.TextStream, "add", lambda *xs: counts.append(len(compiles)) or add(*xs)
+    )
     with counting_compiles() as compiles:
-        assert len(list(tokens)) == 34
-    assert compiles == []
+        run(capsys, tiny[0], "naïve 猫", 30)
+    assert counts == counts[:1] * 30
 
 
 def test_the_parts_of_a_block_add_up_to_the_whole(tiny):
@@ -88,19 +78,18 @@ def test_prints_the_text_of_transformers_and_a_report(tiny, capsys):
     assert re.fullmatch(r"compile and prefill: [\d.]+ s; 30 tokens, [\d.]+ tokens/s\n", output.err)
 
 
-def test_a_token_that_the_model_lacks(writer):
+def test_a_token_that_the_model_lacks(tiny):
     with pytest.raises(SystemExit, match="token 257, but the model knows only 257"):
-        writer.check([1, 257], 1)
+        _text.check_prompt(gpt2.GPT2(tiny[0]), [1, 257], 1)
 
 
 def test_no_new_tokens(tiny, capsys):
     assert run(capsys, tiny[0], "Hi", 0).out == "Hi\n"
 
 
-def test_stops_after_an_end_token(writer, monkeypatch):
-    tokens = list(writer.tokens([1], 9))
-    monkeypatch.setattr(writer, "stop_tokens", [tokens[2]])
-    assert list(writer.tokens([1], 9)) == tokens[: tokens.index(tokens[2]) + 1]
+def test_stops_after_an_end_token(tiny, capsys, monkeypatch):
+    monkeypatch.setattr(_text, "end_tokens", lambda folder: range(257))
+    assert run(capsys, tiny[0], "Hi", 9).err.endswith("; 1 tokens\n")
 
 
 def test_end_tokens_come_from_the_generation_config_if_there_is_one(tmp_path):
@@ -110,18 +99,11 @@ def test_end_tokens_come_from_the_generation_config_if_there_is_one(tmp_path):
     assert _text.end_tokens(tmp_path) == [1, 2]
 
 
-def test_a_character_is_shown_when_it_is_complete():
-    tokenizer = byte_tokenizer()
-    tokens = tokenizer.encode("a猫é").ids[:-1]
-    pieces = _text.text_pieces(tokenizer, tokenizer.encode("ü").ids, tokens)
-    assert list(pieces) == ["a", "", "", "猫", "", "\N{REPLACEMENT CHARACTER}"]
-
-
-def test_a_seed_repeats_a_run_that_draws(tiny):
-    writer = new_writer(tiny[0], "--top-k", "50", "--seed", "1")
-    first, second = (list(writer.tokens([1], 20)) for _ in range(2))
-    writer.options.seed = 2
-    assert first == second != list(writer.tokens([1], 20))
+def test_a_seed_repeats_a_run_that_draws(tiny, capsys):
+    first, again, other = (
+        run(capsys, tiny[0], "Hi", 20, "--top-k=50", f"--seed={n}").out for n in (1, 1, 2)
+    )
+    assert first == again != other
 
 
 @pytest.mark.parametrize(
@@ -132,7 +114,7 @@ def test_a_seed_repeats_a_run_that_draws(tiny):
         (["--prompt", "x" * 41], "41 tokens, but the model takes 1 to 40"),
         (["--prompt", "x" * 38], "at most 3, got 4"),
         (["--temperature", "-1"], "--temperature must be 0 or more"),
-        (["--model", "./no-such-folder"], "is not a folder"),
+        (["--model", "./no-such-folder"], "does not exist"),
         (["--model", "not/a/model/name"], "could not be downloaded"),
     ],
 )
@@ -157,17 +139,14 @@ def test_a_folder_that_holds_something_else(tmp_path, capsys):
 
 @pytest.mark.download
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "openai-community/gpt2"])
-def test_real_models_give_the_text_of_transformers(name):
+def test_real_models_give_the_text_of_transformers(name, capsys):
     folder = _common.model_folder(name)
     reference = transformers.GPT2LMHeadModel.from_pretrained(folder).eval()
-    writer = new_writer(folder)
-    tokenizer = writer.tokenizer
     for prompt in [
         "The meaning of life is",
         "def fibonacci(n):\n",
         "日本の首都は東京です。Café 🙂",
     ]:
-        ids = tokenizer.encode(prompt).ids
-        tokens = writer.tokens(ids, 32)
-        text = prompt + "".join(_text.text_pieces(tokenizer, ids, tokens))
-        assert text == greedy_text(reference, folder, prompt, 32)
+        assert (
+            run(capsys, folder, prompt, 32).out == greedy_text(reference, folder, prompt, 32) + "\n"
+        )

@@ -1,35 +1,45 @@
 """The real SmolLM2, against transformers."""
 
-import _common
+import json
+
 import gguf
 import llama
 import pytest
 
-from maxjax import DType
-from maxjax.nn.generation import generate
-from tests.models.decoding import compiled, largest_difference
+from maxjax import models
+from tests.models.tiny_gguf import save_gguf
 from tests.models.tiny_gpt2 import torch, transformers
+from tests.models.tiny_llama import largest_difference, reference_in
+
+pytestmark = pytest.mark.download
+
+PROMPTS = ["Once upon a time, in a small town", "def fibonacci(n):\n", "日本の首都は 1234"]
+CHAT = [{"role": "user", "content": "Name three rivers."}]
 
 
-@pytest.mark.download
-def test_float32_logits_match_transformers():
-    folder = _common.model_folder(llama.DEFAULT_MODEL)
-    reference = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    prompt = _common.load_tokenizer(folder).encode("The capital of France is").ids
-    error = largest_difference(llama.Llama(folder, DType.float32), reference, prompt, 16)
-    print(f"largest difference: {error:.1e}")
-    assert error < 1e-3
+def assert_greedy_tokens_agree(model, reference, folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    chat = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
+    encoded = [*map(tokenizer.encode, PROMPTS), chat]
+    for ids, result in zip(encoded, model.generate([*PROMPTS, CHAT], 40), strict=True):
+        want = reference.generate(torch.tensor([ids]), max_new_tokens=40, do_sample=False)
+        assert result.tokens == want[0, len(ids) :].tolist()
+        assert result.text == tokenizer.decode(result.tokens, skip_special_tokens=True)
 
 
-@pytest.mark.download
-def test_q8_0_gives_the_tokens_of_its_dequantized_weights():
-    folder, kind = _common.model_folder(llama.DEFAULT_MODEL), gguf.GGMLQuantizationType.Q8_0
-    reference = transformers.LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for matrix in (x for x in reference.parameters() if x.ndim == 2):
-        blocks = gguf.quantize(matrix.detach().numpy(), kind)
-        matrix.data = torch.tensor(gguf.dequantize(blocks, kind))
-    prompt = _common.load_tokenizer(folder).encode("Once upon a time, in a small town").ids
-    ours = llama.Llama(folder, encoding="q8_0")
-    tokens = [x for (x,) in generate(compiled(ours), [prompt], ours.new_cache(64), 48)]
-    want = reference(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :].argmax(-1)
-    assert tokens == want.tolist()
+def test_safetensors():
+    folder, model = models.locate(llama.DEFAULT_MODEL), models.load(llama.DEFAULT_MODEL)
+    assert_greedy_tokens_agree(model, reference := reference_in(folder), folder)
+    assert largest_difference(model, reference, [1, 300], 16) < 1e-3
+
+
+@pytest.mark.parametrize("encoding", ["F16", "Q8_0"])
+def test_gguf(tmp_path, encoding):
+    folder = models.locate(llama.DEFAULT_MODEL)
+    reference, tokenizer = reference_in(folder), models.read_tokenizer(folder)
+    template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    keys = {"tokenizer.ggml.pre": "smollm", "tokenizer.chat_template": template}
+    save_gguf(
+        tmp_path / "a.gguf", reference, tokenizer, gguf.GGMLQuantizationType[encoding], keys=keys
+    )
+    assert_greedy_tokens_agree(models.load(tmp_path / "a.gguf"), reference, folder)

@@ -2,23 +2,11 @@
 
 import pytest
 
+from tests.language.tiny import END, byte_tokenizer
+
 torch = pytest.importorskip("torch")
 tokenizers = pytest.importorskip("tokenizers")
 transformers = pytest.importorskip("transformers")
-
-END = 256
-
-
-def byte_tokenizer():
-    """One token for each byte, so that any character beyond ASCII takes several."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = tokenizers.Tokenizer(
-        tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
-    )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|endoftext|>"])
-    return tokenizer
 
 
 def save_tiny_gpt2(folder, dtype=torch.float32, **options):
