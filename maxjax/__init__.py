@@ -1,6 +1,7 @@
 """The functional tensor API of MAX, on JAX."""
 
 from maxjax import custom, driver, engine, errors, functional, graph, nn, random
+from maxjax._dry_run import DryRun, dry_run
 from maxjax.dtype import DType
 from maxjax.engine import InferenceSession
 from maxjax.errors import MaxjaxError
@@ -15,6 +16,7 @@ __all__ = [
     "DType",
     "DeviceRef",
     "Dim",
+    "DryRun",
     "Graph",
     "InferenceSession",
     "MaxjaxError",
@@ -23,6 +25,7 @@ __all__ = [
     "compile",
     "custom",
     "driver",
+    "dry_run",
     "engine",
     "errors",
     "functional",

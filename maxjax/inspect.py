@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from maxjax._dry_run import dry_run
 from maxjax._graph.cursor import as_stored
 from maxjax._ir.printing import listing
 from maxjax._kit.shapes import show
@@ -64,6 +66,13 @@ def _describe(path: Path) -> Iterator[str]:
     return _version_1(contents) if contents.version == 1 else _version_2(contents)
 
 
+def _size(text: str) -> tuple[str, int]:
+    name, _, size = text.partition("=")
+    if not size.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not like batch=8")
+    return name, int(size)
+
+
 def _main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         "python -m maxjax.inspect", description=__doc__.partition(":")[0]
@@ -71,10 +80,25 @@ def _main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "file", type=Path, help="a saved model, or a safetensors or GGUF checkpoint"
     )
+    parser.add_argument("--target", help="h100, or such as 8xh100: reports what a run takes there")
+    parser.add_argument(
+        "--size",
+        type=_size,
+        action="append",
+        default=[],
+        metavar="NAME=N",
+        help="of a named dim, for --target",
+    )
+    options = parser.parse_args(arguments)
+    if options.size and not options.target:
+        parser.error("--size needs --target")
     try:
-        lines = list(_describe(parser.parse_args(arguments).file.expanduser()))
+        if options.target:
+            lines = str(dry_run(options.file, options.target, **dict(options.size))).split("\n")
+        else:
+            lines = list(_describe(options.file.expanduser()))
     except MaxjaxError as error:
-        sys.exit(str(error))
+        sys.exit(re.sub(r"as in (\w+=8)", r"as in --size \1", str(error)))
     for line in lines:  # a file's names must not steer the terminal
         print(line if line.isprintable() else line.encode("unicode_escape").decode())
 

@@ -134,10 +134,8 @@ def test_base_dependencies_are_what_the_library_imports():
     statement = re.compile(r"^ *(?:import (\w+)[\w. ]*$|from (\w+)[\w.]* import )", re.MULTILINE)
     imported = {a or b for path in SOURCES for a, b in statement.findall(path.read_text())}
     imported -= {"maxjax", *sys.stdlib_module_names}
-    optional = {
-        "matplotlib",
-        "torch",
-    }  # for --plot, and for those who pass torch's arrays | {"huggingface_hub", "jinja2", "tokenizers"}
+    optional = {"matplotlib", "torch"}  # for --plot, and for those who pass torch's arrays
+    optional |= {"huggingface_hub", "jinja2", "tokenizers"}  # the extra `models`
     through_jax = {"absl-py", "flatbuffers", "jaxlib"}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = {re.match(r"[\w-]+", requirement)[0] for requirement in project["dependencies"]}

@@ -32,6 +32,12 @@ class Constant:
         self.value = value
         self.tensors = weakref.WeakSet[Storage]()
 
+    @property
+    def is_lazy(self) -> bool:
+        return (
+            isinstance(self.value, LazySymbol) and not self.value.real and self.value.array is None
+        )
+
     def on(self, device: DeviceRef) -> jax.Array:
         """Returns the array on a device. Host data is copied, and a lazy tensor stays lazy."""
         value = self.value

@@ -26,6 +26,7 @@ from maxjax._types.arrays import ArrayLike, Shaped, TensorLike
 from maxjax.errors import ArgumentError, ShapeError, UsageError
 from maxjax.ops import ordering
 from maxjax.ops._shared.drawing import by_true_position, unless_indexed
+from maxjax.ops._tuned._lowering import lowering
 
 
 @composite
@@ -168,8 +169,9 @@ def _draw(
     return chosen[..., 0].astype(index_dtype())
 
 
-def _least_kept(weights: Array, top_p: Array) -> Array:
-    """Finds the threshold of top-p bit by bit, since XLA sorts a vocabulary slowly on a CPU."""
+@lowering(lambda weights, top_p: True, any_arrays=True)
+def _bit_by_bit(weights: Array, top_p: Array) -> Array:
+    """XLA sorts a vocabulary slowly on a CPU."""
     may_drop = (1 - top_p) * weights.sum(-1, keepdims=True)
 
     def refine(number: Array, bits: Array) -> Array:
@@ -179,3 +181,11 @@ def _least_kept(weights: Array, top_p: Array) -> Array:
 
     bits = lax.fori_loop(0, 30, refine, jnp.zeros(may_drop.shape, np.int32))
     return jnp.minimum(bits.view(np.float32), 1)
+
+
+@_bit_by_bit
+def _least_kept(weights: Array, top_p: Array) -> Array:
+    """Returns the threshold of top-p: the least weight that cannot be dropped."""
+    rising = jnp.sort(weights)
+    totals = jnp.cumsum(rising, -1)
+    return jnp.where(totals > (1 - top_p) * totals[..., -1:], rising, 1).min(-1, keepdims=True)

@@ -4,11 +4,11 @@ An op calls `require`. Whoever compiles it collects a `Report` and raises after 
 nobody does, as under a user's own `jax.jit`, the check is dropped.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +19,9 @@ from jax.typing import ArrayLike
 from maxjax._kit.dtypes import index_dtype
 from maxjax._kit.padding import true_size
 from maxjax._kit.shapes import is_static
+from maxjax._types.arrays import Shaped
 from maxjax._types.defaults import setting
-from maxjax.errors import MaxjaxError, OutOfRangeError, blame
+from maxjax.errors import MaxjaxError, OutOfRangeError, blame, reword
 
 
 class Check(NamedTuple):
@@ -32,7 +33,10 @@ class Check(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Report:
-    """The first check that failed: its number, from 1, and the value at fault."""
+    """The first check that failed: its number, from 1, and the value at fault.
+
+    A program on several devices gives those two for each.
+    """
 
     status: Array
     checks: tuple[Check, ...] = field(metadata={"static": True})
@@ -40,15 +44,37 @@ class Report:
     def failure(self) -> MaxjaxError | None:
         if isinstance(self.status, jax.core.Tracer):
             return None
-        number, value = np.asarray(self.status).tolist()
+        rows = np.asarray(self.status).reshape(-1, 2).tolist()
+        number, value = min(rows, key=lambda row: (row[0] == 0, row[0]))
         if not number:
             return None
         check = self.checks[number - 1]
         return blame(check.error(check.message.replace("{}", str(value))), check.op)
 
-    def raise_if_failed(self) -> None:
-        if (error := self.failure()) is not None:
+    def raise_if_failed(self, change: Callable[[str], str] = str, *, may_wait: bool = True) -> None:
+        """`change` edits the message. If it `may_wait`, `postponing` puts this off."""
+        if may_wait and (later := _postponed.get()) is not None:
+            later.append((self, change))
+        elif (error := self.failure()) is not None:
+            reword(error, change)
             raise error
+
+
+Postponed: TypeAlias = list[tuple[Report, Callable[[str], str]]]
+_postponed: ContextVar[Postponed | None] = ContextVar("postponed", default=None)
+
+
+def postponing(later: Postponed) -> AbstractContextManager[object]:
+    """Has the calls in a block leave their reports in a list, and not wait for their device."""
+    return setting(_postponed, later)
+
+
+def fetched(result: Shaped, later: Postponed) -> np.ndarray:
+    """Waits once for a result and the reports before it, and raises the first that has failed."""
+    values, statuses = jax.device_get((result, [report.status for report, _ in later]))
+    for status, (report, change) in zip(statuses, later, strict=True):
+        Report(status, report.checks).raise_if_failed(change, may_wait=False)
+    return cast(np.ndarray, values)
 
 
 class Collector:

@@ -6,6 +6,8 @@ import enum
 import functools
 import operator
 import os
+from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -20,6 +22,10 @@ class DeviceKind(enum.StrEnum):
 
     CPU = "cpu"
     GPU = "gpu"
+
+
+# In a dry run, the described card that each of some devices is taken for.
+stand_ins: ContextVar[Mapping[DeviceRef, jax.Device] | None] = ContextVar("stand_ins", default=None)
 
 
 @functools.cache
@@ -103,6 +109,8 @@ def _name_jax_device(device: jax.Device) -> DeviceRef:
 def jax_device(device: DeviceLike) -> jax.Device:
     """Returns JAX's device for a name, or says how to get one."""
     ref = DeviceRef.from_device(device)
+    if (cards := stand_ins.get()) and ref in cards:
+        return cards[ref]
     present = _local_devices(ref.device_type.value)
     if ref.id >= len(present):
         if ref.is_gpu():
@@ -115,6 +123,11 @@ def jax_device(device: DeviceLike) -> jax.Device:
             f"there is no device {ref}: JAX sees {len(present)} of that kind.\n{advice}"
         )
     return present[ref.id]
+
+
+def is_gpu(device: DeviceRef) -> bool:
+    """Whether what is traced now for a device will be compiled for a GPU."""
+    return device.is_gpu() or device in (stand_ins.get() or ())
 
 
 def device_of(array: object) -> DeviceRef | None:
@@ -208,7 +221,8 @@ DeviceLike: TypeAlias = Device | DeviceRef | jax.Device
 
 def accelerator_count() -> int:
     """Returns the number of GPUs that this process can use."""
-    return len(_local_devices("gpu"))
+    cards = stand_ins.get()
+    return len(set(cards.values())) if cards else len(_local_devices("gpu"))
 
 
 def accelerator_api() -> str:
@@ -220,4 +234,4 @@ def accelerator_architecture_name() -> str:
     """Returns the first GPU's architecture, such as `"sm_90"`, or `"cpu"` if there is none."""
     if not accelerator_count():
         return "cpu"
-    return "sm_" + _local_devices("gpu")[0].compute_capability.replace(".", "")
+    return "sm_" + jax_device(DeviceRef.GPU()).compute_capability.replace(".", "")

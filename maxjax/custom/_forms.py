@@ -23,7 +23,7 @@ from maxjax._kit.shapes import as_size, is_tensor, show
 from maxjax._kit.signature import MapsSizes, dims_in, map_sizes
 from maxjax._kit.traits import EXACT, Parallel
 from maxjax._types.defaults import setting
-from maxjax._types.device import DeviceRef, accelerator_count
+from maxjax._types.device import DeviceRef, accelerator_count, is_gpu
 from maxjax._types.dim import Dim, Length, StaticDim, evaluate, names_in
 from maxjax._types.tensor_type import TensorType
 from maxjax.custom._refs import operands_written
@@ -157,7 +157,6 @@ def op_for(form: Form, writes: tuple[int, ...] = ()) -> Op:
     if form.device and form.device.id:  # one op for all devices of a kind, so that they match
         return op_for(form._replace(device=DeviceRef(form.device.device_type)), writes)
     registration, keywords = form.registration, thaw(form.parameters)
-    on_gpu = form.device.is_gpu() if form.device else accelerator_count() > 0
     check_arguments(registration, *form.counts, keywords)
 
     def rule(buffers: list[Spec], values: object, out_types: Outputs, device: object) -> list[Spec]:
@@ -174,6 +173,7 @@ def op_for(form: Form, writes: tuple[int, ...] = ()) -> Op:
         x64 = form.x64 or any_64_bit(x.dtype for x in operands + outputs)
         launch = Launch(registration, outputs, keywords, writes, x64)
         launch.validate(operands)
+        on_gpu = is_gpu(form.device) if form.device else accelerator_count() > 0
         ok = none_failed() if writes else None
         if ok is None:
             return launch.run(operands, on_gpu)

@@ -1,8 +1,9 @@
 """Gives a plan its arrays: places the weights, and does the work on them that the plan asks for."""
 
+import contextlib
 import ctypes
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import cast
 
 import jax
@@ -23,23 +24,49 @@ Arrays = dict[Value, Data]
 _MOST_UNRETURNED = 2**24  # bytes of weights that have been packed, and so freed
 
 
-def load(
-    interface: Interface, program: Program, constants: Mapping[Value, Constant], options: Options
-) -> tuple[Plan, Arrays]:
-    """Plans a program for this machine, and returns the plan with the arrays that its runs read."""
-    meshes = () if spans_devices(program) else (mesh_of(x.value) for x in constants.values())
-    mesh = next(filter(None, meshes), None)
-    kernels = (None, "its weights are sharded") if mesh else choose_kernels()
-    target = Target(jax.process_count(), mesh, *kernels)
+class Loading:
+    """A program that is planned for this machine, and has not been given its arrays yet."""
+
+    def __init__(
+        self,
+        interface: Interface,
+        program: Program,
+        constants: Mapping[Value, Constant],
+        options: Options,
+    ) -> None:
+        meshes = () if spans_devices(program) else (mesh_of(x.value) for x in constants.values())
+        mesh = next(filter(None, meshes), None)
+        kernels = (None, "its weights are sharded") if mesh else choose_kernels()
+        self._program, self._constants = program, constants
+        with _at_top_level():
+            self.plan = make_plan(
+                interface, program, Target(jax.process_count(), mesh, *kernels), options
+            )
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether some weight has yet to be made, which can then wait until it is needed."""
+        return not self.plan.target.mesh and any(x.is_lazy for x in self._constants.values())
+
+    def bind(self) -> tuple[Plan, Arrays]:
+        """Returns the plan, and the arrays that its runs read."""
+        plan, target = self.plan, self.plan.target
+        with _at_top_level():
+            if (arrays := _bind(plan, dict(self._constants), target)) is None:
+                # It is for a run to raise the error of a failed check, so the work stays there.
+                plan = make_plan(
+                    plan.interface, self._program, target, plan.options, may_fold=False
+                )
+                arrays = _bind(plan, dict(self._constants), target)
+            assert arrays is not None
+            plan.schedule.bind(arrays)
+        return plan, arrays
+
+
+@contextlib.contextmanager
+def _at_top_level() -> Iterator[None]:
     with jax.core.eval_context(), jax.enable_x64(True), mode.off_mesh():
-        plan = make_plan(interface, program, target, options)
-        if (arrays := _bind(plan, dict(constants), target)) is None:
-            # It is for a run to raise the error of a failed check, so the work has to stay there.
-            plan = make_plan(interface, program, target, options, may_fold=False)
-            arrays = _bind(plan, dict(constants), target)
-        assert arrays is not None
-        plan.schedule.bind(arrays)
-    return plan, arrays
+        yield
 
 
 def _bind(plan: Plan, constants: dict[Value, Constant], target: Target) -> Arrays | None:

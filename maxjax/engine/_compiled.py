@@ -24,7 +24,7 @@ from maxjax._passes.padding import Demands, exact_dims, pad, with_sizes
 from maxjax._passes.proving import prove_indices
 from maxjax._passes.resorting import resort
 from maxjax._types.defaults import setting
-from maxjax._types.device import DeviceRef, jax_device
+from maxjax._types.device import DeviceRef, is_gpu, jax_device
 from maxjax._types.dim import evaluate, names_in
 from maxjax.engine import _edges
 from maxjax.engine._buckets import Buckets
@@ -91,7 +91,7 @@ class Compiled:
         self.variants: dict[Variant, None] = {}
         self.on_compile: Callable[[Compiled], None] = lambda stage: None
         self.devices: Sequence[DeviceRef] = (device,)
-        self._on_host = device.is_cpu()  # where it pads and crops
+        self._on_host = not is_gpu(device)  # where it pads and crops
         self._first: dict[str, int] = {}
         self._widest: dict[str, int] = {}
         self._warm: dict[Variant, jax.stages.Wrapped] = {}
@@ -243,10 +243,18 @@ class Compiled:
         """Compiles a variant ahead of any call, and keeps it for the model's life."""
         if variant not in self._warm:
             jitted = self._compiled(variant) if variant in self.variants else self._jit(variant)
-            types = self.argument_types(self._named(variant.sizes))
-            types += self._sizes_argument([0] * len(variant.padded))
-            jitted.lower(*types).compile()
+            self.lowered(variant, jitted).compile()
             self._warm[variant], self.variants[variant] = jitted, None
+
+    def lowered(
+        self, variant: Variant, jitted: jax.stages.Wrapped | None = None
+    ) -> jax.stages.Lowered:
+        types = self.argument_types(self._named(variant.sizes))
+        types += [self._sizes_type(len(variant.padded))] if variant.padded else []
+        return (jitted or self._jit(variant)).lower(*types)
+
+    def _sizes_type(self, count: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((count,), np.int64)
 
     def argument_types(self, sizes: Mapping[str, int]) -> list[object]:
         values = (input.value for input in self.program.inputs)
@@ -277,11 +285,12 @@ class Compiled:
         if not route.extra:
             return self._deliver(values, *compiled(*self._arguments(values)))
         arguments = list(self._arguments(values))
+        via_host = _edges.crops_on_host((arguments[i] for i in route.pads), self._on_host)
         for position, shape in route.pads.items():
             arguments[position] = _edges.padded(arguments[position], shape, self._on_host)
         results, report = compiled(*arguments, *route.extra)
         for position, shape in route.crops.items():
-            results[position] = _edges.cropped(results[position], shape, self._on_host)
+            results[position] = _edges.cropped(results[position], shape, via_host)
         return self._deliver(values, results, report)
 
     def run_traced(self, values: Slots, sizes: dict[str, int]) -> Report | None:

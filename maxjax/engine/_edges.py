@@ -1,9 +1,11 @@
 """Pads what enters a padded program, and crops what leaves it.
 
-On a CPU that goes through NumPy, since XLA would compile a pad or a slice for each new size. A GPU
-or a mesh accepts those small compiles, in place of a trip through the host.
+On a CPU that goes through NumPy, since XLA would compile a pad or a slice for each new size. So it
+does for a call on host arrays. Otherwise a GPU or a mesh accepts those small compiles, in place of
+a trip through the host.
 """
 
+from collections.abc import Iterable
 from typing import TypeVar
 
 import jax
@@ -29,6 +31,11 @@ def padded(x: Data, bucket: tuple[int, ...], on_host: bool) -> Data:
     result = _blank(bucket, x.dtype)
     result[tuple(map(slice, x.shape))] = x
     return result
+
+
+def crops_on_host(padded_inputs: Iterable[object], is_cpu: bool) -> bool:
+    """A caller whose sized inputs all come from the host is taken to read its results there."""
+    return is_cpu or {type(x) for x in padded_inputs} == {np.ndarray}
 
 
 def cropped(tree: _Tree, shape: tuple[int, ...], on_host: bool) -> _Tree:

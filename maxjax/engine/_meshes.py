@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
 import jax
 import numpy as np
@@ -47,11 +47,15 @@ class Ranked(Compiled):
         self.devices, self._columns = merged.ranks, merged.inputs
         self._zeros = functools.lru_cache(256)(self._make_zeros)
 
+    @functools.cached_property
+    def _split(self) -> NamedSharding:
+        ranks = np.array(list(map(jax_device, self.devices)))
+        return NamedSharding(Mesh(ranks, (RANKS,)), jax.P(RANKS))
+
     def bind(self, constants: Mapping[Value, Data]) -> None:
         """Finds the devices, and joins the columns of weights."""
         self._ranks = list(map(jax_device, self.devices))
         self._single = list(map(jax.sharding.make_single_device_sharding, self._ranks))
-        self._split = NamedSharding(Mesh(np.array(self._ranks), (RANKS,)), jax.P(RANKS))
         self._fixed = [
             self._joined([x and constants[x] for x in column])
             if all(x is None or x in constants for x in column)
@@ -86,6 +90,9 @@ class Ranked(Compiled):
 
         return jax.tree.map(joined, super().argument_types(sizes))
 
+    def _sizes_type(self, count: int) -> jax.ShapeDtypeStruct:
+        return super()._sizes_type(count).update(sharding=self._split.update(spec=jax.P()))
+
     def _sizes_argument(self, sizes: Sequence[int]) -> tuple[Data, ...]:
         """A route keeps it on the devices, where each call would otherwise send it."""
         with jax.enable_x64(True):
@@ -93,7 +100,7 @@ class Ranked(Compiled):
 
     def _whole(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         length, *rest = shape or (1,)
-        return length * len(self._ranks), *rest
+        return length * len(self.devices), *rest
 
     def _make_zeros(self, shape: tuple[int, ...], dtype: np.dtype, rank: int) -> Array:
         return jax.device_put(np.zeros(shape, dtype), self._ranks[rank])
@@ -121,6 +128,8 @@ class Ranked(Compiled):
 
     def _execute(self, compiled: jax.stages.Wrapped, route: Route, values: Slots) -> Report | None:
         arguments: list[object] = list(self._fixed)
+        edges = (values[slot] for i in route.pads for slot in self._taken[i] if slot is not None)
+        via_host = _edges.crops_on_host(edges, self._on_host)
         for position in self._varying:
             parts = [None if slot is None else values[slot] for slot in self._taken[position]]
             if bucket := route.pads.get(position):
@@ -136,15 +145,12 @@ class Ranked(Compiled):
                     x: self._part(whole, r, position) for r, x in enumerate(slots) if x is not None
                 }
                 if shape := route.crops.get(position):
-                    own = _edges.cropped(own, shape, self._on_host)
+                    own = _edges.cropped(own, shape, via_host)
                 for slot, part in own.items():
                     values[slot] = part
             if self.device.is_cpu():  # queued collectives deadlock before JAX 0.12
                 jax.block_until_ready(results)
-        if report is None:
-            return None
-        statuses: Any = np.asarray(report.status).reshape(-1, 2)
-        return Report(min(statuses, key=lambda row: (row[0] == 0, row[0])), report.checks)
+        return report
 
     def _part(self, whole: Stored, rank: int, position: int) -> Stored:
         if isinstance(whole, Packed):
@@ -177,7 +183,12 @@ class Partitioned(Compiled):
         self._mesh, self._on_host = mesh, False
 
     def bind(self, constants: Mapping[Value, Data]) -> None:
-        self._known = [constants.get(input.value) for input in self.program.inputs]
+        self._known: list[object] = [constants.get(input.value) for input in self.program.inputs]
+
+    def stand_in(self, weights: Mapping[Value, jax.ShapeDtypeStruct]) -> None:
+        """Takes the types of its weights on another mesh, so that it can be compiled for that."""
+        self._known = [weights.get(input.value) for input in self.program.inputs]
+        self._mesh = next(filter(None, map(mesh_of, weights.values())))
 
     def _jit(self, variant: Variant) -> jax.stages.Wrapped:
         function = self.function(self._named(variant.sizes), variant.padded)

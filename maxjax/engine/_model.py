@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import SupportsIndex
+from typing import SupportsIndex, cast
 
 import jax
 
 from maxjax._dispatch import mode
 from maxjax._dispatch.handles import Handle, storage_of, view
 from maxjax._dispatch.storage import Hold, Storage, explain_loss
+from maxjax._ir.program import Value
 from maxjax._types.arrays import TensorLike
 from maxjax._types.device import Device
 from maxjax._types.dim import StaticDim, names_in
@@ -20,7 +22,7 @@ from maxjax._types.tensor_type import Type
 from maxjax.driver import Buffer
 from maxjax.dtype import DType
 from maxjax.engine import _sizing
-from maxjax.engine._binding import Arrays
+from maxjax.engine._binding import Loading
 from maxjax.engine._buckets import sizes_by_name
 from maxjax.engine._compiled import Compiled
 from maxjax.engine._plan import Interface, Plan
@@ -43,16 +45,33 @@ class Model:
 
     `InferenceSession.load` makes one. It is compiled exactly for the first sizes that it meets, and
     then once for each bucket of the dims that vary. Several threads may run it at once, each with
-    its own buffers.
+    its own buffers. Lazy weights are made when it first runs, warms up or is saved.
     """
 
-    def __init__(self, plan: Plan, arrays: Arrays) -> None:
-        self._plan, self._arrays, self._interface = plan, arrays, plan.interface
-        self._runner = Runner(plan, arrays)
-        self._programs = [stage for stage in plan.schedule.stages if isinstance(stage, Compiled)]
-        watch = _sizing.RecompileWatch(plan.interface.name)
-        for stage in self._programs:
-            stage.on_compile = watch
+    def __init__(self, loading: Loading) -> None:
+        self._plan, self._lock = loading.plan, threading.Lock()
+        self._state: Loading | Runner = loading
+        if not loading.is_lazy:
+            self._runner()
+
+    @property
+    def _interface(self) -> Interface:
+        return self._plan.interface
+
+    @property
+    def _programs(self) -> list[Compiled]:
+        return [stage for stage in self._plan.schedule.stages if isinstance(stage, Compiled)]
+
+    def _runner(self) -> Runner:
+        """Binds the weights, the first time."""
+        with self._lock:
+            if isinstance(self._state, Loading):
+                self._plan, arrays = self._state.bind()
+                watch = _sizing.RecompileWatch(self._interface.name)
+                for stage in self._programs:
+                    stage.on_compile = watch
+                self._state = Runner(self._plan, arrays)
+            return self._state
 
     def execute(self, *args: TensorLike) -> list[Buffer]:
         """Runs the model, and returns a list of its outputs.
@@ -66,7 +85,7 @@ class Model:
                 before that check have been made, and later ones have not.
         """
         try:
-            results = self._runner.run(args)
+            results = self._runner().run(args)
             if any(isinstance(x, Handle) and storage_of(x).is_borrowed for x in args):
                 jax.block_until_ready(results)  # its owner may refill it once the call returns
             return [view(Buffer, Storage(array, Hold.OWNED)) for array in results]
@@ -114,6 +133,7 @@ class Model:
                 f"warm_up needs the sizes of {' and '.join(missing)}.\n"
                 f"For a dim that does not vary, pass its one size, as in {missing[0]}=1."
             )
+        self._runner()
         _sizing.warm_up(self._interface.name, self._programs, checked)
 
     def explain(self) -> str:
@@ -139,7 +159,8 @@ class Model:
             raise UsageError(f"save needs a path, got {type(path).__name__}.")
         from maxjax.engine._saving import v2  # it loads safetensors
 
-        v2.write(self._plan, self._arrays, Path(path).expanduser())
+        arrays = self._runner().arrays
+        v2.write(self._plan, arrays, Path(path).expanduser())
 
     @property
     def input_metadata(self) -> list[TensorSpec]:
@@ -184,6 +205,16 @@ def interface_of(model: Model) -> Interface:
     return model._plan.interface
 
 
+def plan_of(model: Model) -> Plan:
+    return model._plan
+
+
+def shardings_of(model: Model) -> dict[Value, jax.NamedSharding]:
+    """Returns how each weight lies on the model's mesh, if it has one."""
+    arrays = model._runner().arrays if model._plan.target.mesh else {}
+    return {x: cast(jax.NamedSharding, cast(jax.Array, y).sharding) for x, y in arrays.items()}
+
+
 def set_forms(model: Model, *forms: object) -> None:
     """Has a model save how its inputs and results are nested."""
     model._plan.interface = model._plan.interface._replace(forms=forms)
@@ -192,7 +223,7 @@ def set_forms(model: Model, *forms: object) -> None:
 def run_traced(model: Model, arguments: Sequence[object]) -> list[Buffer]:
     """Runs a model under one of the user's JAX transforms, which sees it at the exact sizes."""
     try:
-        arrays = model._runner.run_traced(arguments)
+        arrays = model._runner().run_traced(arguments)
     except MaxjaxError as error:
         raise at_the_call(blame(error, model._interface.name))  # noqa: B904
     return [view(Buffer, Storage(array, trace=mode.current_trace())) for array in arrays]

@@ -16,12 +16,12 @@ from maxjax.engine._binding import Arrays
 from maxjax.engine._compiled import CACHED_SIZES
 from maxjax.engine._plan import Plan
 from maxjax.engine._stages import Slots
-from maxjax.errors import UsageError, reword
+from maxjax.errors import UsageError
 
 
 class Runner:
     def __init__(self, plan: Plan, arrays: Arrays) -> None:
-        self._plan, self._arrays, self._types = plan, arrays, plan.interface.input_types
+        self._plan, self.arrays, self._types = plan, arrays, plan.interface.input_types
         self._slots = plan.schedule.slots(arrays)
         self._input_value = functools.partial(_inputs.input_value, anywhere=bool(plan.target.mesh))
         self._written = sorted(set(plan.schedule.states.values()))
@@ -59,9 +59,9 @@ class Runner:
                 for slot in stage.outputs:
                     if slot in schedule.states:
                         buffers[schedule.states[slot]].replace(values[slot])
-                if report is not None and (error := report.failure()):
-                    reword(error, functools.partial(_with_sizes, sizes))
-                    raise error
+                if report is not None:
+                    describe = functools.partial(_with_sizes, sizes)
+                    report.raise_if_failed(describe, may_wait=stage is schedule.stages[-1])
                 for slot in released:
                     values[slot] = None
         return [values[slot] for slot in schedule.outputs]
@@ -75,7 +75,7 @@ class Runner:
                 "only once.\nMake a key one of its inputs, and pass that to each draw."
             )
         buffers = _inputs.destinations(arguments, self._written)
-        values, sizes = self._start(arguments, schedule.slots(self._arrays))
+        values, sizes = self._start(arguments, schedule.slots(self.arrays))
         for stage in schedule.stages:
             report = stage.run_traced(values, sizes)
             for slot in stage.outputs:

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from maxjax._ir.program import Kind, Program, Value
 from maxjax._kit.body import Data
+from maxjax._kit.signature import dims_in
 from maxjax._kit.target import Target
 from maxjax._passes.cutting import Count, buffer_states, cut, used_by
 from maxjax._passes.merging import Merged
-from maxjax.engine._buckets import Buckets
+from maxjax._types.dim import names_in
+from maxjax.engine._buckets import Buckets, BucketsLike
 from maxjax.engine._compiled import Compiled
 from maxjax.engine._meshes import Partitioned, Ranked
 from maxjax.engine._stages import Counting, Exchange, Slots, Stage
@@ -19,6 +21,11 @@ from maxjax.engine._stages import Counting, Exchange, Slots, Stage
 class Options(NamedTuple):
     check_indices: bool = True
     buckets: Buckets | None = None
+
+    @classmethod
+    def of(cls, program: Program, buckets: BucketsLike, check_indices: bool) -> "Options":
+        ladders = Buckets(buckets, names_in(dims_in(program)))
+        return cls(check_indices, None if buckets is False else ladders)
 
 
 @dataclass

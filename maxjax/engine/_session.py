@@ -9,14 +9,11 @@ from typing import Any
 
 from maxjax._dispatch.constants import Constant
 from maxjax._graph.graph import Graph, frozen
-from maxjax._ir.program import Program
-from maxjax._kit.signature import dims_in
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import CPU, Device, DeviceLike, DeviceRef
-from maxjax._types.dim import names_in
 from maxjax.custom._extensions import CustomExtensionsType, load_extensions
-from maxjax.engine._binding import load
-from maxjax.engine._buckets import Buckets, BucketsLike
+from maxjax.engine._binding import Loading
+from maxjax.engine._buckets import BucketsLike
 from maxjax.engine._cache import keep_programs_in
 from maxjax.engine._inputs import check_solvable
 from maxjax.engine._model import Model
@@ -103,33 +100,14 @@ class InferenceSession:
             raise UsageError(f"load needs a Graph or a path, got {type(model).__name__}.{advice}")
         graph = frozen(model)
         check_solvable(graph.input_types)
-        options = _options(graph.program, buckets, self._check_indices)
+        options = Options.of(graph.program, buckets, self._check_indices)
         sources = graph.constants | find_weights(graph, weights_registry or {})
         interface = Interface(graph.name, graph.input_types, graph.output_types)
-        return Model(*load(interface, graph.program, sources, options))
+        return Model(Loading(interface, graph.program, sources, options))
 
     def _read(self, path: Path, buckets: BucketsLike) -> Model:
-        from maxjax.engine._saving import container, v1, v2  # they load safetensors
+        from maxjax.engine._saving import reading  # it loads safetensors
 
-        contents = container.read(path)
-        if contents.version == 1:
-            if not isinstance(buckets, bool):
-                raise ArgumentError("a file of version 1 cannot be padded.\nLeave out buckets.")
-            name, program, arrays = v1.read(contents, self._named[0])
-            interface, options = Interface.of(name, program), _options(program, buckets, True)
-        else:
-            saved = v2.describe(contents, self._named)
-            interface, program, arrays = (
-                saved.interface,
-                saved.program,
-                v2.read_arrays(contents, saved),
-            )
-            chosen = saved.buckets if buckets is True else buckets
-            options = _options(program, chosen, saved.check_indices)
-        constants = {value: Constant(array) for value, array in arrays.items()}
-        return Model(*load(interface, program, constants, options))
-
-
-def _options(program: Program, buckets: BucketsLike, check_indices: bool) -> Options:
-    ladders = Buckets(buckets, names_in(dims_in(program)))
-    return Options(check_indices, None if buckets is False else ladders)
+        interface, program, options, read_arrays = reading.opened(path, self._named, buckets)
+        constants = {value: Constant(array) for value, array in read_arrays().items()}
+        return Model(Loading(interface, program, constants, options))

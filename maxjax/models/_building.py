@@ -47,7 +47,7 @@ class Recipe(NamedTuple):
         """That of the floats among the weights, as the embedding or the configuration has it."""
         _, tensors, _, named = self.checkpoint
         first = (tensors or {}).get("embed_tokens.weight")
-        name = first.dtype.name if first else named
+        name = first.dtype.name if first else named or "bfloat16"  # as nearly all checkpoints are
         return self.dtype or next((x for x in FLOATS if x.name == name), DType.float32)
 
     def working_dtype(self, device: DeviceRef) -> DType:

@@ -60,21 +60,23 @@ class Checkpoint(NamedTuple):
     dtype: str | None = None
 
 
-def from_folder(folder: Path) -> Checkpoint:
+def from_config(folder: Path) -> Checkpoint:
     keys = Options(given := read_json(folder / "config.json"))
-    config, dtype = (
-        _folder_config.read_config(given),
-        keys.get("dtype", str, keys.get("torch_dtype", str, "")),
-    )
+    dtype = keys.get("dtype", str, keys.get("torch_dtype", str, ""))
+    return Checkpoint(_folder_config.read_config(given), None, {}, dtype)
+
+
+def from_folder(folder: Path) -> Checkpoint:
+    bare, keys = from_config(folder), Options(read_json(folder / "config.json"))
     if all(x.name == "config.json" or x.name.startswith(".") for x in folder.iterdir()):
-        return Checkpoint(config, None, {}, dtype)
+        return bare
     if (folder / "adapter_config.json").exists():
         raise UnsupportedError(
             f"{folder} has an adapter_config.json, which is not applied. Merge it."
         )
     file = load_weights(folder / keys.get("transformers_weights", str, ""))
     tensors, sources = _renamed(file, functools.partial(_PREFIX.sub, ""))
-    return Checkpoint(config, _with_stacked_experts(_in_use(tensors)), sources, dtype)
+    return bare._replace(tensors=_with_stacked_experts(_in_use(tensors)), sources=sources)
 
 
 def from_gguf(file: Cursor) -> Checkpoint:

@@ -1,24 +1,31 @@
 """`load`: from a name to a `LanguageModel`."""
 
+import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import SupportsIndex
 
 from maxjax._dispatch.define import named_in_errors
+from maxjax._dispatch.handles import described
+from maxjax._graph.graph import Graph
 from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.quantization import EncodingLike
 from maxjax.dtype import DType, DTypeLike
+from maxjax.engine._buckets import BucketsLike
 from maxjax.errors import DeviceError, DTypeError, UsageError
 from maxjax.graph.weights import GGUFWeights, load_weights
 from maxjax.models import _checkpoint
 from maxjax.models._building import FLOATS, Recipe
 from maxjax.models._files import locate
 from maxjax.models._model import LanguageModel
-from maxjax.models._stepping import Pool
+from maxjax.models._stepping import BUCKETS, Pool, step_graph
 from maxjax.models._vocabulary import Vocabulary
 from maxjax.nn._checks import count
 from maxjax.ops.quantized import writable
+
+_JAX_SHARE = 0.75  # of a card's memory, by default
 
 
 @named_in_errors
@@ -54,16 +61,38 @@ def load(
     )
     tokens = None if cache_tokens is None else count("load", "cache_tokens", cache_tokens, 1)
     places, path = _devices(devices), locate(name)
-    if path.is_dir() and ((path / "config.json").exists() or not any(path.glob("*.gguf"))):
-        checkpoint, vocabulary = _checkpoint.from_folder(path), Vocabulary.of_folder(path)
-    elif isinstance(file := load_weights(path), GGUFWeights):
-        checkpoint, vocabulary = _checkpoint.from_gguf(file), Vocabulary.of_gguf(file.metadata)
-    else:
-        raise UsageError(f"{path} is no GGUF file.\nFor safetensors, pass the folder.")
+    checkpoint, file = _opened(path)
+    vocabulary = Vocabulary.of_folder(path) if file is None else Vocabulary.of_gguf(file.metadata)
     recipe = Recipe(checkpoint, floats, encoding, tokens)
     module = recipe.build(places, is_lazy=checkpoint.tensors is None)
     pool = Pool.of(module, floats, tokens, _room(places))
     return LanguageModel(module, vocabulary, recipe.without_files(), pool)
+
+
+def _opened(path: Path) -> tuple[_checkpoint.Checkpoint, GGUFWeights | None]:
+    if path.is_dir() and ((path / "config.json").exists() or not any(path.glob("*.gguf"))):
+        return _checkpoint.from_folder(path), None
+    if not isinstance(file := load_weights(path), GGUFWeights):
+        raise UsageError(f"{path} is no GGUF file.\nFor safetensors, pass the folder.")
+    return _checkpoint.from_gguf(file), file
+
+
+def lazy_step(
+    model: LanguageModel | str | os.PathLike[str], cards: Sequence[DeviceRef], memory: int
+) -> tuple[Graph, BucketsLike]:
+    """Returns the step that a model would have on some cards, and reads or makes no weight."""
+    if isinstance(model, LanguageModel):
+        recipe = model._recipe
+    elif Path(model).expanduser().exists():
+        recipe = Recipe(_opened(locate(model))[0], None, None, None)
+    else:
+        folder = locate(model, files=["config.json"])
+        recipe = Recipe(_checkpoint.from_config(folder), None, None, None)
+    module = recipe.build(cards, is_lazy=True)
+    weights = {described(x) for _, x in module.parameters}
+    taken = sum(math.prod(map(int, x.shape)) * x.dtype.itemsize for x in weights) // len(cards)
+    room = int(_JAX_SHARE * memory - taken) // 2
+    return step_graph(module, Pool.of(module, recipe.dtype, recipe.cache_tokens, room)), BUCKETS
 
 
 def _devices(given: Sequence[DeviceLike] | DeviceLike | int | None) -> list[DeviceRef]:

@@ -132,6 +132,8 @@ class Stepper:
 
     def __init__(self, module: Decoder | SplitDecoder, pool: Pool) -> None:
         self.pool, self._devices = pool, module.devices
+        # A GPU computes the padding anyway, and cropping the logits there would cost a second wait.
+        self._fills_batch = self._devices[0].is_gpu()
         session = InferenceSession(self._devices, check_indices=False)
         self.model = session.load(step_graph(module, pool), buckets=BUCKETS)
         self._pools = list(map(self._new_pool, self._devices))
@@ -146,6 +148,10 @@ class Stepper:
 
     def run(self, chunks: Sequence[Chunk]) -> np.ndarray:
         """Returns the logits after each chunk."""
+        count = len(chunks)
+        if self._fills_batch and count > 1:
+            bucket = min(size for size in BUCKETS["batch"] if size >= count)
+            chunks = [*chunks, *[Chunk([], 0, [])] * (bucket - count)]
         tokens = np.fromiter(itertools.chain.from_iterable(x.tokens for x in chunks), np.int32)
         table = np.zeros((len(chunks), self.pool.table_width), np.int32)
         for row, chunk in zip(table, chunks, strict=True):
@@ -154,4 +160,4 @@ class Stepper:
         offsets = np.cumsum([0, *(len(chunk.tokens) for chunk in chunks)], dtype=np.int32)
         self._pools = self._pools or list(map(self._new_pool, self._devices))
         each = (x for pool in self._pools for x in (pool, table, lengths, offsets))
-        return host.as_numpy(self.model.execute(tokens[None], *each)[0])
+        return host.as_numpy(self.model.execute(tokens[None], *each)[0])[:count]

@@ -1,5 +1,6 @@
 """Streams the tokens that continue a batch of prompts."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import SupportsIndex, TypeAlias
@@ -9,13 +10,15 @@ import numpy as np
 
 from maxjax._dispatch import host
 from maxjax._dispatch.define import named_in_errors
-from maxjax._dispatch.handles import shape_of
+from maxjax._dispatch.handles import described, shape_of
 from maxjax._graph.keys import key_for
 from maxjax._graph.sampling import check_options, sample
+from maxjax._kit.checks import Postponed, fetched, postponing
 from maxjax._kit.shapes import is_tensor, show
 from maxjax._types.arrays import ArrayLike
 from maxjax.errors import ArgumentError, ShapeError, UsageError
 from maxjax.nn._checks import count
+from maxjax.nn._compiled import CompiledModule
 from maxjax.nn.kv_cache import KVCache, Rows, check_capacity, token_rows
 from maxjax.tensor import Tensor
 
@@ -83,10 +86,16 @@ def generate(
     def draw(rows: list[list[int]], number: int) -> list[int]:
         lengths = cache.lengths
         try:
-            logits = _read(step, rows, cache, chunk_size)
+            # The checks are read with the token, so that the device is waited for only once.
+            later: Postponed = []
+            with (
+                postponing(later) if isinstance(step, CompiledModule) else contextlib.nullcontext()
+            ):
+                logits = _read(step, rows, cache, chunk_size)
             own = None if root is None else jax.random.fold_in(root, number)
-            drawn = sample(logits, temperature, top_k=top_k, top_p=top_p, min_p=min_p, key=own)
-            return host.as_numpy(drawn).tolist()
+            with postponing(later):
+                drawn = sample(logits, temperature, top_k=top_k, top_p=top_p, min_p=min_p, key=own)
+            return fetched(described(drawn), later).tolist()
         except BaseException:
             cache.truncate(lengths)  # or a second try would read the same tokens twice
             raise

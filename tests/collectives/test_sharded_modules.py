@@ -64,7 +64,7 @@ def test_sharded_parameters_stay_sharded(up, down, batch, axis_type):
     }
     module.load_state_dict(STATE, shardings=shardings)
     model = module.compile(ROWS)
-    held = bytes_on_each_device(*model.model._arrays.values())
+    held = bytes_on_each_device(*model.model._runner().arrays.values())
     assert held == [(UP.nbytes + DOWN.nbytes) // (4 if up else 1)] * 4
     for size in (8, 12):
         x = jax.device_put(ramp(size, 4), jax.NamedSharding(mesh, batch))

@@ -36,7 +36,7 @@ def ops_run(model):
 
 
 def bytes_held(model):
-    return sum(x.nbytes for x in model._arrays.values())
+    return sum(x.nbytes for x in model._runner().arrays.values())
 
 
 def test_work_on_weights_is_done_at_load(tmp_path):
@@ -63,7 +63,7 @@ def test_results_together_take_no_more_than_their_weights():
 def test_a_view_shares_its_weight():
     weight = Tensor(A)
     model = compile_graph(lambda x: x + weight.T.reshape([-1]), tensor_type(np.float32, []))
-    assert any(x.shape == A.shape for x in model._arrays.values())
+    assert any(x.shape == A.shape for x in model._runner().arrays.values())
     np.testing.assert_array_equal(model(1.0)[0], A.T.ravel() + 1)
 
 
@@ -143,3 +143,13 @@ def test_a_plan_needs_no_device_and_no_array():
     program = frozen(Graph("g", forward, [TensorType("float32", ["n", 256], cards[0])])).program
     plan = make_plan(Interface.of("g", program), program, Target(), Options())
     assert plan.folds and [stage.devices for stage in plan.schedule.stages] == [tuple(cards)]
+
+
+def test_lazy_weights_are_made_when_the_model_first_runs():
+    with F.lazy():
+        huge, small = Tensor.ones([2**40]), Tensor.ones([2]) * 3
+    vector = TensorType("float32", [2])
+    assert "Not compiled yet" in maxjax.compile(lambda x: x + huge[:2], vector).explain()
+    model = maxjax.compile(lambda x: x + small, vector)
+    small[...] = 0
+    assert model(np.ones(2, "f4")).tolist() == [4, 4]

@@ -167,3 +167,10 @@ kept = models.load({str(folder)!r}).stream("Hi", 500)
 next(kept)"""
     ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (ended.returncode, ended.stderr) == (0, "")
+
+
+def test_a_batch_that_is_filled_out_as_on_a_gpu(model, monkeypatch):
+    monkeypatch.setattr(model._scheduler.stepper, "_fills_batch", True)
+    prompts = [prompt_of(n, 6) for n in (1, 2, 30)]
+    for prompt, result in zip(prompts, model.generate(prompts, 3, logprobs=True), strict=True):
+        assert_right(prompt, result)

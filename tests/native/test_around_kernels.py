@@ -23,7 +23,7 @@ def test_a_module_can_meet_sharded_arrays_after_it_was_compiled(first_read):
     layer.load_state_dict({"weight": w})
     first, second = (layer.compile(TensorType("float32", [n, 40])) for n in (4, "n"))
     assert op_counts(first)["product"] == 1
-    held = [array for model in (first, second) for array in model.model._arrays.values()]
+    held = [array for model in (first, second) for array in model.model._runner().arrays.values()]
     assert len({array.unsafe_buffer_pointer() for array in held}) == 1
 
     mesh = jax.sharding.Mesh(jax.devices()[:2], ["rows"])

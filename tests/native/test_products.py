@@ -220,7 +220,7 @@ def test_an_embedding_that_is_also_a_head_is_held_once(kind):
         return F.gather(table, ids, axis=0), product
 
     compiled = maxjax.compile(forward, TensorType("int64", [1, "n"]), TensorType("float32", [256]))
-    assert len(compiled.model._arrays) == 1
+    assert len(compiled.model._runner().arrays) == 1
     for ids in ([[0, 34]], [[17, -1, 16]]):
         rows, product = compiled(np.array(ids), np.ones(256, "f4"))
         np.testing.assert_array_equal(rows, data[np.array(ids)])

@@ -7,7 +7,9 @@ import pytest
 import maxjax
 from maxjax import DType, InferenceSession, Tensor, TensorType
 from maxjax import functional as F
+from maxjax._graph import sampling
 from maxjax._graph.sampling import sample
+from maxjax._kit.checks import Report
 from maxjax.driver import CPU
 from maxjax.nn.generation import generate
 from maxjax.nn.kv_cache import CacheFullError, KVCache
@@ -200,3 +202,26 @@ def test_padding_changes_no_draw():
 
     padded = maxjax.compile(draw, TensorType("float32", ["n", "v"]), buckets={"n": 32, "v": 16})
     assert padded(HEAD - 9).tolist() == draw(Tensor(HEAD - 9)).tolist()
+
+
+@pytest.mark.bulk
+def test_a_token_is_one_wait_for_the_device(step, monkeypatch):
+    waits, failure, device_get = [], Report.failure, jax.device_get
+
+    def watched(report):
+        waits.extend(["a status"] * isinstance(report.status, jax.Array))
+        return failure(report)
+
+    monkeypatch.setattr(Report, "failure", watched)
+    monkeypatch.setattr(jax, "device_get", lambda x: waits.append("a token") or device_get(x))
+    tokens = by_row(generate(step, [[1]], new_cache(), 3, temperature=0.01, key=jax.random.key(0)))
+    assert tokens == [greedy([1], 3)] and waits == ["a token"] * 3
+
+
+@pytest.mark.bulk
+@pytest.mark.parametrize("least_kept", [sampling._least_kept, sampling._least_kept.__wrapped__])
+def test_both_forms_of_top_p_keep_the_fewest_that_reach_it(least_kept):
+    weights = np.float32([[0.25, 1, 0.5, 0.25, 0]] * 5)
+    top_p = np.float32([[0], [0.5], [0.6], [0.8], [1]])
+    kept = weights >= least_kept(jax.numpy.asarray(weights), jax.numpy.asarray(top_p))
+    assert (kept & (weights > 0)).sum(-1).tolist() == [1, 1, 2, 4, 4]

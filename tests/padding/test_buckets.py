@@ -320,3 +320,12 @@ def test_borrowed_memory_may_be_refilled_once_a_call_has_returned():
         (result,) = model.execute(borrowed, zeros)
         staging[:] = 2
         assert_same(result, np.ones(1024, "f4"))
+
+
+def test_host_arrays_are_padded_and_cropped_without_a_compile_on_any_platform():
+    model = maxjax.compile(F.relu, TensorType("float32", ["n"]), buckets={"n": 16})
+    model(np.ones(9, "f4"))
+    model.model._programs[0]._on_host = False  # as on a GPU
+    with counting_compiles() as compiles:
+        assert model(-np.ones(11, "f4")).tolist() == [0] * 11
+    assert compiles == []

@@ -142,7 +142,7 @@ def layers(x, weights):
 def test_branches_and_loops_get_their_weights_packed(packing, forward, want, shapes):
     w, ws = Tensor(W), Tensor(np.stack([W, W.T]))
     compiled = maxjax.compile(lambda x: forward(x, w, ws), ROW)
-    assert sorted(x.shape for x in compiled.model._arrays.values()) == shapes
+    assert sorted(x.shape for x in compiled.model._runner().arrays.values()) == shapes
     np.testing.assert_array_equal(compiled(X), want)
     np.testing.assert_array_equal(ws, [W, W.T])
 
@@ -161,7 +161,7 @@ def test_a_packed_weight_is_the_only_copy_and_its_module_still_works(packing):
     with F.lazy():
         waiting = module.weight + 1
     first, second = module.compile(ROW), module.compile(ROW)
-    (own,), (other,) = (x.model._arrays.values() for x in (first, second))
+    (own,), (other,) = (x.model._runner().arrays.values() for x in (first, second))
     assert own.unsafe_buffer_pointer() == other.unsafe_buffer_pointer()
     np.testing.assert_array_equal(waiting, W + 1)
     del waiting

@@ -1,0 +1,86 @@
+"""Turns anything that `dry_run` takes into a program, without its weights."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, Union, cast
+
+import jax
+
+from maxjax._dry_run.cards import Machine
+from maxjax._graph.graph import frozen
+from maxjax._ir.program import Program, Value
+from maxjax._types.device import DeviceRef
+from maxjax.engine import Model
+from maxjax.engine._model import plan_of, shardings_of
+from maxjax.engine._plan import Interface
+from maxjax.engine._schedule import Options
+from maxjax.errors import UsageError
+from maxjax.nn import CompiledModule
+
+if TYPE_CHECKING:  # importing it needs the extra `models`
+    from maxjax.models import LanguageModel
+
+ModelLike: TypeAlias = Union[Model, CompiledModule, "LanguageModel", str, os.PathLike[str]]
+
+
+class Subject(NamedTuple):
+    """A model as its plan needs it.
+
+    Attributes:
+        is_folded: The work on weights has been taken out of the program already.
+        shardings: Of each weight, if they lie on a mesh.
+        complete: Adds the sizes that the caller may leave out.
+    """
+
+    interface: Interface
+    program: Program
+    options: Options
+    is_folded: bool = True
+    shardings: Mapping[Value, jax.NamedSharding] = {}
+    complete: Callable[[dict[str, int]], dict[str, int]] = dict
+
+    @property
+    def mesh(self) -> jax.sharding.Mesh | None:
+        return next((cast(jax.sharding.Mesh, x.mesh) for x in self.shardings.values()), None)
+
+
+def subject_of(model: ModelLike, machine: Machine) -> Subject:
+    from maxjax.engine._saving import container, reading  # they load safetensors
+
+    if isinstance(model, Model | CompiledModule):
+        loaded = model if isinstance(model, Model) else model.model
+        plan = plan_of(loaded)
+        return Subject(plan.interface, plan.recorded, plan.options, shardings=shardings_of(loaded))
+    if isinstance(model, str | os.PathLike):
+        path = Path(model).expanduser()
+        if path.suffix == ".maxjax" or (path.is_file() and container.is_model(path)):
+            interface, program, options, _ = reading.opened(path, [DeviceRef.CPU()], True)
+            return Subject(interface, program, options)
+    elif not (models := sys.modules.get("maxjax.models")) or not isinstance(
+        model, models.LanguageModel
+    ):
+        advice = "\nFor a Module, pass module.compile(*input_types)." * hasattr(model, "forward")
+        raise UsageError(
+            "it takes a compiled or loaded model, a language model, or the path of either, "
+            f"got {type(model).__name__}.{advice}"
+        )
+    return _of_language_model(model, machine)
+
+
+def _of_language_model(
+    model: Union["LanguageModel", str, os.PathLike[str]], machine: Machine
+) -> Subject:
+    """Its step is built anew, split over all the cards, in the dtypes that it has on a GPU."""
+    from maxjax.models._loading import lazy_step
+
+    cards = [DeviceRef.GPU(number) for number in range(machine.size)]
+    graph, buckets = lazy_step(model, cards, machine.card.memory)
+    program = frozen(graph).program
+    interface, options = Interface.of(graph.name, program), Options.of(program, buckets, False)
+    return Subject(interface, program, options, is_folded=False, complete=_of_decoding)
+
+
+def _of_decoding(sizes: dict[str, int]) -> dict[str, int]:
+    return {"batch": 1, "tokens": sizes.get("batch", 1)} | sizes
