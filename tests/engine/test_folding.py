@@ -5,6 +5,7 @@ import jax.experimental
 import numpy as np
 import pytest
 
+import maxjax
 from maxjax import DeviceRef, DType, Graph, InferenceSession, Tensor, TensorType, custom
 from maxjax import functional as F
 from maxjax._graph.graph import frozen
