@@ -127,7 +127,7 @@ class Compiled:
         """Returns the program for JAX to trace. The sizes may be JAX's symbolic dims.
 
         If some are `padded`, it takes their true sizes as one more argument. `in_parts` lets it
-        split a large batch.
+        split a large batch, and a long program.
         """
         named = prove_indices(self.program if padded else resort(self.program, sizes))
         named = split_batch(named, sizes, padded) if in_parts else named
@@ -137,7 +137,8 @@ class Compiled:
         def program(*arguments: Array) -> Outcome:
             known = {name: arguments[-1][i] for i, name in enumerate(padded)}
             with setting(true_sizes, known), collecting(enabled=self.check_indices) as found:
-                return trace(sized, arguments[: len(sized.inputs)], twins), found.report()
+                results = trace(sized, arguments[: len(sized.inputs)], twins, in_sections=in_parts)
+                return results, found.report()
 
         program.__name__ = self.name
         return program
