@@ -2,29 +2,27 @@
 
 import argparse
 import contextlib
-import functools
 import itertools
-import os
 import sys
-import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 
 from maxjax._types.device import _local_devices, accelerator_count
-from maxjax.collectives._command import job, launchers, progress, report, verdict
+from maxjax.collectives._command import baseline, job, planning, plots, progress, saving
+from maxjax.collectives._command.introduction import introduce
 from maxjax.collectives._command.job import from_all_processes
-from maxjax.collectives._command.measuring import Route, Row, measure, route
 from maxjax.collectives._command.options import parse
-from maxjax.collectives._command.trials import Trial, place_of
+from maxjax.collectives._command.sweeping import Sweeper
+from maxjax.collectives._command.trials import Trial
+from maxjax.collectives._command.verdict import Limits
 from maxjax.collectives._launch import Devices
-from maxjax.errors import ArgumentError, DeviceError, MaxjaxError
+from maxjax.errors import DeviceError, MaxjaxError
 
 __all__: list[str] = []
 
 _DEFAULT_CPUS = 4
-_RETIMINGS = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -69,144 +67,41 @@ def _start(options: argparse.Namespace) -> Devices:
         raise DeviceError("every process needs the same -g.")
     if count > fewest:
         raise DeviceError(f"-g asks for {count} devices, but JAX sees {fewest} of kind {kind}.")
-    job.hosts()  # while all processes are in step
+    job.processes()  # while all processes are in step
     return tuple(device for devices in owned for device in devices[:count])
 
 
-def _say(text: str) -> None:
-    if jax.process_index() == 0:
-        print(text, flush=True)
-
-
-def _trials(
-    name: str, options: argparse.Namespace, devices: Devices, sizes: Sequence[int]
-) -> list[Trial]:
-    if name == "pairs":
-        (dtype,), links = options.dtypes, itertools.permutations(range(len(devices)), 2)
-        return [Trial("sendrecv", options.via, devices, dtype, sizes[-1], link=x) for x in links]
-    ops = options.ops if name == "all_reduce" else ["sum"]
-    return [
-        Trial(name, options.via, devices, dtype, size, op, options.root)
-        for dtype, op, size in itertools.product(options.dtypes, ops, sizes)
-    ]
-
-
-def _plan(options: argparse.Namespace, devices: Devices) -> dict[str, list[Trial]]:
-    """Returns each collective's trials, once it is clear that the largest can run."""
-    if options.root >= len(devices):
-        raise ArgumentError(f"-r must be less than the {len(devices)} ranks, got {options.root}.")
-    if options.collective == "pairs" and len(devices) < 2:
-        raise DeviceError("pairs needs 2 devices or more.")
-    for name in options.collectives:
-        for largest in _trials(name, options, devices, options.sizes[-1:]):
-            largest.check_fits()
-            if options.check:
-                largest.check_is_exact()
-    return {name: _trials(name, options, devices, options.sizes) for name in options.collectives}
-
-
 def _test(options: argparse.Namespace, devices: Devices) -> int:
-    plan = _plan(options, devices)
-    baseline: dict[Trial, float] = {}
+    groups = planning.groups_of(options, devices)
+    plan = planning.plan(options, devices, groups)
+    trials = list(itertools.chain(*plan))
+    earlier: dict[Trial, float] = {}
 
     @progress.doing("opening its files")
     def open_files() -> None:
         for flag, path in (("--json", options.json), ("--plot", options.plot)):
             if path:
-                report.check_writable(flag, path)
+                saving.check_writable(flag, path)
         if options.baseline:
-            trials = itertools.chain(*plan.values())
-            baseline.update(verdict.read_baseline(options.baseline, trials))
+            earlier.update(baseline.read(options.baseline, trials, groups))
 
     @progress.doing("writing its files")
     def write_files() -> None:
         if options.json:
-            report.write_json(options.json, setup, results, failures)
+            saving.write_json(options.json, setup, tables, options.split)
         if options.plot:
-            title = f"{len(devices)} × {devices[0].device_kind}, via {options.via}"
-            report.write_plot(options.plot, title, results)
+            plots.write_plot(options.plot, [row for table in tables for row in table.rows])
 
     job.in_first_process(open_files)
-    setup = _introduce(options, devices)
-    results = _passes(plan, options)
+    setup = introduce(options, devices, groups)
     if options.baseline:
-        rows = [row for table in results.values() for row in table]
-        _say(
-            f"# The baseline has {sum(row.trial in baseline for row in rows)} of {len(rows)} rows."
-        )
-    failures = verdict.failures(results, options.min_busbw, baseline, options.tolerance)
-    for failure in failures:
-        print(f"FAILED: {failure}", file=sys.stderr)
+        rows = [trial in earlier for trial in trials if not trial.in_place]
+        job.say(f"# The baseline has {sum(rows)} of {len(rows)} rows.")
+    limits = Limits(options.min_busbw, options.min_bw, earlier, options.tolerance)
+    tables = Sweeper(options, limits).run(plan)
     job.in_first_process(write_files)
-    return int(from_all_processes(len(failures)).any())  # only process 0 has the baseline
-
-
-def _introduce(options: argparse.Namespace, devices: Devices) -> dict[str, object]:
-    """Prints the setup, and returns it."""
-    setup: dict[str, object] = {
-        "jax": jax.__version__,
-        "platform": devices[0].platform,
-        "ranks": len(devices),
-        "processes": jax.process_count(),
-        "via": options.via,
-        "iters": options.iters,
-        "warmup_iters": options.warmup_iters,
-        "check": options.check,
-    }
-    _say("# " + ", ".join(f"{name} {value}" for name, value in setup.items()))
-    if devices[0].platform == "cpu":
-        _say(f"# No GPU found: using {len(devices)} CPU devices.")
-    for rank, device in enumerate(devices):
-        _say(f"#   Rank {rank}: {place_of(device)} ({device.device_kind})")
-    tasks = os.environ.get("SLURM_NTASKS", "1")
-    if launchers.is_batch_script() and tasks != "1" and not job.is_job(options):
-        _say(f"# This is one process. To test Slurm's {tasks} tasks, use srun and --cluster.")
-    return setup | {"hosts": job.hosts()}
-
-
-def _passes(plan: dict[str, list[Trial]], options: argparse.Namespace) -> verdict.Results:
-    """Sweeps once, and again until `--duration` is over."""
-    start, routes = time.monotonic(), functools.cache(route) if options.duration else route
-    results = {}
-    for name, trials in plan.items():
-        _say(report.heading(trials))
-        results[name] = _sweep(trials, options, routes, 0)
-        _say(report.footing(results[name]))
-    if options.duration is None:
-        return results
-    for number in itertools.count(1):
-        if from_all_processes(time.monotonic() - start).max() >= options.duration:
-            break
-        for name, trials in plan.items():
-            later = _sweep(trials, options, routes, number)
-            results[name] = list(map(Row.followed_by, results[name], later))
-    _say(report.spreads(results))
-    for name, rows in results.items():
-        _say(f"#\n# {name}, over all passes\n{report.footing(rows)}")
-    return results
-
-
-def _sweep(
-    trials: list[Trial], options: argparse.Namespace, routes: Callable[[Trial], Route], number: int
-) -> list[Row]:
-    def measured(trial: Trial, checks: int) -> Row:
-        seeds = range(1 + number * checks, 1 + (number + 1) * checks)
-        with progress.doing(f"measuring {trial}"):
-            return measure(trial, routes(trial), options.iters, options.warmup_iters, seeds)
-
-    rows = []
-    for trial in trials:
-        rows.append(measured(trial, options.check))
-        if not (number or trial.link):
-            _say(report.line(rows[-1]))
-        for fault in report.faults(rows[-1]):
-            _say(fault)
-    # A busy host slows any link once. A bad link is slow every time.
-    for _ in range(_RETIMINGS):
-        for row in verdict.slow_links(rows):
-            best = min(row.times_us, measured(row.trial, 0).times_us)
-            rows[rows.index(row)] = row._replace(times_us=best)
-    return rows
+    has_failed = any(table.failures for table in tables)
+    return int(from_all_processes(has_failed).any())  # only process 0 has the baseline
 
 
 if __name__ == "__main__":

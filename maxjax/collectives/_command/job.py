@@ -10,11 +10,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from numpy.typing import ArrayLike
 
 from maxjax.collectives._command import progress
 from maxjax.collectives._ranks import from_every_process
@@ -28,12 +29,22 @@ _LINGER = 1  # seconds for every process to say where it is stuck, before one's 
 _GRACE = 5  # seconds past --timeout, so that the worker's own message comes first
 
 
+class Process(NamedTuple):
+    host: str
+    pid: int
+
+
 def is_job(options: argparse.Namespace) -> bool:
     return bool(options.cluster) or options.num_processes > 1
 
 
-def from_all_processes(value: float) -> np.ndarray:
-    """Returns each process's number. It is also a barrier."""
+def say(text: str) -> None:
+    if jax.process_index() == 0:
+        print(text, flush=True)
+
+
+def from_all_processes(value: ArrayLike) -> np.ndarray:
+    """Returns each process's numbers, along a new first axis. It is also a barrier."""
     if jax.process_count() == 1:
         return np.array([value])
     with progress.doing("waiting for the other processes"):
@@ -41,10 +52,10 @@ def from_all_processes(value: float) -> np.ndarray:
 
 
 @functools.cache
-def hosts() -> list[str]:
-    """Returns each process's host. All processes must make their first call together."""
-    host = socket.gethostname()
-    return from_every_process(host) if jax.process_count() > 1 else [host]
+def processes() -> list[Process]:
+    """All processes must make their first call together."""
+    own = Process(socket.gethostname(), os.getpid())
+    return [Process(*x) for x in from_every_process(own)] if jax.process_count() > 1 else [own]
 
 
 def this_process(options: argparse.Namespace) -> str:
@@ -136,14 +147,22 @@ def supervised(run: Callable[[], int], options: argparse.Namespace) -> int:
     """
     global _offset
     (log, log_end), (lifeline, lifeline_end) = os.pipe(), os.pipe()
+    chatter, chatter_end = os.pipe()
     if not (worker := os.fork()):
         os.dup2(log_end, sys.stderr.fileno())
-        for descriptor in (log, log_end, lifeline_end):
+        # gloo and NCCL print to the standard output, where parsers would take that for rows.
+        standard_output = sys.stdout.fileno()
+        sys.stdout = os.fdopen(os.dup(standard_output), "w")
+        os.dup2(chatter_end, standard_output)
+        for descriptor in (log, log_end, chatter, chatter_end, lifeline_end):
             os.close(descriptor)
         threading.Thread(target=_exit_with_parent, args=[lifeline], daemon=True).start()
         _offset = _DELIBERATE
         return _DELIBERATE + run()
     os.close(log_end)
+    os.close(chatter_end)
+    commenter = threading.Thread(target=_pass_on_as_comments, args=[chatter], daemon=True)
+    commenter.start()
 
     def end_frozen_worker() -> None:
         print(f"error: {this_process(options)} is frozen, so it is killed.", file=sys.stderr)
@@ -155,6 +174,7 @@ def supervised(run: Callable[[], int], options: argparse.Namespace) -> int:
     ):
         text = _passed_on(lines)
     status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+    commenter.join(_LINGER)
     if status - _DELIBERATE in (0, 1, 2):
         return status - _DELIBERATE
     print(f"error: {_cause(text, status, this_process(options))}", file=sys.stderr)
@@ -164,6 +184,12 @@ def supervised(run: Callable[[], int], options: argparse.Namespace) -> int:
 def _exit_with_parent(lifeline: int) -> None:
     os.read(lifeline, 1)  # nothing is written: it returns when the parent's end closes
     os._exit(2)
+
+
+def _pass_on_as_comments(descriptor: int) -> None:
+    with open(descriptor, errors="replace") as lines:
+        for line in lines:
+            print(f"# {line.rstrip()}\n", end="", file=sys.stderr, flush=True)
 
 
 def _passed_on(lines: Iterable[str]) -> str:

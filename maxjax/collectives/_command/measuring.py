@@ -1,153 +1,151 @@
 """Times a trial, and checks every element of its results."""
 
-import functools
-import statistics
+import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
-from maxjax import collectives
-from maxjax.collectives._command import progress
+from maxjax.collectives._command import progress, values
 from maxjax.collectives._command.job import from_all_processes
+from maxjax.collectives._command.routes import Buffers, Route
+from maxjax.collectives._command.rows import Fault, Iterations, Row, count_wrong
 from maxjax.collectives._command.trials import Trial
-from maxjax.collectives._launch import AXIS, joined, local_ranks, mapped, shards
+from maxjax.collectives._command.variables import Group
+from maxjax.collectives._launch import local_ranks
 from maxjax.collectives._ranks import from_every_process
 
+Routes = Callable[[Trial, Group], Route]
 
-class Fault(NamedTuple):
-    """A rank's wrong elements: how many, and the first."""
-
-    rank: int
-    wrong: int
-    first_index: int
-    got: str
-    expected: str
+# By the value of -a. Processes have equally many ranks, so the mean over ranks is theirs.
+AVERAGES: tuple[Callable[[np.ndarray], float], ...] = (lambda us: us[0], np.mean, np.min, np.max)
 
 
-class Row(NamedTuple):
-    """A trial's time in each pass, and the faults of its worst iteration, if it was checked."""
+class Schedule(NamedTuple):
+    """The flags -n, -w, -m and -a."""
 
-    trial: Trial
-    times_us: tuple[float, ...]
-    faults: tuple[Fault, ...] | None
-
-    @property
-    def time_us(self) -> float:
-        return statistics.median(self.times_us)
-
-    @property
-    def algbw(self) -> float:
-        return self.trial.size / self.time_us / 1e3
-
-    @property
-    def busbw(self) -> float:
-        return self.algbw * self.trial.bus_factor
-
-    @property
-    def wrong(self) -> int | None:
-        return None if self.faults is None else _count(self.faults)
-
-    def followed_by(self, later: "Row") -> "Row":
-        worst = max(self, later, key=lambda row: row.wrong or 0)
-        return worst._replace(times_us=self.times_us + later.times_us)
+    iterations: int
+    warmups: int
+    operations: int
+    average: int
 
 
-def _count(faults: Sequence[Fault]) -> int:
-    return sum(fault.wrong for fault in faults)
+def _can_queue(trial: Trial) -> bool:
+    # Queued CPU collectives deadlock before JAX 0.12, and each queued copy takes memory.
+    return trial.devices[0].platform != "cpu" and not trial.is_copy
 
 
-class Route(NamedTuple):
-    """What puts the local ranks' inputs on their devices, and what runs on the result."""
+class _Runner:
+    """This process's share of one group."""
 
-    load: Callable[[list[np.ndarray]], Any]
-    run: Callable[[Any], Any]
+    def __init__(self, trial: Trial, group: Group, routes: Routes) -> None:
+        self.trial, self.group, self.route = trial, group, routes(trial, group)
+        self.ranks = trial.local(group)
+        self.load(0)
 
+    def load(self, seed: int) -> None:
+        inputs = values.buffers(self.trial, self.group, seed)
+        self.buffers: Buffers = jax.block_until_ready(self.route.load(inputs))
 
-def _function(trial: Trial) -> Callable[..., list[Array]]:
-    """Returns the public function of a list that a trial calls."""
-    if trial.collective == "all_reduce" and trial.op != "sum":
-        return functools.partial(collectives.allreduce, op=trial.op.replace("avg", "mean"))
-    if trial.collective == "sendrecv":
-        return functools.partial(collectives.collective_permute, pairs=trial.pairs)
-    if trial.collective == "broadcast" and trial.root:
-        root = trial.devices[trial.root].process_index if trial.via == "list" else trial.root
-        return functools.partial(collectives.distributed_broadcast, root=root)
-    return {
-        "all_reduce": collectives.allreduce_sum,
-        "all_gather": collectives.allgather,
-        "reduce_scatter": collectives.reduce_scatter,
-        "broadcast": collectives.distributed_broadcast,
-        "all_to_all": collectives.all_to_all,
-    }[trial.collective]  # type: ignore[return-value]
-
-
-def route(trial: Trial) -> Route:
-    devices, local, function = trial.devices, trial.local_devices, _function(trial)
-    place = functools.partial(jax.device_put, device=local)
-
-    def on_one_rank(x: Array) -> Array:
-        return function([x], axis_name=AXIS)[0]
-
-    if trial.via == "shard_map":
-        return Route(lambda xs: joined(place(xs), devices), mapped(on_one_rank, devices))
-    if trial.via == "pmap":
-        spread = jax.pmap(lambda x: x, devices=local)
-        return Route(lambda xs: spread(np.stack(xs)), jax.pmap(on_one_rank, AXIS, devices=devices))
-    if trial.collective == "broadcast":
-        return Route(place, lambda xs: function(xs[trial.root % len(local)], local))
-    return Route(place, function)
-
-
-def _seconds(trial: Trial, run: Callable[[], object], iterations: int, warmups: int) -> float:
-    is_cpu = trial.devices[0].platform == "cpu"
-
-    def repeat(times: int) -> None:
-        for remaining in reversed(range(times)):
-            result = run()
-            if is_cpu or not remaining:  # queued CPU collectives deadlock before JAX 0.12
-                jax.block_until_ready(result)
+    def microseconds(self, operations: int) -> float:
+        """Runs operations back to back, and returns the time for each."""
+        waits, start = not _can_queue(self.trial), time.perf_counter()
+        for remaining in reversed(range(operations)):
+            self.result = self.route.run(self.buffers)
+            if self.trial.in_place:
+                self.buffers = self.result
+            if waits or not remaining:
+                jax.block_until_ready(self.result)
             progress.step()
+        return (time.perf_counter() - start) * 1e6 / operations
 
-    repeat(1 + warmups)  # the first call compiles
-    from_all_processes(0)
-    start = time.perf_counter()
-    repeat(iterations)
-    seconds = from_all_processes(time.perf_counter() - start)
-    # A process at neither end of a link has nothing to wait for.
-    return float(seconds.max() if trial.link else seconds.mean()) / iterations
-
-
-def _faults(trial: Trial, result: Array | list[Array], iteration: int) -> tuple[Fault, ...]:
-    parts = result if isinstance(result, list) else shards(result, trial.local_devices)
-    expected, faults = trial.expected(iteration), []
-    for part, rank in zip(parts, local_ranks(trial.devices), strict=True):
-        progress.step()
-        got, want = np.asarray(part).ravel(), expected[rank]
-        if count := int(np.count_nonzero(differs := trial.differs(got, want))):
-            index = int(differs.argmax())
-            faults.append(Fault(rank, count, index, str(got[index]), str(want[index])))
-    if jax.process_count() == 1:
-        return tuple(faults)
-    return tuple(Fault(*fault) for theirs in from_every_process(faults) for fault in theirs)
+    def faults(self, seed: int) -> Iterator[Fault]:
+        """Checks the last result, whose inputs had this seed."""
+        results, wanted = (
+            self.route.read(self.result),
+            values.expected(self.trial, self.group, seed),
+        )
+        for rank, result, want in zip(self.ranks, results, wanted, strict=True):
+            progress.step()
+            got = np.asarray(result).ravel()
+            if count := int(np.count_nonzero(differs := values.differs(self.trial, got, want))):
+                index = int(differs.argmax())
+                yield Fault(rank, count, index, str(got[index]), str(want[index]))
 
 
-def measure(trial: Trial, route: Route, iterations: int, warmups: int, checks: range) -> Row:
+@contextmanager
+def _at_once(trial: Trial, runners: Sequence[_Runner]) -> Iterator[Callable[[int], np.ndarray]]:
+    """Gives a function that runs operations in all groups, and returns the local ranks' times.
+
+    Each group has a thread, so that a slow one adds nothing to the time of the others.
+    """
+    start = threading.Barrier(len(runners))
+
+    def in_thread(runner: _Runner, operations: int) -> float:
+        start.wait()
+        with jax.enable_x64(True):  # the setting is a thread's own
+            return runner.microseconds(operations)
+
+    def run(operations: int) -> np.ndarray:
+        from_all_processes(0)  # or a late process would count against those that wait for it
+        with progress.doing(f"waiting for the result of {trial}"):
+            if len(runners) > 1:
+                times = list(pool.map(in_thread, runners, [operations] * len(runners)))
+            else:
+                times = [runner.microseconds(operations) for runner in runners]
+        by_rank = np.zeros(len(trial.devices))
+        for runner, microseconds in zip(runners, times, strict=True):
+            by_rank[runner.ranks] = microseconds
+        return by_rank[local_ranks(trial.devices)]
+
+    with ThreadPoolExecutor(max(len(runners), 1)) as pool:
+        yield run
+
+
+def _of_all_ranks(local: np.ndarray) -> np.ndarray:
+    return np.concatenate(list(from_all_processes(local)))
+
+
+def _faults(runners: Sequence[_Runner], seed: int) -> tuple[Fault, ...]:
+    faults = [fault for runner in runners for fault in runner.faults(seed)]
+    if jax.process_count() > 1:
+        faults = [Fault(*fault) for theirs in from_every_process(faults) for fault in theirs]
+    return tuple(sorted(faults))
+
+
+def measure(trial: Trial, routes: Routes, schedule: Schedule, checks: range) -> Row:
     """Returns the same row in every process. `checks` are the seeds of the checked inputs."""
-    load, run = route
-    waiting = f"waiting for the result of {trial}"
+    runners = [_Runner(trial, group, routes) for group in trial.groups if trial.local(group)]
+    iterations, warmups, operations, average = schedule
+    found = []
+    with _at_once(trial, runners) as run:
+        run(1 + warmups * operations)  # the first call compiles
+        singles = _of_all_ranks(np.column_stack([run(operations) for _ in range(iterations)]))
+        # As in nccl-tests, the mean leaves out the wait after each iteration where it can.
+        queues = _can_queue(trial)
+        means = _of_all_ranks(run(iterations * operations)) if queues else singles.mean(1)
+        for seed in checks:
+            for runner in runners:
+                runner.load(seed)
+            run(1)
+            found.append(_faults(runners, seed))
+    # A process at neither end of a transfer has nothing to wait for.
+    reported = float(means.max() if trial.is_transfer else AVERAGES[average](means))
+    worst = max(found, key=count_wrong, default=None)
+    return Row(trial, (reported,), means, Iterations.of(singles), worst)
 
-    def result_of(inputs: object) -> Array | list[Array]:
-        with progress.doing(waiting):
-            return jax.block_until_ready(run(inputs))
 
-    def time_on(inputs: object) -> float:
-        with progress.doing(waiting):
-            return _seconds(trial, functools.partial(run, inputs), iterations, warmups)
-
-    seconds = time_on(load(trial.inputs(0)))
-    found = [_faults(trial, result_of(load(trial.inputs(i))), i) for i in checks]
-    return Row(trial, (seconds * 1e6,), max(found, key=_count, default=None))
+def measure_alone(trial: Trial, routes: Routes, schedule: Schedule) -> Iterations:
+    """Times each rank in a group of its own. Those of a process take turns."""
+    runners = [_Runner(trial.alone(rank), (rank,), routes) for rank in local_ranks(trial.devices)]
+    for runner in runners:
+        runner.microseconds(1 + schedule.warmups)
+    rounds = []
+    for _ in range(schedule.iterations):
+        from_all_processes(0)
+        rounds.append([runner.microseconds(schedule.operations) for runner in runners])
+    return Iterations.of(_of_all_ranks(np.transpose(rounds)))

@@ -8,33 +8,33 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from maxjax.collectives._command import launchers
-from maxjax.collectives._command.trials import COLLECTIVES, OPS, ROUTES
+from maxjax.collectives._command import launchers, variables
+from maxjax.collectives._command.measuring import AVERAGES
+from maxjax.collectives._command.operations import COLLECTIVES, REDUCTIONS
+from maxjax.collectives._command.routes import ROUTES
 from maxjax.dtype import DType
 from maxjax.errors import ArgumentError
 
 _DTYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
-_DTYPES += ["float16", "bfloat16", "float32", "float64"]
-_NCCL_NAMES = {"half": "float16", "float": "float32", "double": "float64"}
+_DTYPES += ["half", "bfloat16", "float", "double"]
+_NUMPY_NAMES = {"half": "float16", "float": "float32", "double": "float64"}
 _SMALLEST, _LARGEST = 2**10, 2**24
-_ALIASES = {"alltoall": "all_to_all", "mean": "avg"}
+_ALIASES = {"alltoall": "all_to_all", "alltoall_perf": "all_to_all", "mean": "avg"}
+_ALIASES |= {f"{name}_perf": name for name in COLLECTIVES}
 _COORDINATOR = "127.0.0.1:29500"
 _FOREIGN = {
-    "-t --nthreads": "one thread drives all of a process's devices; see -g",
-    "-m --agg_iters": "XLA decides which collectives to group",
     "-N --run_cycles": "to repeat the sweep, use --duration",
     "-p --parallel_init": "XLA sets up its own communicators",
     "-z --blocking": "XLA owns the streams",
     "-y --stream_null": "XLA owns the streams",
     "-G --cudagraph": "XLA decides when to use CUDA graphs",
     "-C --report_cputime": "the time is always the host's",
-    "-a --average": "the time is always the mean over the processes",
     "-R --local_register": "XLA owns the buffers",
     "-x --cta_policy": "XLA sets up its own communicators",
     "-S --report_timestamps": "rows have no timestamps",
     "-M --memory_report": "XLA owns the buffers",
     "-J --output_file": "to write the results, use --json",
-    "-I --per_iter_timing": "iterations are timed together; for their spread, use --duration",
+    "-I --per_iter_timing": "single iterations are always timed; --json has their tails",
     "-K --per_iter_skip": "to leave the first iterations untimed, use -w",
     "-u --unalign": "XLA owns the buffers, and aligns them",
     "-D --device_implementation": "XLA chooses the kernels",
@@ -57,6 +57,20 @@ def _at_least(least: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+def _root(text: str) -> int | str:
+    if text != "all" and not text.removeprefix("+").isdecimal():
+        raise argparse.ArgumentTypeError(f"must be 0 or more, or all, got {text}")
+    return text if text == "all" else int(text)
+
+
+def _one_thread(text: str) -> int:
+    if not (text.isdecimal() and int(text) == 1):
+        raise argparse.ArgumentTypeError(
+            f"must be 1, got {text}: to give a process more devices, use -g"
+        )
+    return 1
 
 
 def _unaliased(text: str) -> str:
@@ -88,13 +102,15 @@ def _parser() -> argparse.ArgumentParser:
         prog="python -m maxjax.collectives",
         description="Times and checks collectives over a range of sizes, as nccl-tests does.",
         epilog="The exit status is 1 if an element is wrong or the bandwidth is too low, and 2 "
-        "if the test cannot be run or finished.",
+        "if the test cannot be run or finished. NCCL_TESTS_SPLIT and NCCL_TESTS_SPLIT_MASK divide "
+        "the ranks into groups, and a bus bandwidth under 0.9 of NCCL_TESTS_MIN_BW fails.",
     )
     parser.add_argument(
         "collective",
         type=_unaliased,
-        choices=[*COLLECTIVES, "all", "pairs"],
-        help="pairs times the link between every two devices, at the last size",
+        choices=[*COLLECTIVES, "all", "pairs", "host"],
+        help="nccl-tests' names work too, such as alltoall_perf. At the last size, pairs times "
+        "the link between every two devices, and host the copies to each device and back",
     )
     for flags, reason in _FOREIGN.items():
         hidden = argparse.SUPPRESS
@@ -110,19 +126,29 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("what is run").add_argument
     add("-g", "--ngpus", type=positive, help="devices per process (default: all GPUs, or 4 CPUs)")
+    add("-t", "--nthreads", type=_one_thread, help="threads per process, which must be 1")
     add("-n", "--iters", type=positive, default=20, help="timed iterations (default 20)")
+    add("-m", "--agg_iters", type=positive, default=1, help="operations per iteration (default 1)")
     add("-w", "--warmup_iters", type=natural, default=5, help="untimed iterations (default 5)")
     add("-c", "--check", type=natural, default=1, help="checked iterations (default 1)")
-    names = [*_DTYPES, *_NCCL_NAMES, "all"]
+    names = [*_DTYPES, *_NUMPY_NAMES.values(), "all"]
     listed = ", ".join(names)
-    add("-d", "--datatype", choices=names, default="float32", metavar="DTYPE", help=listed)
-    ops = [*OPS, "all"]
-    add("-o", "--op", type=_unaliased, choices=ops, default="sum", help="all_reduce's reduction")
-    add("-r", "--root", type=natural, default=0, help="the rank that broadcasts (default 0)")
+    add("-d", "--datatype", choices=names, default="float", metavar="DTYPE", help=listed)
+    ops = [*REDUCTIONS, "all"]
+    add("-o", "--op", type=_unaliased, choices=ops, default="sum", help="for all_reduce and reduce")
+    add("-r", "--root", type=_root, default=0, help="the root within a group, or all (default 0)")
     add("--duration", type=_not_negative, metavar="SECONDS", help="repeat, and report the spread")
     add("--via", choices=ROUTES, default="shard_map", help="how it is called (default shard_map)")
 
     add = parser.add_argument_group("results").add_argument
+    add(
+        "-a",
+        "--average",
+        type=int,
+        choices=range(len(AVERAGES)),
+        default=1,
+        help="the time of 0: rank 0, 1: the mean process (default), 2: the fastest, 3: the slowest",
+    )
     add("--json", type=Path, metavar="FILE", help="write the rows as JSON")
     add("--plot", type=Path, metavar="FILE", help="plot bus bandwidth; needs matplotlib")
     add("--min-busbw", type=_not_negative, default=0.0, metavar="GB/s", help="fail below this")
@@ -196,7 +222,10 @@ def _settle_job(parser: argparse.ArgumentParser, options: argparse.Namespace) ->
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    """Returns the flags, and the `collectives`, `dtypes`, `ops` and `sizes` that they ask for."""
+    """Returns the flags, and the `collectives`, `dtypes`, `ops` and `sizes` that they ask for.
+
+    `dtypes` maps each to its name in the rows. `split` and `min_bw` come from the environment.
+    """
     parser = _parser()
     options = parser.parse_args(arguments)
     first = options.minbytes or min(_SMALLEST, options.maxbytes or _SMALLEST)
@@ -206,9 +235,14 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     if options.tolerance is not None and not options.baseline:
         parser.error("--tolerance needs --baseline")
     if options.op != "sum" and options.collective == "reduce_scatter":
-        parser.error("reduce_scatter only sums: -o is for all_reduce")
-    if options.collective == "pairs" and options.datatype == "all":
-        parser.error("pairs takes one dtype")
+        parser.error("reduce_scatter only sums: -o is for all_reduce and reduce")
+    has_one_size = options.collective in ("pairs", "host")
+    if has_one_size and options.datatype == "all":
+        parser.error(f"{options.collective} takes one dtype")
+    try:
+        options.split, options.min_bw = variables.split(), variables.min_bw()
+    except ArgumentError as error:
+        parser.error(str(error))
     _settle_job(parser, options)
     if options.plot and not importlib.util.find_spec("matplotlib"):
         parser.error("--plot needs matplotlib: pip install matplotlib")
@@ -216,11 +250,11 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"--plot must end in .png, .svg, .pdf or .jpg, got {options.plot.name!r}")
 
     options.collectives = COLLECTIVES if options.collective == "all" else [options.collective]
-    options.ops = list(OPS) if options.op == "all" else [options.op]
+    options.ops = list(REDUCTIONS) if options.op == "all" else [options.op]
     options.tolerance = 0.1 if options.tolerance is None else options.tolerance
     names = _DTYPES if options.datatype == "all" else [options.datatype]
-    options.dtypes = [DType[_NCCL_NAMES.get(name, name)].dtype for name in names]
-    if options.collective == "pairs":
+    options.dtypes = {DType[_NUMPY_NAMES.get(name, name)].dtype: name for name in names}
+    if has_one_size:
         options.sizes = [last]
     elif options.stepbytes:
         options.sizes = range(first, last + 1, options.stepbytes)

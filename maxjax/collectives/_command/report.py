@@ -1,43 +1,50 @@
-"""The command's results as text, as JSON and as a plot."""
+"""The command's results as text. Every line that is not a row of figures starts with `#`."""
 
-import json
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
+import math
+from collections.abc import Sequence
 
-import numpy as np
-
-from maxjax.collectives._command.measuring import Row
+from maxjax.collectives._command import values
+from maxjax.collectives._command.rows import Row, average_busbw, side_by_side, total_wrong
+from maxjax.collectives._command.stragglers import Straggler, median_busbw, slow_transfers
 from maxjax.collectives._command.trials import Trial
-from maxjax.collectives._command.verdict import (
-    Results,
-    average_busbw,
-    median_busbw,
-    slow_links,
-    total_wrong,
-)
-from maxjax.errors import ArgumentError
+from maxjax.collectives._command.variables import Split
+from maxjax.collectives._command.verdict import Limits, Table
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-_WIDTHS = (12, 12, 9, 6, 5, 12, 10, 10, 8)
-_NOTES = {
-    "broadcast": "broadcast runs as an all-reduce, so each link carries 2(n-1)/n times the "
-    "bytes that busbw counts.",
-    "prod": "prod runs as an all-gather and a broadcast, which send more than busbw counts.",
-}
+_SWEEP_WIDTHS = (11, 12, 9, 7, 6, *(10, 9, 9, 7) * 2)
+_HOST_WIDTHS = (5, 12, *(10, 9, 7) * 2)
 
 
-def _line(margin: str, *cells: object) -> str:
-    pairs = zip(cells, _WIDTHS, strict=False)
-    return margin + " ".join(f"{cell:>{width}}" for cell, width in pairs)
+def _cells(margin: str, widths: Sequence[int], *cells: object) -> str:
+    pairs = zip(cells, widths, strict=True)
+    return (margin + " ".join(f"{cell:>{width}}" for cell, width in pairs)).rstrip()
+
+
+def _decimal(number: float, digits: int = 4) -> str:
+    """Gives so many significant digits, or two decimals, and no exponent for a parser to miss."""
+    return f"{number:.{max(digits - 1 - math.floor(math.log10(number or 10**digits)), 2)}f}"
+
+
+def _wrong(row: Row) -> int | str:
+    return "N/A" if row.wrong is None else row.wrong
 
 
 def notes(trials: Sequence[Trial]) -> list[str]:
-    """Says where the bus bandwidth understates the links."""
-    words = {word for trial in trials for word in (trial.collective, trial.op)}
-    return [note for word, note in _NOTES.items() if word in words]
+    """Says where the figures understate the links."""
+    first = trials[0]
+    sums = [x.dtype for x in trials if x.operation.reductions and x.op in ("sum", "avg")]
+    applies = {
+        first.operation.note: bool(first.operation.note),
+        "prod runs as an all-gather and a broadcast, which send more than busbw counts.": any(
+            trial.op == "prod" for trial in trials
+        ),
+        "a sum of 16-bit floats may be sent as float32, which is more than busbw counts.": any(
+            values.is_float(dtype) and dtype.itemsize == 2 for dtype in sums
+        ),
+        "the list form cannot donate, so in place it copies its result into the buffer.": (
+            first.via == "list" and not first.is_transfer
+        ),
+    }
+    return [note for note, is_so in applies.items() if is_so]
 
 
 def heading(trials: Sequence[Trial]) -> str:
@@ -45,149 +52,114 @@ def heading(trials: Sequence[Trial]) -> str:
     lines = ["#", f"# {first.name}", *(f"# Note: {note}" for note in notes(trials))]
     if first.link:
         lines.append(f"# GB/s from each row's rank to each column's, at {first.size} bytes")
+    elif first.is_copy:
+        lines += [
+            f"#{'to the device':>42}{'to the host':>28}",
+            _cells("#", _HOST_WIDTHS, "rank", "size", *("time", "algbw", "#wrong") * 2),
+            _cells("#", _HOST_WIDTHS, "", "(B)", *("(us)", "(GB/s)", "") * 2),
+        ]
     else:
-        lines.append(_line("#", *first.columns(), "time", "algbw", "busbw", "#wrong"))
-        lines.append(_line("#", "(B)", "(elements)", "", "", "", "(us)", "(GB/s)", "(GB/s)"))
+        units = "(us)", "(GB/s)", "(GB/s)", ""
+        lines += [
+            f"#{'out-of-place':>77}{'in-place':>37}",
+            _cells("#", _SWEEP_WIDTHS, *first.columns(), *("time", "algbw", "busbw", "#wrong") * 2),
+            _cells("#", _SWEEP_WIDTHS, "(B)", "(elements)", "", "", "", *units * 2),
+        ]
     return "\n".join(lines)
 
 
-def line(row: Row) -> str:
-    figures = f"{row.time_us:.1f}", f"{row.algbw:.4g}", f"{row.busbw:.4g}"
-    wrong = "N/A" if row.wrong is None else row.wrong
-    return _line(" ", *row.trial.columns().values(), *figures, wrong)
+def line(out_of_place: Row, in_place: Row, type_name: str) -> str:
+    cells = list((out_of_place.trial.columns() | {"type": type_name}).values())
+    for row in (out_of_place, in_place):
+        cells += [f"{row.time_us:.2f}", _decimal(row.algbw), _decimal(row.busbw), _wrong(row)]
+    return _cells(" ", _SWEEP_WIDTHS, *cells)
 
 
 def faults(row: Row) -> list[str]:
     return [
-        f"# WRONG: {row.trial}: rank {fault.rank} ({row.trial.place(fault.rank)}) has "
-        f"{fault.wrong} wrong, the first at index {fault.first_index}: got {fault.got}, "
-        f"expected {fault.expected}"
+        f"# WRONG: {row.trial}: {row.trial.place(fault.rank)} has {fault.wrong} wrong, the first "
+        f"at index {fault.first_index}: got {fault.got}, expected {fault.expected}"
         for fault in row.faults or ()
     ]
 
 
-def _matrix(rows: Sequence[Row]) -> list[list[float | None]]:
+def matrix(rows: Sequence[Row]) -> list[list[float | None]]:
     speeds, ranks = {row.trial.link: row.busbw for row in rows}, range(len(rows[0].trial.devices))
     return [[speeds.get((source, target)) for target in ranks] for source in ranks]
 
 
+def _shortfall(row: Row, rows: Sequence[Row]) -> str:
+    share = row.busbw / median_busbw(rows, row.trial.collective)
+    return f"{row.busbw:.4g} GB/s, {share:.0%} of the median"
+
+
 def _links(rows: Sequence[Row]) -> list[str]:
-    matrix, median = _matrix(rows), median_busbw(rows)
-    lines = ["#     " + "".join(f"{rank:>10}" for rank in range(len(matrix)))]
-    for rank, speeds in enumerate(matrix):
+    by_source = matrix(rows)
+    lines = ["#     " + "".join(f"{rank:>10}" for rank in range(len(by_source)))]
+    for rank, speeds in enumerate(by_source):
         cells = ("-" if speed is None else f"{speed:.4g}" for speed in speeds)
         lines.append(f"{rank:>6}" + "".join(f"{cell:>10}" for cell in cells))
-    lines.append(f"# Median link       : {median:.6g}")
-    for row in slow_links(rows):
-        ((source, target),) = row.trial.pairs
-        lines.append(
-            f"# SLOW LINK: rank {source} ({row.trial.place(source)}) -> rank {target} "
-            f"({row.trial.place(target)}): {row.busbw:.4g} GB/s, {row.busbw / median:.0%} of the "
-            "median"
-        )
+    lines.append(f"# Median link       : {median_busbw(rows, 'sendrecv'):.6g}")
+    for row in slow_transfers(rows):
+        source, target = map(row.trial.place, row.trial.pairs[0])
+        lines.append(f"# SLOW LINK: {source} -> {target}: {_shortfall(row, rows)}")
     return lines
 
 
-def footing(rows: Sequence[Row]) -> str:
-    wrong = total_wrong(rows)
-    verdict = "not checked" if rows[0].wrong is None else f"{wrong} {'FAILED' if wrong else 'OK'}"
-    lines = _links(rows) if rows[0].trial.link else []
+def _copies(rows: Sequence[Row]) -> list[str]:
+    lines = []
+    for there, back in side_by_side(rows):
+        cells: list[object] = [there.trial.ranks[0], there.trial.size]
+        for row in (there, back):
+            cells += [f"{row.time_us:.2f}", _decimal(row.algbw), _wrong(row)]
+        lines.append(_cells(" ", _HOST_WIDTHS, *cells))
+    ways = {"to_device": "to the device", "to_host": "to the host"}
+    lines += [f"# Median {way:<14}: {median_busbw(rows, kind):.6g}" for kind, way in ways.items()]
+    for row in slow_transfers(rows):
+        place, way = row.trial.place(row.trial.ranks[0]), ways[row.trial.collective]
+        lines.append(f"# SLOW DEVICE: {place}, {way}: {_shortfall(row, rows)}")
+    return lines
+
+
+def _lag(slow: Straggler) -> str:
+    return f"takes {slow.time_us:.1f} us, where the others take {slow.others_us:.1f} us"
+
+
+def findings(table: Table, split: Split) -> list[str]:
+    """Returns what can be printed only once a table is complete."""
+    first = table.rows[0].trial
+    if first.is_transfer:
+        return _links(table.rows) if first.link else _copies(table.rows)
+    lines = [f"# SLOW RANK: {first.place(x.ranks[0])} {_lag(x)}" for x in table.stragglers.ranks]
+    for slow in table.stragglers.groups:
+        ranks = ", ".join(map(str, slow.ranks))
+        hosts = ", ".join(dict.fromkeys(map(first.host, slow.ranks)))
+        number = split.group_of(slow.ranks[0])
+        lines.append(f"# SLOW GROUP: group {number} (ranks {ranks} on {hosts}) {_lag(slow)}")
+    return lines
+
+
+def footers(rows: Sequence[Row], limits: Limits) -> str:
+    wrong, average = total_wrong(rows), _decimal(average_busbw(rows), 6)
+    if limits.min_bw is not None:
+        average += " FAILED" if limits.is_under_min_bw(rows) else " OK"
+    lines = ["# The values were not checked."] if rows[0].wrong is None else []
     lines += [
-        f"# Wrong elements    : {verdict}",
-        f"# Avg bus bandwidth : {average_busbw(rows):.6g}",
+        f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}",
+        f"# Avg bus bandwidth    : {average}",
     ]
     return "\n".join(lines)
 
 
-def _spread(row: Row) -> dict[str, float]:
+def spread(row: Row) -> dict[str, float]:
     least, most = min(row.times_us), max(row.times_us)
-    spread = (most - least) / row.time_us
-    return {"passes": len(row.times_us), "min_us": least, "max_us": most, "spread": spread}
+    share = (most - least) / row.time_us
+    return {"passes": len(row.times_us), "min_us": least, "max_us": most, "spread": share}
 
 
-def spreads(results: Results) -> str:
-    rows = [row for table in results.values() for row in table]
+def spreads(rows: Sequence[Row]) -> str:
     lines = ["#", f"# Time in us over {len(rows[0].times_us)} passes"]
     for row in rows:
         text = "# {}: min {min_us:.1f}, median {:.1f}, max {max_us:.1f}, spread {spread:.1%}"
-        lines.append(text.format(row.trial, row.time_us, **_spread(row)))
+        lines.append(text.format(row.trial, row.time_us, **spread(row)))
     return "\n".join(lines)
-
-
-def check_writable(flag: str, path: Path) -> None:
-    """Leaves the file as it is, or absent."""
-    try:
-        is_new = not (path.exists() or path.is_symlink())
-        path.open("a").close()
-    except OSError as error:
-        raise ArgumentError(
-            f"{flag} {path} cannot be written: {error.strerror}.\n"
-            "It must be a writable file in a folder that exists."
-        ) from None
-    if is_new:
-        path.unlink()
-
-
-def _saved_row(row: Row) -> dict[str, object]:
-    figures = {"time_us": row.time_us, "algbw": row.algbw, "busbw": row.busbw, "wrong": row.wrong}
-    by_rank = [fault._asdict() for fault in row.faults or ()]
-    return {**row.trial.columns(), **figures, **_spread(row), "faults": by_rank}
-
-
-def _saved_table(name: str, rows: Sequence[Row]) -> dict[str, object]:
-    table = {
-        "collective": name,
-        "avg_busbw": average_busbw(rows),
-        "wrong": total_wrong(rows),
-        "notes": notes([row.trial for row in rows]),
-        "rows": list(map(_saved_row, rows)),
-    }
-    if name == "pairs":
-        table |= {"matrix": _matrix(rows), "slow_links": [r.trial.link for r in slow_links(rows)]}
-    return table
-
-
-def write_json(
-    path: Path, setup: Mapping[str, object], results: Results, failures: list[str]
-) -> None:
-    tables = [_saved_table(name, rows) for name, rows in results.items()]
-    saved = {**setup, "passed": not failures, "failures": failures, "results": tables}
-    path.write_text(json.dumps(saved, indent=2) + "\n")
-
-
-def write_plot(path: Path, title: str, results: Results) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(layout="constrained")
-    axes = figure.subplots()
-    axes.set_title(title)
-    if "pairs" in results:
-        _plot_links(axes, results["pairs"])
-    else:
-        _plot_sizes(axes, results)
-    figure.savefig(path)
-
-
-def _plot_links(axes: "Axes", rows: Sequence[Row]) -> None:
-    matrix = np.array(_matrix(rows), float)
-    axes.figure.colorbar(axes.imshow(matrix, vmin=0), label="bandwidth (GB/s)")
-    axes.set(xlabel="to rank", ylabel="from rank")
-    axes.locator_params(integer=True)
-    for row in slow_links(rows):
-        ((source, target),) = row.trial.pairs
-        axes.text(target, source, "slow", color="white", ha="center", va="center")
-
-
-def _plot_sizes(axes: "Axes", results: Results) -> None:
-    curves: dict[str, list[tuple[int, float]]] = {}
-    for name, rows in results.items():
-        for row in rows:
-            op = "" if row.trial.op == "sum" else f", {row.trial.op}"
-            points = curves.setdefault(f"{name}, {row.trial.dtype}{op}", [])
-            points.append((row.trial.size, row.busbw))
-    for label, points in curves.items():
-        axes.plot(*zip(*points, strict=True), marker="o", label=label)
-    axes.set_xscale("log", base=2)
-    axes.set(xlabel="size (bytes)", ylabel="bus bandwidth (GB/s)", ylim=0)
-    axes.grid(alpha=0.3)
-    axes.legend()

@@ -1,0 +1,84 @@
+"""Turns the flags into trials, and refuses those that cannot run."""
+
+import argparse
+import itertools
+from collections.abc import Sequence
+
+import jax
+
+from maxjax.collectives._command import memory, values
+from maxjax.collectives._command.job import from_all_processes
+from maxjax.collectives._command.operations import COLLECTIVES, COPIES
+from maxjax.collectives._command.trials import Trial
+from maxjax.collectives._command.variables import Group
+from maxjax.collectives._launch import Devices
+from maxjax.errors import ArgumentError, DeviceError
+
+
+def groups_of(options: argparse.Namespace, devices: Devices) -> tuple[Group, ...]:
+    """Returns the groups, on which all processes agree."""
+    # mpirun passes a variable to other machines only if it is told to.
+    numbers: dict[int, int] = {}
+    ranks = range(len(devices))
+    firsts = from_all_processes([numbers.setdefault(options.split.group_of(r), r) for r in ranks])
+    if (firsts != firsts[0]).any():
+        raise ArgumentError(
+            "every process needs the same NCCL_TESTS_SPLIT and NCCL_TESTS_SPLIT_MASK.\n"
+            "Export them to every machine, as with mpirun -x."
+        )
+    return options.split.groups(len(devices))
+
+
+def _trials(
+    name: str,
+    options: argparse.Namespace,
+    devices: Devices,
+    groups: tuple[Group, ...],
+    sizes: Sequence[int],
+) -> list[Trial]:
+    via, dtypes, ranks = options.via, list(options.dtypes), tuple(range(len(devices)))
+    if name == "pairs":
+        links = sorted(link for group in groups for link in itertools.permutations(group, 2))
+        return [
+            Trial("sendrecv", via, devices, (ranks,), dtypes[0], sizes[-1], link=link)
+            for link in links
+        ]
+    if name == "host":
+        ends = itertools.product(ranks, COPIES)
+        return [Trial(way, via, devices, ((rank,),), dtypes[0], sizes[-1]) for rank, way in ends]
+    operation = COLLECTIVES[name]
+    ops = options.ops if len(operation.reductions) > 1 else ["sum"]
+    roots = range(len(groups[0])) if options.root == "all" else [options.root]
+    choices = dtypes, ops, roots if operation.has_root else [0], sizes, (False, True)
+    return [
+        Trial(name, via, devices, groups, dtype, size, op, root, in_place)
+        for dtype, op, root, size, in_place in itertools.product(*choices)
+    ]
+
+
+def _check_ranks(options: argparse.Namespace, groups: tuple[Group, ...]) -> None:
+    size, each = len(groups[0]), " of a group" if len(groups) > 1 else ""
+    if options.root != "all" and options.root >= size:
+        raise ArgumentError(f"-r must be less than the {size} ranks{each}, got {options.root}.")
+    if options.collective == "pairs" and size < 2:
+        raise DeviceError(f"pairs needs 2 devices or more{' in a group' if each else ''}.")
+    is_sweep = options.collective not in ("pairs", "host")
+    if is_sweep and options.via == "list" and len(groups) > 1 and jax.process_count() > 1:
+        raise ArgumentError(
+            f"--via list spans the whole job, so it cannot run with {options.split.setting}.\n"
+            "Use --via shard_map or pmap."
+        )
+
+
+def plan(
+    options: argparse.Namespace, devices: Devices, groups: tuple[Group, ...]
+) -> list[list[Trial]]:
+    """Returns each table's trials, once it is clear that the largest can run."""
+    _check_ranks(options, groups)
+    for name in options.collectives:
+        largest = _trials(name, options, devices, groups, options.sizes[-1:])
+        for trial in {(trial.dtype, trial.op): trial for trial in largest}.values():
+            memory.check_fits(trial)
+            if options.check:
+                values.check_is_exact(trial)
+    return [_trials(name, options, devices, groups, options.sizes) for name in options.collectives]

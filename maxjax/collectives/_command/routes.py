@@ -1,0 +1,155 @@
+"""How one group runs a trial: by `shard_map`, `pmap` or the list form, or as a host's copy."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from maxjax import collectives
+from maxjax.collectives._command.trials import Trial
+from maxjax.collectives._command.variables import Group
+from maxjax.collectives._launch import AXIS, Devices, joined, mapped, shards
+
+ROUTES = ("shard_map", "pmap", "list")
+
+Buffers = Sequence[Array | np.ndarray]  # one that spans the ranks, or one for each local rank
+
+
+class Route(NamedTuple):
+    """`load` takes an array for each local rank, and `read` gives one back from a result.
+
+    In place, `run` consumes its buffers, and its result takes their place.
+    """
+
+    load: Callable[[list[np.ndarray]], Buffers]
+    run: Callable[[Buffers], Buffers]
+    read: Callable[[Buffers], Buffers] = list
+
+
+def _function(trial: Trial, root: int) -> Callable[..., list[Array]]:
+    """Returns the public function of a list that a trial calls."""
+    if trial.op != "sum":
+        return functools.partial(collectives.allreduce, op=trial.op.replace("avg", "mean"))
+    if trial.collective == "sendrecv":
+        return functools.partial(collectives.collective_permute, pairs=trial.pairs)
+    if trial.collective == "broadcast" and root:
+        return functools.partial(collectives.distributed_broadcast, root=root)
+    return {
+        "all_reduce": collectives.allreduce_sum,
+        "all_gather": collectives.allgather,
+        "reduce_scatter": collectives.reduce_scatter,
+        "broadcast": collectives.distributed_broadcast,
+        "all_to_all": collectives.all_to_all,
+        # XLA has no collective with a root, so these send more and keep what is asked for.
+        "reduce": collectives.allreduce_sum,
+        "gather": collectives.allgather,
+        "scatter": collectives.all_to_all,
+    }[trial.collective]  # type: ignore[return-value]
+
+
+def _sent(trial: Trial, buffer: Array, position: Array) -> Array:
+    """Returns what a rank passes to the collective."""
+    if trial.in_place and trial.operation.takes_part:
+        return lax.dynamic_index_in_dim(buffer.reshape(trial.parts, -1), position, keepdims=False)
+    return buffer
+
+
+def _kept(trial: Trial, buffer: Array, received: Array, position: Array) -> Array:
+    """Returns what a rank is left with. In place, that is its buffer with the result in it."""
+    if trial.collective == "scatter":
+        received = received.reshape(trial.parts, -1)[trial.root]
+    if trial.operation.only_root_receives:
+        return jnp.where(position == trial.root, received, buffer if trial.in_place else 0)
+    if trial.in_place and trial.operation.gives_part:
+        parts = buffer.reshape(trial.parts, -1)
+        return lax.dynamic_update_index_in_dim(parts, received, position, 0).ravel()
+    return received
+
+
+def _unshared(x: np.ndarray, device: jax.Device) -> np.ndarray:
+    """Returns an array that `jax.device_put` has to copy.
+
+    A CPU device would share the memory of an aligned one, and could not donate it either.
+    """
+    if device.platform != "cpu":
+        return x
+    room = np.empty(x.size + 1, x.dtype)
+    shifted = room[:-1] if room.ctypes.data % 16 else room[1:]
+    shifted[:] = x
+    return shifted
+
+
+def _placed(trial: Trial, local: Devices, inputs: list[np.ndarray]) -> list[Array]:
+    return [
+        jax.device_put(_unshared(x, device) if trial.in_place else x, device)
+        for x, device in zip(inputs, local, strict=True)
+    ]
+
+
+def _copy_route(trial: Trial, device: jax.Device) -> Route:
+    if trial.collective == "to_device":
+        return Route(
+            lambda xs: [_unshared(xs[0], device)], lambda xs: [jax.device_put(xs[0], device)]
+        )
+
+    def to_host(buffers: Buffers) -> Buffers:
+        # An array remembers its copy on the host, so each call takes a new view of it.
+        view = joined([jnp.asarray(buffers[0])], (device,))
+        return [np.array(view) if device.platform == "cpu" else np.asarray(view)]
+
+    return Route(functools.partial(_placed, trial, (device,)), to_host)
+
+
+def _mapped_route(trial: Trial, devices: Devices, local: Devices) -> Route:
+    function, donated = _function(trial, trial.root), (0,) if trial.in_place else ()
+
+    def on_one_rank(buffer: Array) -> Array:
+        position = lax.axis_index(AXIS)
+        (received,) = function([_sent(trial, buffer, position)], axis_name=AXIS)
+        return _kept(trial, buffer, received, position)
+
+    def load(inputs: list[np.ndarray]) -> Buffers:
+        if trial.via == "pmap":
+            return [jax.pmap(jnp.copy, devices=local)(np.stack(inputs))]
+        return [joined(_placed(trial, local, inputs), devices)]
+
+    program: Callable[..., Array]
+    if trial.via == "pmap":
+        program = jax.pmap(on_one_rank, AXIS, devices=devices, donate_argnums=donated)
+    else:
+        program = jax.jit(mapped(on_one_rank, devices), donate_argnums=donated)
+    return Route(load, lambda xs: [program(*xs)], lambda xs: shards(jnp.asarray(xs[0]), local))
+
+
+def _list_route(trial: Trial, devices: Devices, local: Devices) -> Route:
+    """The list form always returns new memory, so a program on each device stores its result."""
+    function = _function(trial, devices[trial.root].process_index)
+    positions = [jax.device_put(np.int32(devices.index(device)), device) for device in local]
+    sent = jax.jit(functools.partial(_sent, trial))
+    donated = (0,) if trial.in_place else ()
+    kept = jax.jit(functools.partial(_kept, trial), donate_argnums=donated, keep_unused=True)
+    slices = trial.in_place and trial.operation.takes_part
+    stores = trial.in_place or trial.collective in ("reduce", "gather", "scatter")
+
+    def run(buffers: Buffers) -> Buffers:
+        inputs = list(map(sent, buffers, positions)) if slices else buffers
+        if trial.collective == "broadcast":
+            source = local.index(devices[trial.root]) if devices[trial.root] in local else 0
+            received = function(inputs[source], local)
+        else:
+            received = function(inputs)
+        return list(map(kept, buffers, received, positions)) if stores else received
+
+    return Route(functools.partial(_placed, trial, local), run)
+
+
+def route(trial: Trial, group: Group) -> Route:
+    devices = tuple(trial.devices[rank] for rank in group)
+    local = tuple(trial.devices[rank] for rank in trial.local(group))
+    if trial.is_copy:
+        return _copy_route(trial, local[0])
+    return (_list_route if trial.via == "list" else _mapped_route)(trial, devices, local)
