@@ -32,8 +32,6 @@ def introduce(
         say(f"# No GPU found: using {len(devices)} CPU devices.")
     if options.split.setting:
         say(f"# {options.split.setting}: groups {len(groups)}, ranks in each {len(groups[0])}")
-        if options.via == "list" and devices[0].platform == "cpu":
-            say("# Note: on CPUs the list form makes the groups take turns.")
     say("#\n# Using devices")
     numbers = job.from_all_processes([devices[i].local_hardware_id for i in local_ranks(devices)])
     for rank, (device, number) in enumerate(zip(devices, numbers.ravel(), strict=True)):

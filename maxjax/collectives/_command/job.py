@@ -14,10 +14,10 @@ from typing import NamedTuple, NoReturn
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from numpy.typing import ArrayLike
 
 from maxjax.collectives._command import progress
+from maxjax.collectives._launch import AXIS, Devices, joined, mapped
 from maxjax.collectives._ranks import from_every_process
 from maxjax.errors import ArgumentError, MaxjaxError
 
@@ -43,12 +43,25 @@ def say(text: str) -> None:
         print(text, flush=True)
 
 
+@functools.cache
+def _all_gather(devices: Devices) -> Callable[[jax.Array], jax.Array]:
+    return mapped(lambda x: jax.lax.all_gather(x, AXIS, tiled=True), devices)
+
+
 def from_all_processes(value: ArrayLike) -> np.ndarray:
-    """Returns each process's numbers, along a new first axis. It is also a barrier."""
+    """Returns each process's numbers, along a new first axis. It is also a barrier.
+
+    JAX's `process_allgather` waits for one device, and the others would run on into a timing.
+    """
+    own = np.asarray(value)[None]
     if jax.process_count() == 1:
-        return np.array([value])
+        return own
+    devices = tuple(jax.devices())
     with progress.doing("waiting for the other processes"):
-        return multihost_utils.process_allgather(np.array(value))
+        parts = [jax.device_put(own, device) for device in jax.local_devices()]
+        gathered = _all_gather(devices)(joined(parts, devices)).block_until_ready()
+    _, firsts = np.unique([device.process_index for device in devices], return_index=True)
+    return np.asarray(gathered.addressable_data(0))[firsts]
 
 
 @functools.cache

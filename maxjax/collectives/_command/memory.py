@@ -19,7 +19,7 @@ def _host_memory() -> int:
 
 def check_fits(trial: Trial) -> None:
     """Raises in every process if any lacks the memory."""
-    local = [trial.devices[rank] for group in trial.groups for rank in trial.local(group)]
+    local = [trial.devices[rank] for rank in trial.local_ranks]
     # A rank holds its input, this result and the last, and XLA's 32-bit copies in and out.
     per_rank = 3 * trial.size + 2 * trial.size * max(4 // trial.dtype.itemsize, 1)
     per_rank += trial.size * trial.group_size * (trial.op == "prod")  # it gathers

@@ -4,8 +4,6 @@ import argparse
 import itertools
 from collections.abc import Sequence
 
-import jax
-
 from maxjax.collectives._command import memory, values
 from maxjax.collectives._command.job import from_all_processes
 from maxjax.collectives._command.operations import COLLECTIVES, COPIES
@@ -63,10 +61,10 @@ def _check_ranks(options: argparse.Namespace, groups: tuple[Group, ...]) -> None
     if options.collective == "pairs" and size < 2:
         raise DeviceError(f"pairs needs 2 devices or more{' in a group' if each else ''}.")
     is_sweep = options.collective not in ("pairs", "host")
-    if is_sweep and options.via == "list" and len(groups) > 1 and jax.process_count() > 1:
+    if is_sweep and options.via != "shard_map" and len(groups) > 1:
         raise ArgumentError(
-            f"--via list spans the whole job, so it cannot run with {options.split.setting}.\n"
-            "Use --via shard_map or pmap."
+            f"--via {options.via} cannot run the groups of {options.split.setting} at once.\n"
+            "Use --via shard_map."
         )
 
 

@@ -139,10 +139,12 @@ def findings(table: Table, split: Split) -> list[str]:
     return lines
 
 
-def footers(rows: Sequence[Row], limits: Limits) -> str:
+def footers(tables: Sequence[Table], limits: Limits) -> str:
+    rows = [row for table in tables for row in table.rows]
     wrong, average = total_wrong(rows), _decimal(average_busbw(rows), 6)
     if limits.min_bw is not None:
-        average += " FAILED" if limits.is_under_min_bw(rows) else " OK"
+        is_low = any(limits.is_under_min_bw(table.rows) for table in tables)
+        average += " FAILED" if is_low else " OK"
     lines = ["# The values were not checked."] if rows[0].wrong is None else []
     lines += [
         f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}",

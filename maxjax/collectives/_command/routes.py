@@ -1,4 +1,4 @@
-"""How one group runs a trial: by `shard_map`, `pmap` or the list form, or as a host's copy."""
+"""How a trial is run: by `shard_map`, `pmap` or the list form, or as a host's copy."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from maxjax import collectives
 from maxjax.collectives._command.trials import Trial
-from maxjax.collectives._command.variables import Group
-from maxjax.collectives._launch import AXIS, Devices, joined, mapped, shards
+from maxjax.collectives._launch import AXIS, Devices, joined, shards
 
-ROUTES = ("shard_map", "pmap", "list")
+_GROUPS = "groups"
 
 Buffers = Sequence[Array | np.ndarray]  # one that spans the ranks, or one for each local rank
 
 
 class Route(NamedTuple):
-    """`load` takes an array for each local rank, and `read` gives one back from a result.
+    """`load` takes an array for each of `local_ranks`, and `read` gives one back from a result.
 
     In place, `run` consumes its buffers, and its result takes their place.
     """
@@ -104,25 +104,45 @@ def _copy_route(trial: Trial, device: jax.Device) -> Route:
     return Route(functools.partial(_placed, trial, (device,)), to_host)
 
 
-def _mapped_route(trial: Trial, devices: Devices, local: Devices) -> Route:
-    function, donated = _function(trial, trial.root), (0,) if trial.in_place else ()
+def _on_one_rank(trial: Trial, buffer: Array) -> Array:
+    position = lax.axis_index(AXIS)
+    (received,) = _function(trial, trial.root)([_sent(trial, buffer, position)], axis_name=AXIS)
+    return _kept(trial, buffer, received, position)
 
-    def on_one_rank(buffer: Array) -> Array:
-        position = lax.axis_index(AXIS)
-        (received,) = function([_sent(trial, buffer, position)], axis_name=AXIS)
-        return _kept(trial, buffer, received, position)
 
-    def load(inputs: list[np.ndarray]) -> Buffers:
-        if trial.via == "pmap":
-            return [jax.pmap(jnp.copy, devices=local)(np.stack(inputs))]
-        return [joined(_placed(trial, local, inputs), devices)]
+def _donated(trial: Trial) -> tuple[int, ...]:
+    return (0,) if trial.in_place else ()
 
-    program: Callable[..., Array]
-    if trial.via == "pmap":
-        program = jax.pmap(on_one_rank, AXIS, devices=devices, donate_argnums=donated)
-    else:
-        program = jax.jit(mapped(on_one_rank, devices), donate_argnums=donated)
-    return Route(load, lambda xs: [program(*xs)], lambda xs: shards(jnp.asarray(xs[0]), local))
+
+def _spanning(
+    assemble: Callable[[list[np.ndarray]], Array], program: Callable[..., Array], local: Devices
+) -> Route:
+    return Route(
+        lambda inputs: [assemble(inputs)],
+        lambda buffers: [program(*buffers)],
+        lambda result: shards(jnp.asarray(result[0]), local),
+    )
+
+
+def _shard_map_route(trial: Trial, devices: Devices, local: Devices) -> Route:
+    """One program holds all groups, since on CPUs separate programs would take turns."""
+    mesh = Mesh(np.array(devices).reshape(-1, trial.group_size), (_GROUPS, AXIS))
+    spec = PartitionSpec((_GROUPS, AXIS))
+    body = functools.partial(_on_one_rank, trial)
+    mapped = jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec)
+
+    def assemble(inputs: list[np.ndarray]) -> Array:
+        shape, parts = (len(devices) * inputs[0].size,), _placed(trial, local, inputs)
+        return jax.make_array_from_single_device_arrays(shape, NamedSharding(mesh, spec), parts)
+
+    return _spanning(assemble, jax.jit(mapped, donate_argnums=_donated(trial)), local)
+
+
+def _pmap_route(trial: Trial, devices: Devices, local: Devices) -> Route:
+    body = functools.partial(_on_one_rank, trial)
+    spread = jax.pmap(jnp.copy, AXIS, devices=local)  # with another name, a result would recompile
+    program = jax.pmap(body, AXIS, devices=devices, donate_argnums=_donated(trial))
+    return _spanning(lambda inputs: spread(np.stack(inputs)), program, local)
 
 
 def _list_route(trial: Trial, devices: Devices, local: Devices) -> Route:
@@ -130,8 +150,9 @@ def _list_route(trial: Trial, devices: Devices, local: Devices) -> Route:
     function = _function(trial, devices[trial.root].process_index)
     positions = [jax.device_put(np.int32(devices.index(device)), device) for device in local]
     sent = jax.jit(functools.partial(_sent, trial))
-    donated = (0,) if trial.in_place else ()
-    kept = jax.jit(functools.partial(_kept, trial), donate_argnums=donated, keep_unused=True)
+    kept = jax.jit(
+        functools.partial(_kept, trial), donate_argnums=_donated(trial), keep_unused=True
+    )
     slices = trial.in_place and trial.operation.takes_part
     stores = trial.in_place or trial.collective in ("reduce", "gather", "scatter")
 
@@ -147,9 +168,14 @@ def _list_route(trial: Trial, devices: Devices, local: Devices) -> Route:
     return Route(functools.partial(_placed, trial, local), run)
 
 
-def route(trial: Trial, group: Group) -> Route:
-    devices = tuple(trial.devices[rank] for rank in group)
-    local = tuple(trial.devices[rank] for rank in trial.local(group))
-    if trial.is_copy:
-        return _copy_route(trial, local[0])
-    return (_list_route if trial.via == "list" else _mapped_route)(trial, devices, local)
+ROUTES = {"shard_map": _shard_map_route, "pmap": _pmap_route, "list": _list_route}
+
+
+def route(trial: Trial) -> Route:
+    devices = tuple(trial.devices[rank] for group in trial.groups for rank in group)
+    local = tuple(trial.devices[rank] for rank in trial.local_ranks)
+    if not local:  # another process's copy
+        return Route(list, list)
+    return (
+        _copy_route(trial, local[0]) if trial.is_copy else ROUTES[trial.via](trial, devices, local)
+    )

@@ -58,10 +58,11 @@ def find(rows: Sequence[Row], alone: Iterations) -> Stragglers:
     last = rows[-1]
     timings = [row.iterations for row in rows if row.trial.requested == last.trial.requested]
     slow = _behind([alone], [(rank,) for rank in last.trial.ranks])
-    for group in last.trial.groups:
+    slow_alone = {found.ranks[0] for found in slow}
+    for group in filter(slow_alone.isdisjoint, last.trial.groups):  # in the rest, some only wait
         slow += _behind(timings, list(by_process(last, group).values()))
-    ranks = {rank: found._replace(ranks=(rank,)) for found in slow for rank in found.ranks}
-    return Stragglers(sorted(ranks.values()), _behind(timings, last.trial.groups))
+    ranks = [found._replace(ranks=(rank,)) for found in slow for rank in found.ranks]
+    return Stragglers(sorted(ranks), _behind(timings, last.trial.groups))
 
 
 def median_busbw(rows: Sequence[Row], collective: str) -> float:

@@ -21,14 +21,20 @@ _RETIMINGS = 2
 class Sweeper:
     def __init__(self, options: argparse.Namespace, limits: Limits) -> None:
         self.options, self.limits = options, limits
-        self.routes: measuring.Routes = routes.route
-        if options.duration:  # or every pass would compile again
-            self.routes = functools.cache(routes.route)
+        # Without the cache, every pass would compile again.
+        self.route = functools.cache(routes.route) if options.duration else routes.route
         self.schedule = measuring.Schedule(
             options.iters, options.warmup_iters, options.agg_iters, options.average
         )
 
     def run(self, plan: Sequence[Sequence[Trial]]) -> list[Table]:
+        tables = self._passes(plan)
+        if len(tables) > 1 and any(table.failures for table in tables):
+            # A script that reads only the last lines must not find a later table's OK.
+            say(f"#\n# All operations\n{report.footers(tables, self.limits)}")
+        return tables
+
+    def _passes(self, plan: Sequence[Sequence[Trial]]) -> list[Table]:
         start, duration, tables = time.monotonic(), self.options.duration, []
         for trials in plan:
             say(report.heading(trials))
@@ -52,7 +58,7 @@ class Sweeper:
 
     def _measure(self, trial: Trial, seeds: range) -> Row:
         with progress.doing(f"measuring {trial}"):
-            return measuring.measure(trial, self.routes, self.schedule, seeds)
+            return measuring.measure(trial, self.route(trial), self.schedule, seeds)
 
     def _sweep(self, trials: Sequence[Trial], number: int) -> list[Row]:
         checks, rows = self.options.check, []
@@ -80,7 +86,7 @@ class Sweeper:
         rounds = max(self.schedule.iterations, stragglers.FEWEST_ITERATIONS)
         with progress.doing(f"timing each rank alone at {trial}"):
             alone = measuring.measure_alone(
-                trial, self.routes, self.schedule._replace(iterations=rounds)
+                trial, self.route, self.schedule._replace(iterations=rounds)
             )
         return stragglers.find(rows, alone)
 
@@ -92,5 +98,5 @@ class Sweeper:
         if is_final:
             for failure in table.failures:
                 print(f"# FAILED: {failure}\n", end="", file=sys.stderr, flush=True)
-        say(report.footers(rows, self.limits))
+        say(report.footers([table], self.limits))
         return table

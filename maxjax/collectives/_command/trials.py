@@ -72,6 +72,11 @@ class Trial:
         process = jax.process_index()
         return [rank for rank in group if self.devices[rank].process_index == process]
 
+    @property
+    def local_ranks(self) -> list[int]:
+        """This process's ranks, group by group."""
+        return [rank for group in self.groups for rank in self.local(group)]
+
     def host(self, rank: int) -> str:
         return processes()[self.devices[rank].process_index].host
 

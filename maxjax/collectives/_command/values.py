@@ -67,9 +67,13 @@ def _buffer(trial: Trial, group: Group, position: int, seed: int) -> np.ndarray:
     return whole
 
 
-def buffers(trial: Trial, group: Group, seed: int) -> list[np.ndarray]:
-    """Returns what each of this process's ranks in a group starts with."""
-    return [_buffer(trial, group, group.index(rank), seed) for rank in trial.local(group)]
+def buffers(trial: Trial, seed: int) -> list[np.ndarray]:
+    """Returns what each of the trial's `local_ranks` starts with."""
+    return [
+        _buffer(trial, group, group.index(rank), seed)
+        for group in trial.groups
+        for rank in trial.local(group)
+    ]
 
 
 def _reduced(trial: Trial, inputs: Iterator[np.ndarray]) -> np.ndarray:
@@ -99,11 +103,7 @@ def _received(trial: Trial, group: Group, positions: list[int], seed: int) -> li
     return [whole[_part(trial, i)] if operation.gives_part else whole for i in positions]
 
 
-def expected(trial: Trial, group: Group, seed: int) -> Iterator[np.ndarray]:
-    """Yields the right result for each of this process's ranks in a group.
-
-    In place that is the whole buffer, with what the operation must leave alone.
-    """
+def _results(trial: Trial, group: Group, seed: int) -> Iterator[np.ndarray]:
     positions = [group.index(rank) for rank in trial.local(group)]
     for position, result in zip(positions, _received(trial, group, positions, seed), strict=True):
         if trial.operation.only_root_receives and position != trial.root:
@@ -114,6 +114,15 @@ def expected(trial: Trial, group: Group, seed: int) -> Iterator[np.ndarray]:
             yield whole
         else:
             yield result
+
+
+def expected(trial: Trial, seed: int) -> Iterator[np.ndarray]:
+    """Yields the right result for each of the trial's `local_ranks`.
+
+    In place that is the whole buffer, with what the operation must leave alone.
+    """
+    for group in filter(trial.local, trial.groups):
+        yield from _results(trial, group, seed)
 
 
 def differs(trial: Trial, got: np.ndarray, want: np.ndarray) -> np.ndarray:
