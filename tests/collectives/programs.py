@@ -13,7 +13,7 @@ import pytest
 
 from maxjax import MaxjaxError, collectives
 from maxjax import functional as F
-from maxjax.collectives._command import measuring
+from maxjax.collectives._command import measuring, routes
 from tests.collectives.ranks import MODES, arrays_on, draws, in_a_graph, tensors_on
 
 
@@ -82,6 +82,11 @@ def two_processes(address, process):
             mistake()
 
 
+def _run_command(arguments):
+    sys.argv[1:] = arguments
+    runpy.run_module("maxjax.collectives", run_name="__main__")
+
+
 def faulty_command(*arguments):
     """Runs the command, with a sum that spoils one element on rank 1."""
 
@@ -90,8 +95,25 @@ def faulty_command(*arguments):
         return [jax.lax.select(jax.lax.axis_index(axis_name) == 1, total.at[5].set(-1), total)]
 
     collectives.allreduce_sum = faulty
-    sys.argv[1:] = arguments
-    runpy.run_module("maxjax.collectives", run_name="__main__")
+    _run_command(arguments)
+
+
+def slow_command(when, *arguments):
+    """Runs the command in a process that is late to start each operation, or to finish it."""
+
+    def slow_route(trial, make=routes.route):
+        route = make(trial)
+
+        def run(buffers):
+            time.sleep(0.3 * (when == "start"))
+            result = jax.block_until_ready(route.run(buffers))
+            time.sleep(0.3 * (when == "finish" and trial.group_size > 1))
+            return result
+
+        return route._replace(run=run)
+
+    routes.route = slow_route
+    _run_command(arguments)
 
 
 def stuck_command(how, *arguments):
@@ -103,8 +125,7 @@ def stuck_command(how, *arguments):
         time.sleep(600)
 
     measuring.measure = stick
-    sys.argv[1:] = arguments
-    runpy.run_module("maxjax.collectives", run_name="__main__")
+    _run_command(arguments)
 
 
 if __name__ == "__main__":

@@ -1,68 +1,57 @@
 import itertools
 import json
-import os
 import re
 import socket
 import time
-from types import SimpleNamespace
 from unittest import mock
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
 from maxjax import collectives
-from maxjax.collectives import __main__ as command
-from maxjax.collectives._command import launchers, measuring
+from maxjax.collectives._command import job, values
 from maxjax.collectives._command.trials import Trial
 from tests.collectives.ranks import cpus
 
 pytestmark = pytest.mark.bulk
 
 
-@pytest.fixture
-def run(capsys, monkeypatch):
-    """Returns the exit status, the table's rows and all the text."""
-    monkeypatch.setattr(command, "accelerator_count", lambda: 0)
-
-    def run(arguments, *more):
-        try:
-            status = command.main(["-g", "4", "-n", "1", "-w", "0", *arguments.split(), *more])
-        except SystemExit as stop:
-            status = stop.code
-        out, err = capsys.readouterr()
-        return status, [line.split() for line in out.splitlines() if line[0] != "#"], out + err
-
-    return run
-
-
 @pytest.mark.parametrize("via", ["shard_map", "pmap", "list"])
 def test_every_collective_by_every_route(run, via, tmp_path):
     path = tmp_path / "results.json"
-    status, rows, text = run(f"all -b 1K -e 1K -c 2 --via {via} --json", str(path))
+    status, rows, text = run(f"all -b 1K -e 1K -c 2 -r 2 --via {via} --json", str(path))
     assert status == 0
     assert "No GPU found: using 4 CPU devices" in text
-    assert re.findall(r"Rank \d: .* on (\S+)", text) == [socket.gethostname()] * 4
-    assert text.count("Avg bus bandwidth") == 6
-    assert "broadcast runs as an all-reduce" in text
-    columns = ["256 sum -1", "64 none -1", "64 sum -1", "256 none 0", "64 none -1", "256 none -1"]
-    assert [" ".join([row[1], *row[3:5]]) for row in rows] == columns
-    assert {(row[0], row[2], row[8]) for row in rows} == {("1024", "float32", "0")}
+    assert text.count("Avg bus bandwidth") == 9
+    assert re.findall(r"Note: (\w+) runs as", text) == ["broadcast", "reduce", "gather", "scatter"]
+    expected = {
+        "all_reduce": ("256 sum -1", 1.5),
+        "all_gather": ("64 none -1", 0.75),
+        "reduce_scatter": ("64 sum -1", 0.75),
+        "broadcast": ("256 none 2", 1),
+        "all_to_all": ("64 none -1", 0.75),
+        "sendrecv": ("256 none -1", 1),
+        "reduce": ("256 sum 2", 1),
+        "gather": ("64 none 2", 0.75),
+        "scatter": ("64 none 2", 0.75),
+    }
+    assert {(row[0], row[2], row[8], row[12]) for row in rows} == {("1024", "float", "0", "0")}
 
     saved = json.loads(path.read_text())
     assert (saved["passed"], saved["ranks"], saved["via"]) == (True, 4, via)
     assert saved["hosts"] == [socket.gethostname()]
-    factors = {"all_reduce": 1.5, "all_gather": 0.75, "reduce_scatter": 0.75, "broadcast": 1}
-    factors |= {"all_to_all": 0.75, "sendrecv": 1}
-    for table, printed, name in zip(saved["results"], rows, factors, strict=True):
-        (row,) = table["rows"]
-        assert table["collective"] == name
-        assert row["algbw"] == pytest.approx(1024 / row["time_us"] / 1000)
-        assert table["avg_busbw"] == row["busbw"] == pytest.approx(row["algbw"] * factors[name])
-        figures = [row["time_us"], row["algbw"], row["busbw"]]
-        assert list(map(float, printed[5:8])) == pytest.approx(figures, rel=0.01)
+    for table, printed, name in zip(saved["results"], rows, expected, strict=True):
+        (row,), (columns, factor) = table["rows"], expected[name]
+        assert (table["collective"], row["type"]) == (name, "float32")
+        assert " ".join([printed[1], *printed[3:5]]) == columns
+        assert table["avg_busbw"] == pytest.approx((row["busbw"] + row["in_place"]["busbw"]) / 2)
+        for half, cells in ((row, printed[5:8]), (row["in_place"], printed[9:12])):
+            algbw = 1024 / half["time_us"] / 1000
+            figures = [half["time_us"], algbw, algbw * factor]
+            assert [half["time_us"], half["algbw"], half["busbw"]] == pytest.approx(figures)
+            assert list(map(float, cells)) == pytest.approx(figures, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -73,6 +62,8 @@ def test_every_collective_by_every_route(run, via, tmp_path):
         ("all_gather -b 1 -e 100 -f 100", [64, 64]),
         ("reduce_scatter -b 1000 -e 1000 -d int8", [960]),
         ("alltoall -b 1000 -e 1000", [960]),
+        ("gather -b 1000 -e 1000", [960]),
+        ("scatter -b 1 -e 1 -d double", [64]),
         ("sendrecv -b 1001 -e 1001", [1000]),
     ],
 )
@@ -81,18 +72,17 @@ def test_sizes(run, arguments, sizes):
     assert (status, [int(row[0]) for row in rows]) == (0, sizes)
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"),
-    [("bfloat16", "bfloat16"), ("half", "float16"), ("int8", "int8"), ("uint64", "uint64")],
-)
-def test_the_check_is_exact_in_each_dtype(run, name, dtype):
-    status, (row,), _ = run(f"all_reduce -b 8K -e 8K -g 8 -d {name}")
-    assert (status, row[2], row[8]) == (0, dtype, "0")
+@pytest.mark.parametrize("name", ["bfloat16", "half", "int8", "uint64"])
+def test_the_check_is_exact_in_each_dtype(run, name):
+    status, (row,), text = run(f"all_reduce -b 8K -e 8K -g 8 -d {name}")
+    assert (status, row[2], row[8], row[12]) == (0, name, "0", "0")
+    assert ("may be sent as float32" in text) == (name in ("bfloat16", "half"))
 
 
 def test_inputs_differ_by_rank_position_and_iteration():
-    trial = Trial("all_reduce", "list", tuple(cpus(range(8))), np.dtype("bfloat16"), 256)
-    inputs = np.array([trial.input(rank, i) for rank in range(8) for i in range(3)], np.float64)
+    ranks = tuple(range(8))
+    trial = Trial("all_reduce", "list", tuple(cpus(ranks)), (ranks,), np.dtype("bfloat16"), 256)
+    inputs = np.concatenate([values.buffers(trial, seed) for seed in range(3)]).astype(np.float64)
     assert len(np.unique(inputs, axis=0)) == 24
     assert np.unique(inputs, axis=1).shape[1] == 128
     assert (inputs.min(), inputs.max()) == (1, 256 / 8)
@@ -119,9 +109,9 @@ def test_one_wrong_element_on_one_rank_fails(run, monkeypatch, name, function, v
 
     monkeypatch.setattr(collectives, function, faulty)
     status, (row,), text = run(f"{name} -b 1K -e 1K --via {via}")
-    assert (status, row[8]) == (1, "1")
-    assert f"FAILED: {name} got 1 of its elements wrong, on rank 3" in text
-    (found,) = re.findall(r"rank (\d) .* 1 wrong.* index (\d+): got (\S+), expected (\S+)", text)
+    assert (status, row[8], row[12]) == (1, "1", "1")
+    assert f"FAILED: {name} got 2 of its elements wrong, on rank 3" in text
+    found, _ = re.findall(r"rank (\d) .* 1 wrong.* index (\d+): got (\S+), expected (\S+)", text)
     rank, index, got, expected = map(float, found)
     assert (rank, index, got - expected) == (3, 63 if name == "reduce_scatter" else 255, 1)
 
@@ -135,30 +125,14 @@ def test_every_reduction(run, dtype, ranks):
     ]
 
 
-@pytest.mark.parametrize("via", ["shard_map", "list"])
-def test_any_rank_can_be_the_root(run, via):
-    status, (row,), _ = run(f"broadcast -b 1K -e 1K -r 2 --via {via}")
-    assert (status, row[4], row[8]) == (0, "2", "0")
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    """A clock that only the collectives of the list form move: 1 ms a call, or `cost[pairs]`."""
-    clock = SimpleNamespace(now=0.0, cost={})
-    correct = collectives.collective_permute
-
-    def timed(inputs, pairs):
-        clock.now += next(clock.cost.get(tuple(pairs), iter([])), 1e-3)
-        return correct(inputs, pairs)
-
-    monkeypatch.setattr(collectives, "collective_permute", timed)
-    monkeypatch.setattr(measuring, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    monkeypatch.setattr(command, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    return clock
+def test_every_rank_is_the_root_in_turn(run):
+    status, rows, _ = run("reduce -b 1K -e 1K -g 3 -o max -r all")
+    assert (status, [row[3:5] for row in rows]) == (0, [["max", root] for root in "012"])
 
 
 def test_pairs_names_the_link_that_stays_slow(run, clock, tmp_path):
-    clock.cost = {((2, 1),): itertools.repeat(1e-2), ((0, 1),): iter([1e-2] * 3)}
+    costs = {(2, 1): itertools.repeat(1e-2), (0, 1): iter([1e-2] * 3)}
+    clock.cost = lambda trial: next(costs.get(trial.link, iter([])), 1e-3)
     path, flags = tmp_path / "pairs.json", "pairs -g 3 -e 1000 --via list"
     status, rows, text = run(f"{flags} --json", str(path))
     assert status == 0
@@ -173,25 +147,38 @@ def test_pairs_names_the_link_that_stays_slow(run, clock, tmp_path):
     assert (status, re.findall(r"FAILED: link (. -> .)", text)) == (1, ["2 -> 1"])
 
 
-RING = ((0, 1), (1, 0))
 ONE_ROW = "sendrecv -g 2 -b 1K -e 1K -c 0 --via list"
 
 
 def test_a_run_is_held_to_its_baseline(run, clock, tmp_path):
     path = str(tmp_path / "before.json")
     assert run(f"{ONE_ROW} --json", path)[0] == 0
-    clock.cost[RING] = itertools.repeat(1.2e-3)
+    clock.cost = lambda trial: 1.2e-3
     status, _, text = run(f"{ONE_ROW} --baseline", path)
     assert status == 1
     assert "took 1200.0 us, 20% slower than the baseline's 1000.0 us" in text
+    assert "in place took 1200.0 us" in text
     assert run(f"{ONE_ROW} --tolerance 0.25 --baseline", path)[0] == 0
     for flags, message in [("-d int8", "no row in common"), ("-g 3", "ran on 2 cpu ranks")]:
         status, rows, text = run(f"{ONE_ROW} {flags} --baseline", path)
         assert (status, rows, message in text) == (2, [], True)
 
 
+@pytest.mark.parametrize("columns", [{}, {"redop": "none", "root": 0}])
+def test_a_file_of_an_earlier_release_is_a_baseline(run, clock, tmp_path, columns):
+    row = {"size": 1024, "count": 256, "type": "float32", "time_us": 1000.0, **columns}
+    results = [{"collective": "broadcast", "rows": [row]}]
+    path = tmp_path / "before.json"
+    path.write_text(json.dumps({"platform": "cpu", "ranks": 2, "results": results}))
+    for out_of_place, expected in ((1e-3, 0), (2e-3, 1)):
+        clock.cost = lambda trial, seconds=out_of_place: 1.0 if trial.in_place else seconds
+        status, _, text = run("broadcast -g 2 -b 1K -e 1K -c 0 --baseline", str(path))
+        assert (status, "The baseline has 1 of 1 rows" in text) == (expected, True)
+
+
 def test_duration_repeats_and_reports_the_spread(run, clock):
-    clock.cost[RING] = iter([0, 1, 0, 4, 0, 2])  # the first call of each pass is not timed
+    costs = iter([0, 1, 0, 4, 0, 2])  # the first call of each pass is not timed
+    clock.cost = lambda trial: 1e-3 if trial.in_place else next(costs, 1e-3)
     status, _, text = run(f"{ONE_ROW} --duration 6")
     assert status == 0
     assert "over 3 passes" in text
@@ -212,90 +199,15 @@ def test_a_crash_is_not_a_wrong_element(run, monkeypatch):
     assert run("all_reduce -e 1K")[0] == 2
 
 
-MPI_5 = "OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_LOCAL_RANK=1"
-BATCH = "SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_PROCID=0 SLURM_LOCALID=0"
-SRUN = f"{BATCH} SLURM_STEP_NODELIST=127.0.0.1 SLURM_PROCID=3 SLURM_LOCALID=1"
-
-
-@pytest.fixture
-def launch(monkeypatch):
-    """Sets a launcher's variables, and returns what stands in for JAX's joining."""
-    monkeypatch.setattr(jax.distributed, "initialize", initialize := mock.Mock())
-    monkeypatch.setattr(launchers.importlib.util, "find_spec", lambda name: None)
-    for name in list(os.environ):
-        if name.startswith(("SLURM_", "OMPI_", "JAX_COORDINATOR")):
-            monkeypatch.delenv(name)
-
-    def launch(variables):
-        for variable in variables.split():
-            monkeypatch.setenv(*variable.split("="))
-        return initialize
-
-    return launch
-
-
-@pytest.mark.parametrize(
-    ("variables", "flags", "coordinator", "detection"),
-    [
-        (SRUN, "", None, "slurm"),
-        (f"{SRUN} SLURM_NTASKS=9 SLURM_STEP_NUM_TASKS=4", "", None, "slurm"),
-        (f"{BATCH} {MPI_5} OMPI_MCA_orte_hnp_uri=0.0;tcp://127.0.0.1:1", "", None, "ompi"),
-        (MPI_5, "--coordinator 127.0.0.1:7", "127.0.0.1:7", "deactivate"),
-        (f"{MPI_5} OMPI_COMM_WORLD_LOCAL_SIZE=4", "", "127.0.0.1:29500", "deactivate"),
-    ],
-)
-def test_cluster_takes_the_launchers_job(run, launch, variables, flags, coordinator, detection):
-    initialize = launch(variables)
-    assert run(f"all_reduce -e 1K -g 2 --cluster {flags}")[0] == 0
-    assert initialize.call_args.args == (coordinator, 4, 3, [2, 3])
-    assert initialize.call_args.kwargs["cluster_detection_method"] == detection
-
-
-@pytest.mark.parametrize(
-    ("variables", "flags", "message"),
-    [
-        ("", "--cluster", "start it with srun or mpirun"),
-        (BATCH, "--cluster", "start it with srun"),
-        (MPI_5, "--cluster", "Give --coordinator"),
-        ("SLURM_PROCID=1", "--cluster", "SLURM_NTASKS must be a number"),
-        (MPI_5, "", "one of 4 processes"),
-        (SRUN, "", "Give --cluster"),
-        ("PMI_SIZE=2 PMI_RANK=0", "", "--process-id $PMI_RANK"),
-        ("WORLD_SIZE=2 RANK=1", "", "--process-id $RANK"),
-    ],
-)
-def test_a_job_that_is_not_joined_does_not_pass(run, launch, variables, flags, message):
-    initialize = launch(variables)
-    status, rows, text = run(f"all_reduce -e 1K {flags}")
-    assert (status, rows, initialize.called) == (2, [], False)
-    assert message in text
-
-
-@pytest.mark.parametrize(
-    ("variables", "flags"),
-    [
-        (MPI_5, "--num-processes 1"),
-        (BATCH, ""),
-        ("SLURM_NTASKS=4", ""),
-        (f"{SRUN} SLURM_STEP_NUM_TASKS=1", ""),
-    ],
-)
-def test_a_process_that_is_meant_to_be_alone_runs(run, launch, variables, flags):
-    initialize = launch(variables)
-    status, _, text = run(f"all_reduce -e 1K {flags}")
-    assert (status, initialize.called) == (0, False)
-    assert ("use srun and --cluster" in text) == (variables == BATCH)
-
-
 @pytest.mark.exhaustive
 def test_the_timeout_is_for_one_iteration_and_not_for_all(run, monkeypatch):
     def slow(inputs, correct=collectives.allreduce_sum):
-        time.sleep(0.1)
+        time.sleep(0.05)
         return correct(inputs)
 
     monkeypatch.setattr(collectives, "allreduce_sum", slow)
-    monkeypatch.setattr(command.job, "time_out", time_out := mock.Mock())
-    assert run("all_reduce -e 1K --via list -n 25 -T 2")[0] == 0
+    monkeypatch.setattr(job, "time_out", time_out := mock.Mock())
+    assert run("all_reduce -e 1K --via list -n 1 -m 50 -c 0 -T 2")[0] == 0
     assert not time_out.called
 
 
@@ -306,7 +218,7 @@ def test_low_bandwidth_fails_even_unchecked(run):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["all_reduce", "pairs -g 2"])
+@pytest.mark.parametrize("name", ["all_reduce", "pairs -g 2", "host"])
 def test_plot(run, tmp_path, name):
     pytest.importorskip("matplotlib")
     status, _, _ = run(f"{name} -b 1K -e 2K --plot", str(tmp_path / "plot.png"))
@@ -334,8 +246,11 @@ def test_plot(run, tmp_path, name):
         ("--tolerance 0.2", "needs --baseline"),
         ("--duration -1", "must be 0 or more"),
         ("-r 4", "less than the 4 ranks"),
-        ("-t 2", "-t is a flag of nccl-tests that has no meaning here"),
-        ("--cudagraph 1", "no meaning here"),
+        ("-r last", "must be 0 or more, or all"),
+        ("-t 2", "must be 1, got 2"),
+        ("-m 0", "must be 1 or more"),
+        ("-a 4", "invalid choice"),
+        ("--cudagraph 1", "--cudagraph is a flag of nccl-tests that has no meaning here"),
         *((f"-{letter} 1", "no meaning here") for letter in "IKuDV"),
         ("-T 0", "must be 1 or more"),
         ("--cluster --process-id 0", "takes the place of"),

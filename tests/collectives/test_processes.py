@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import re
 import socket
@@ -7,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from tests.collectives.output import parse
 
 pytestmark = pytest.mark.bulk
 
@@ -60,19 +63,87 @@ def test_two_processes_each_pass_their_own_tensors():
     assert all("finished" in output for output in outputs)
 
 
+@pytest.mark.exhaustive
 def test_the_command_makes_its_devices_and_joins_a_job():
     command = (
         "maxjax.collectives all -b 1K -e 1K -r 3 -g 2 -n 1 -w 0 --timeout 120 "
         f"--coordinator {free_address()} --num-processes 2 --process-id"
     )
     first, second = run_together(f"{command} 0", f"{command} 1", JAX_NUM_CPU_DEVICES="1")
-    assert re.findall(r"Rank \d: .* on (\S+)", first) == [socket.gethostname()] * 4
+    ranks = parse(first).ranks
+    assert [(rank.host, rank.device) for rank in ranks] == [
+        (socket.gethostname(), device) for device in (0, 1, 0, 1)
+    ]
+    assert ranks[0].pid == ranks[1].pid != ranks[2].pid == ranks[3].pid
     assert "ranks 4, processes 2" in first
-    assert first.count(": 0 OK") == 6
+    assert first.count(": 0 OK") == 9
     assert "busbw" not in second
 
 
 SMALL = "all_reduce -b 1K -e 1K -g 1 -n 1 -w 0"
+
+
+def job_of(flags, second="maxjax.collectives"):
+    """Returns the command lines of two processes, of which the second may be another program."""
+    flags += f" --timeout 120 --coordinator {free_address()} --num-processes 2 --process-id"
+    return f"maxjax.collectives {flags} 0", f"{second} {flags} 1"
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("split", "via", "groups"),
+    [
+        ("MOD 3", "shard_map", [0, 1, 2, 0, 1, 2]),
+        ("DIV 2", "shard_map", [0, 0, 1, 1, 2, 2]),
+        ("AND 0", "pmap", [0] * 6),
+        ("AND 0", "list", [0] * 6),
+    ],
+)
+def test_every_operation_across_processes(split, via, groups):
+    root = groups.count(0) - 1
+    commands = job_of(f"all -b 1K -e 1K -g 3 -n 1 -w 0 -r {root} --via {via}")
+    output = parse(run_together(*commands, NCCL_TESTS_SPLIT=split)[0])
+    assert [rank.group for rank in output.ranks] == groups
+    assert [(row[8], row[12]) for row in output.rows] == [("0", "0")] * 9
+
+
+@pytest.mark.exhaustive
+def test_host_copies_in_every_process():
+    output, _ = run_together(*job_of("host -e 1K -g 2 -n 1 -w 0"))
+    rows = [line.split() for line in output.splitlines() if line[0] != "#"]
+    assert [(row[0], row[4], row[7]) for row in rows] == [(rank, "0", "0") for rank in "0123"]
+
+
+@pytest.mark.exhaustive
+def test_processes_must_agree_on_the_groups():
+    commands = job_of(SMALL)
+    with started(commands[0], NCCL_TESTS_SPLIT="MOD 2") as first, started(commands[1]) as second:
+        for status, output in (ending(first), ending(second)):
+            assert (status, "needs the same NCCL_TESTS_SPLIT" in output) == (2, True)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("when", ["start", "finish"])
+def test_a_slow_process_is_named(when, tmp_path):
+    path = tmp_path / "results.json"
+    flags = f"{SMALL} -n 3 -c 0 -a 3 --json {path}"
+    output, _ = run_together(*job_of(flags, f"{PROGRAMS} slow_command {when}"))
+    named = re.findall(r"SLOW RANK: rank (\d) \(process (\d), \S+ on (\S+)\)", output)
+    assert named == [("1", "1", socket.gethostname())]
+    (table,) = json.loads(path.read_text())["results"]
+    (row,) = table["rows"]
+    assert table["slow_ranks"] == [1]
+    assert [process["process"] for process in row["processes"]] == [0, 1]
+    assert row["time_us"] == max(process["time_us"] for process in row["processes"])
+    assert row["processes"][1]["p50"] >= 3e5
+
+
+@pytest.mark.exhaustive
+def test_the_group_of_a_slow_process_is_named():
+    commands = job_of(f"{SMALL} -g 2 -n 3 -c 0", f"{PROGRAMS} slow_command finish")
+    output, _ = run_together(*commands, NCCL_TESTS_SPLIT="DIV 2")
+    named = re.findall(r"SLOW GROUP: (.*) takes", output)
+    assert named == [f"group 1 (ranks 2, 3 on {socket.gethostname()})"]
 
 
 @pytest.mark.exhaustive
