@@ -54,6 +54,7 @@ nav:
       - cpu-kernels.md
       - kernels.md
       - collectives.md
+      - collectives-command.md
       - performance.md
       - architecture.md
   - Notebooks:
