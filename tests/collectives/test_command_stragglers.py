@@ -51,6 +51,7 @@ def test_a_long_run_keeps_a_fair_sample_and_the_extremes():
     [
         ([5e-3], 1e-3, [2]),
         ([5e-3, 5e-3, 1e-3], 1e-3, []),  # not always
+        ([5e-3] * 5 + [1e-3], 1e-3, []),  # not when it is timed again
         ([1.9e-3], 1e-3, []),  # not far
         ([3e-4], 1e-4, []),  # within a host's jitter
     ],

@@ -49,6 +49,10 @@ def by_process(row: Row, ranks: Sequence[int]) -> Mapping[int, Group]:
     return members
 
 
+def slow_ranks(alone: Iterations) -> list[Straggler]:
+    return _behind([alone], [(rank,) for rank in range(len(alone.least))])
+
+
 def find(rows: Sequence[Row], alone: Iterations) -> Stragglers:
     """Judges a sweep by its largest size, since latency hides a lack of bandwidth.
 
@@ -57,7 +61,7 @@ def find(rows: Sequence[Row], alone: Iterations) -> Stragglers:
     """
     last = rows[-1]
     timings = [row.iterations for row in rows if row.trial.requested == last.trial.requested]
-    slow = _behind([alone], [(rank,) for rank in last.trial.ranks])
+    slow = slow_ranks(alone)
     slow_alone = {found.ranks[0] for found in slow}
     for group in filter(slow_alone.isdisjoint, last.trial.groups):  # in the rest, some only wait
         slow += _behind(timings, list(by_process(last, group).values()))

@@ -15,7 +15,7 @@ from maxjax.collectives._command.stragglers import Stragglers
 from maxjax.collectives._command.trials import Trial
 from maxjax.collectives._command.verdict import Limits, Table
 
-_RETIMINGS = 2
+_RETIMINGS = 2  # a busy host slows anything once, and a bad part is slow every time
 
 
 class Sweeper:
@@ -68,7 +68,6 @@ class Sweeper:
                 say(report.line(rows[-2], rows[-1], self.options.dtypes[trial.dtype]))
             for fault in report.faults(rows[-1]):
                 say(fault)
-        # A busy host slows any link once. A bad link is slow every time.
         for _ in range(_RETIMINGS):
             for row in stragglers.slow_transfers(rows):
                 again = self._measure(row.trial, range(0))
@@ -84,10 +83,12 @@ class Sweeper:
         # In place, a rank alone might have nothing to do.
         trial = dataclasses.replace(largest, in_place=False)
         rounds = max(self.schedule.iterations, stragglers.FEWEST_ITERATIONS)
+        schedule = self.schedule._replace(iterations=rounds)
         with progress.doing(f"timing each rank alone at {trial}"):
-            alone = measuring.measure_alone(
-                trial, self.route, self.schedule._replace(iterations=rounds)
-            )
+            alone = measuring.measure_alone(trial, self.route, schedule)
+            for _ in range(_RETIMINGS):
+                if stragglers.slow_ranks(alone):
+                    alone = alone.followed_by(measuring.measure_alone(trial, self.route, schedule))
         return stragglers.find(rows, alone)
 
     def _conclude(self, rows: Sequence[Row], is_final: bool) -> Table:
