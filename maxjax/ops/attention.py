@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from maxjax._dispatch.define import op_with
@@ -15,9 +14,11 @@ from maxjax._kit.traits import Sized
 from maxjax._types.arrays import Shaped
 from maxjax._types.dim import Length
 from maxjax.errors import DTypeError, ShapeError
+from maxjax.ops._shared.masks import Masks, causal, kept, split
 from maxjax.ops._tuned import vector_product
-from maxjax.ops._tuned.attention import Bias, Keep, Scale, by_heads
+from maxjax.ops._tuned.attention import Scale, by_heads
 from maxjax.ops._tuned.cudnn import Attention, by_cudnn
+from maxjax.ops._tuned.tiled_attention import by_tiles
 
 
 def _attention_rule(
@@ -85,7 +86,8 @@ def scaled_dot_product_attention(
     """Returns `softmax(query · key * scale + mask) · value`, for each head.
 
     The result is `[batch, length, heads, value's dim]`. A query that may see no key gives zeros.
-    Sums are in float32 at least. On a GPU, 16-bit floats go to cuDNN if it takes their sizes.
+    Sums are in float32 at least. On a GPU, 16-bit floats go to cuDNN if it takes their sizes, and
+    other calls hold one tile of the scores at a time.
 
     Args:
         query: `[batch, length, heads, dim]`.
@@ -112,55 +114,39 @@ def scaled_dot_product_attention(
     score_dtype = at_least_float32(query).dtype
     dim = query.shape[3]
     default = max(dim, 1) ** -0.5 if is_static(dim) else lax.rsqrt(jnp.asarray(dim, score_dtype))
-    keep, bias = _split_mask(mask, score_dtype)
+    masks = [] if mask is None else [mask[(None,) * (4 - mask.ndim)]]
     # With as many keys as queries, being causal hides the tail from every true query.
     is_hidden = is_causal and length == key_length and not is_padded(length - key_length)
     if not is_hidden and (is_key := is_data((1, 1, 1, key_length))) is not None:
-        keep = is_key[None, None, None] if keep is None else keep & is_key
-        bias = None if bias is None else jnp.where(is_key, bias, 0)
+        masks.append(is_key[None, None, None])
     call = Attention(_with_xla, is_causal, default if scale is None else scale)
-    operands = (x for x in (query, key, value, keep, bias) if x is not None)
-    result = _attend(call, *operands)
-    if keep is None:
+    result = _attend(call, query, key, value, *masks)
+    if (keep := kept(masks)) is None:
         return result
     if is_causal:
-        keep &= _causal(query, key)
+        keep &= causal(query.shape[1], key.shape[1])
     return jnp.where(keep.any(-1).swapaxes(1, 2)[..., None], result, 0)
 
 
 _attend = by_cudnn(Attention.with_xla)
 
 
-def _split_mask(mask: Array | None, dtype: np.dtype) -> tuple[Keep, Bias]:
-    """Returns what to keep and a finite bias, of rank 4: a row of -inf would give NaN."""
-    if mask is None:
-        return None, None
-    mask = mask[(None,) * (4 - mask.ndim)]
-    if mask.dtype == jnp.bool_:
-        return mask, None
-    # The floor keeps every bias above the score that cuDNN gives a hidden key.
-    return ~jnp.isneginf(mask), jnp.maximum(mask.astype(dtype), jnp.finfo(dtype).min / 2)
-
-
-def _causal(query: Array, key: Array) -> Array:
-    return jnp.arange(query.shape[1])[:, None] >= jnp.arange(key.shape[1])
-
-
+@by_tiles
 @by_heads
 def _with_xla(
-    query: Array, key: Array, value: Array, bias: Bias, keep: Keep, is_causal: bool, scale: Scale
+    query: Array, key: Array, value: Array, masks: Masks, is_causal: bool, scale: Scale
 ) -> Array:
     def in_true_float32(query: Array, key: Array, value: Array) -> Array:
         chosen = "highest" if precision() else jax.default_matmul_precision.value
         with jax.default_matmul_precision(chosen):
-            return _written_out(query, key, value, bias, keep, is_causal, scale)
+            return _written_out(query, key, value, masks, is_causal, scale)
 
     wide = map(at_least_float32, (query, key, value))
     return vector_product.multiply(in_true_float32, query.shape[1:2], *wide).astype(query.dtype)
 
 
 def _written_out(
-    query: Array, key: Array, value: Array, bias: Bias, keep: Keep, is_causal: bool, scale: Scale
+    query: Array, key: Array, value: Array, masks: Masks, is_causal: bool, scale: Scale
 ) -> Array:
     """Computes attention step by step.
 
@@ -172,10 +158,11 @@ def _written_out(
     groups = query.reshape(batch, length, key_heads, group, dim)
     scores = jnp.einsum("bqhgd,bkhd->bhgqk", groups, key)
     scores = scores.reshape(batch, heads, length, key_length) * scale
+    keep, bias = split(masks, scores.dtype)
     if bias is not None:
         scores += bias
     if is_causal:
-        earlier = _causal(query, key)[None, None]
+        earlier = causal(length, key_length)
         keep = earlier if keep is None else keep & earlier
     if keep is not None:
         # The caller replaces a row that sees nothing, but a NaN there would reach the gradient.

@@ -18,7 +18,7 @@ from maxjax._types.layouts import ConvInputLayout, FilterLayout
 from maxjax.ops._shared.conv_plan import ConvPlan, check_operands, make_plan
 from maxjax.ops._shared.rereading import rereading
 from maxjax.ops._shared.sliding import SlidingWindow, add_windows, pad_axis, take_windows
-from maxjax.ops._tuned import taps, transposed_conv
+from maxjax.ops._tuned import taps, tensor_cores, transposed_conv
 
 _Windows = list[SlidingWindow]
 
@@ -241,22 +241,21 @@ def _correlate(
     """Cross-correlates `x`, its pixels set `spacing` apart, with `filter`.
 
     `x` is `[batch, *image, channels]`, `filter` is `[*kernel, C, F]`, and they have one dtype.
-    16-bit floats give float32, so that the caller rounds once, after the bias.
+    16-bit floats give float32, so that on a CPU the caller rounds once, after the bias.
     """
     if not is_inexact(x.dtype):
         return _correlate_integers(x, filter, windows, groups, spacing)
     image = "QRS"[-len(windows) :]
-    return lax.conv_general_dilated(
-        at_least_float32(x),
-        at_least_float32(filter),
+    correlate = partial(
+        lax.conv_general_dilated,
         window_strides=[window.stride for window in windows],
         padding=[(window.before, window.after) for window in windows],
         lhs_dilation=spacing,
         rhs_dilation=[window.dilation for window in windows],
         dimension_numbers=(f"N{image}C", f"{image}IO", f"N{image}C"),
         feature_group_count=groups,
-        precision=precision(),
     )
+    return tensor_cores.widened(correlate, x, filter)
 
 
 @rereading

@@ -20,7 +20,7 @@ from maxjax._types.quantization import (
 from maxjax.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError, UsageError
 from maxjax.ops._shared import blocks
 from maxjax.ops._tuned import vector_product
-from maxjax.ops._tuned.panels import by_panels
+from maxjax.ops._tuned.panels import by_gpu_panels, by_panels
 
 
 @op_with(axes=PARALLEL)
@@ -58,7 +58,8 @@ def qmatmul(
     """Returns `lhs @ dequantize(encoding, rhs).T`, in the dtype of `lhs`.
 
     Sums are at least float32, and gradients flow to `lhs`. In a compiled model on a CPU, a kernel
-    rounds `lhs` to 16 bits, which costs under 1e-4 of a row's largest result.
+    rounds `lhs` to 16 bits, which costs under 1e-4 of a row's largest result. On a GPU,
+    the weights are rounded to the dtype of a 16-bit `lhs`, for the tensor cores.
 
     Args:
         config: None. In MAX it describes GPTQ, which is not supported.
@@ -133,15 +134,16 @@ def _qmatmul(lhs: Exact, rhs: Exact, encoding: QuantizationEncoding) -> Array:
             f"the last axis of lhs must match the {inputs} elements in a row of rhs, "
             f"got {lhs.shape[-1]}."
         )
-    rows = at_least_float32(lhs).reshape(math.prod(lhs.shape[:-1]), inputs)
-    product = _times_blocks(rows, rhs, encoding)
-    return product.reshape(*lhs.shape[:-1], rhs.shape[0]).astype(lhs.dtype)
+    rows = lhs.reshape(math.prod(lhs.shape[:-1]), inputs)
+    return _times_blocks(rows, rhs, encoding).reshape(*lhs.shape[:-1], rhs.shape[0])
 
 
+@by_gpu_panels
 @by_panels
 def _times_blocks(rows: Array, matrix: Array, encoding: QuantizationEncoding) -> Array:
-    expanded = blocks.expand(matrix, encoding).astype(rows.dtype)
-    return vector_product.tensordot(rows, expanded, (1,), (1,))
+    wide = at_least_float32(rows)
+    expanded = blocks.expand(matrix, encoding).astype(wide.dtype)
+    return vector_product.tensordot(wide, expanded, (1,), (1,)).astype(rows.dtype)
 
 
 QMATMUL = Op(_qmatmul, "qmatmul", axes=PARALLEL, id="qmatmul")

@@ -16,6 +16,7 @@ from maxjax._kit.traits import Mixes
 from maxjax.ops._shared.reducing import countable, running_products, shifted, to_accumulate
 from maxjax.ops._shared.sharding import partitioned, without
 from maxjax.ops._tuned.cumsum import by_blocks
+from maxjax.ops._tuned.float32_scan import in_float32
 
 _Accumulate = Callable[..., Array]  # called as `lax.cumsum` is
 
@@ -24,8 +25,8 @@ _Accumulate = Callable[..., Array]  # called as `lax.cumsum` is
 def cumsum(x: Operand, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Array:
     """Returns running totals along an axis, in the shape and dtype of `x`. Bools give int64.
 
-    float32 accumulates in float64. Where 64-bit types are off, its error grows no faster than
-    the logarithm of the length.
+    On a CPU, float32 accumulates in float64. On a GPU, and where 64-bit types are off, its error
+    grows no faster than the logarithm of the length.
 
     Args:
         exclusive: Leave each element out of its own total.
@@ -59,6 +60,7 @@ def _scan(
     return shifted(running, axis, reverse, identity) if exclusive else running
 
 
+@in_float32
 @by_blocks
 def _running(x: Array, accumulate: _Accumulate, axis: int, reverse: bool) -> Array:
     return accumulate(to_accumulate(x), axis, reverse=reverse).astype(x.dtype)

@@ -6,18 +6,18 @@ Without a GPU the values still pass through the same rules, with XLA in cuDNN's 
 import functools
 import itertools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.special
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from maxjax import functional as F
-from maxjax.ops import attention
 from maxjax.ops._tuned import cudnn
+from tests.attention import by_numpy, wide
 from tests.support import assert_same
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -58,31 +58,6 @@ def total(*arrays, **options):
 
 
 gradients = jax.grad(total, (0, 1, 2))
-
-
-def wide(arrays):
-    return [x if x.dtype == bool else x.astype(np.float64) for x in arrays]
-
-
-def by_numpy(query, key, value, mask=np.True_, is_causal=False):
-    """Returns the result, and the gradients of `total` for the operands and the scores."""
-    query, key, value, mask = wide([query, key, value, mask])
-    key, value = key.repeat(2, 2), value.repeat(2, 2)
-    scale = query.shape[3] ** -0.5
-    scores = np.einsum("bqhd,bkhd->bhqk", query, key) * scale
-    scores += np.where(mask, 0, -np.inf) if mask.dtype == bool else mask
-    if is_causal:
-        scores = np.where(np.tri(*scores.shape[2:], dtype=bool), scores, -np.inf)
-    sees = np.isfinite(scores).any(-1, keepdims=True)
-    weights = scipy.special.softmax(np.where(sees, scores, 0), -1) * sees
-    result = np.einsum("bhqk,bkhd->bqhd", weights, value)
-    d_weights = np.einsum("bqhd,bkhd->bhqk", result, value)
-    d_scores = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
-    d_query = np.einsum("bhqk,bkhd->bqhd", d_scores, key) * scale
-    d_key = np.einsum("bhqk,bqhd->bkhd", d_scores, query) * scale
-    d_value = np.einsum("bhqk,bqhd->bkhd", weights, result)
-    d_key, d_value = (x[:, :, ::2] + x[:, :, 1::2] for x in (d_key, d_value))
-    return result, d_query, d_key, d_value, d_scores
 
 
 def slopes(arrays, directions):
@@ -143,24 +118,28 @@ def test_cudnn_gives_the_result_and_the_gradients(mask, dtype, is_causal):
     check(call, arrays, by_numpy(*arrays, is_causal=is_causal)[:4], BOTH)
 
 
-@pytest.mark.parametrize("mask", _MASKS)
-def test_what_cudnn_is_handed_means_the_same(mask, monkeypatch):
+@pytest.mark.parametrize(
+    ("mask", "length", "key_length", "is_causal"),
+    [
+        *((mask, 6, 10, True) for mask in _MASKS),
+        ("finer_than_16_bits", 5, 9, False),
+        *(pytest.param("none", n, 5, True, marks=pytest.mark.exhaustive) for n in (5, 8)),
+    ],
+)
+def test_what_cudnn_is_handed_means_the_same(mask, length, key_length, is_causal, monkeypatch):
     """JAX's other implementation takes the same arguments. A key that no query sees is NaN."""
     original = jax.nn.dot_product_attention
     monkeypatch.setattr(
         jax.nn, "dot_product_attention", lambda *xs, implementation, **kw: original(*xs, **kw)
     )
-    arrays = [*operands(), *_MASKS[mask]]
-    want = by_numpy(*arrays, is_causal=True)[0]
-    arrays[1][:, 6:] = np.nan
-    call = cudnn.Attention(None, True, 0.25).with_cudnn
-    got = jax.jit(lambda q, k, v, *masks: call(q, k, v, *split(*masks)))(*arrays)
+    masks = [x[..., :length, :key_length] for x in _MASKS[mask]]
+    arrays = [*operands(length=length, key_length=key_length), *masks]
+    want = by_numpy(*arrays, is_causal=is_causal)[0]
+    if is_causal:
+        arrays[1][:, length:] = np.nan
+    got = jax.jit(cudnn.Attention(None, is_causal, 0.25).with_even_lengths)(*arrays)
     assert np.isfinite(got).all()
     assert_same(np.where(want == 0, 0, got).astype(got.dtype), want.astype(got.dtype))
-
-
-def split(mask=None):
-    return [x for x in attention._split_mask(mask, "float32") if x is not None]
 
 
 @pytest.mark.exhaustive
@@ -257,8 +236,8 @@ def test_operands_that_jit_partitions_go_to_xla(axis_type):
     [
         ({"dim": 12}, NEITHER),
         ({"dim": 136}, FORWARD),
-        ({"length": 1}, FORWARD),
-        ({"length": 8, "key_length": 3}, FORWARD),
+        ({"length": 1}, BOTH),
+        ({"length": 8, "key_length": 3}, BOTH),
         ({"key_length": 1}, NEITHER),
         ({"dtype": np.float32}, NEITHER),
     ],
@@ -267,6 +246,24 @@ def test_operands_that_jit_partitions_go_to_xla(axis_type):
 def test_cudnn_gets_only_the_sizes_that_it_takes(sizes, calls):
     arrays = operands(**sizes)
     check(result_and_gradients, arrays, by_numpy(*arrays)[:4], calls, run=False)
+
+
+def test_odd_lengths_with_a_mask():
+    arrays = [*operands(length=5, key_length=9), _KEEP[..., :5, :9]]
+    check(result_and_gradients, arrays, by_numpy(*arrays)[:4], BOTH, run=False)
+
+
+@pytest.mark.parametrize(("heads", "calls"), [(1, FORWARD), (4, NEITHER)])
+def test_a_mask_that_would_make_a_large_bias_goes_to_xla(heads, calls):
+    x = jax.ShapeDtypeStruct((2, 4096, 4, 8), jnp.bfloat16)
+    assert cudnn_calls(attend, [x, x, x, np.ones((2, heads, 1, 4096), bool)]) == calls
+
+
+@pytest.mark.parametrize(("error", "length"), [(RuntimeError, 2), (SystemError, 4)])
+def test_a_missing_cudnn_leaves_the_work_to_xla(error, length, monkeypatch):
+    monkeypatch.setattr(jax.nn, "dot_product_attention", mock.Mock(side_effect=error))
+    arrays = operands(length=length)
+    check(attend, arrays, by_numpy(*arrays)[:1], NEITHER)
 
 
 def test_a_batch_that_is_too_long_for_a_grid_goes_to_xla():

@@ -17,7 +17,7 @@ def both(monkeypatch):
     def run(call, arrays, options=None):
         traced = jax.jit(lambda *arrays: call(*arrays)).trace(*arrays)
         results = traced.lower().compile(options)(*arrays)
-        return jax.tree.map(np.asarray, results), "platform_index" in str(traced.jaxpr)
+        return jax.tree.map(np.asarray, results), "platforms=(('cpu',)" in str(traced.jaxpr)
 
     def run_both(call, *arrays, x64=False):
         with jax.enable_x64(x64):

@@ -48,6 +48,13 @@ def test_loops_become_one_kernel(function):
         assert "xla_cpu_small_call" in jax.jit(transformed).lower(operand).compile().as_text()
 
 
+def test_a_plain_derivative_lies_in_no_branch():
+    """There, JAX 0.10 would run a convolution's ten times slower."""
+    x, filter = jnp.ones((1, 4, 4, 2), "bfloat16"), jnp.ones((3, 3, 2, 2), "bfloat16")
+    assert "cond[" in str(jax.make_jaxpr(F.conv2d)(x, filter))
+    assert "cond[" not in str(jax.make_jaxpr(jax.grad(lambda x: F.conv2d(x, filter).sum()))(x))
+
+
 SIGNS = np.where(X < 0, -1, 1).astype(np.float32)
 IMAGE, TAPS = X[:6, :24].reshape(1, 6, 6, 4), X[:2, :4]
 

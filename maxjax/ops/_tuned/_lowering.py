@@ -44,20 +44,24 @@ def lowering(
             fast, _ = on_arrays(tuned, *arguments)
             if plain_batch:
                 fast = jax.custom_batching.custom_vmap(fast)
-                fast.def_vmap(functools.partial(_map_batched, default))
-            if plain_derivative:
+                fast.def_vmap(functools.partial(map_batched, default))
+            if platform is not None:
+                fast = functools.partial(_on_platform, platform, fast, default)
+            if plain_derivative:  # around the choice, so that a derivative lies in no branch
                 fast = jax.custom_jvp(fast)
                 fast.defjvp(functools.partial(jax.jvp, default))
-            if platform is None:
-                return fast(*arrays)
-            return lax.platform_dependent(*arrays, default=default, **{platform: fast})
+            return fast(*arrays)
 
         return cast(_Plain, choose)
 
     return lambda tuned: lambda plain: stand_in(tuned, plain)
 
 
-def _map_batched(
+def _on_platform(platform: str, tuned: _Function, plain: _Function, *arrays: Array) -> Array:
+    return lax.platform_dependent(*arrays, default=plain, **{platform: tuned})
+
+
+def map_batched(
     function: _Function, size: int, is_batched: list[bool], *arrays: Array
 ) -> tuple[Array, bool]:
     return jax.vmap(function, [0 if b else None for b in is_batched])(*arrays), True

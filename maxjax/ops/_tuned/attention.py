@@ -7,10 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from maxjax._kit.dtypes import at_least_float32, precision
+from maxjax.ops._shared.masks import Bias, Keep, Masks, split
 from maxjax.ops._tuned._lowering import lowering
 
-Bias = Array | None  # finite, and added to the scores
-Keep = Array | None  # true where a query may see a key
 Scale = float | Array  # an array only if the head size is symbolic
 
 
@@ -22,10 +21,11 @@ def _suits(query: Array, key: Array, *others: object) -> bool:
 
 @lowering(_suits, plain_derivative=True, plain_batch=True)
 def by_heads(
-    query: Array, key: Array, value: Array, bias: Bias, keep: Keep, is_causal: bool, scale: Scale
+    query: Array, key: Array, value: Array, masks: Masks, is_causal: bool, scale: Scale
 ) -> Array:
     """A query that sees no key gets NaN, for the caller to replace."""
     dtype, group = query.dtype, query.shape[2] // key.shape[2]
+    keep, bias = split(masks, at_least_float32(query).dtype)
     if is_causal:
         earlier = jnp.tri(query.shape[1], key.shape[1], dtype=bool)[None, None]
         keep = earlier if keep is None else keep & earlier

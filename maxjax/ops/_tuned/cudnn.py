@@ -4,11 +4,11 @@ JAX's binding has no forward mode, no second derivative and only part of `vmap`,
 only while a program is lowered, after the transforms. cuDNN gives the result and the first
 reverse derivative. The plain definition gives all else.
 
-Each primitive takes arrays whose first axis is the batch. Last come the masks: none, what to
-keep, or that and a bias.
+Each primitive takes arrays whose first axis is the batch. Last come the masks, if any.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -20,17 +20,20 @@ from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from maxjax._kit.shapes import is_static
+from maxjax._types.arrays import Shaped
 from maxjax._types.device import accelerator_architecture_name, accelerator_count
+from maxjax.ops._shared.masks import causal, split
 from maxjax.ops._tuned._lowering import lowering
 from maxjax.ops._tuned.attention import Scale
 
 _LONGEST_GRID = 2**16 - 1  # the batch and the heads are axes of a CUDA grid
 _WIDEST_GRADIENT = 128  # the head size up to which every card has a backward kernel
+_LARGEST_BIAS = 2**25  # elements: cuDNN takes a mask only as a bias for each query and key
 _FAR_BELOW = {"bfloat16": -(2.0**41), "float16": -(2.0**15)}  # as JAX hides a key from cuDNN
 
 
 class Attention(NamedTuple):
-    """A call but for its arrays. `plain` takes query, key, value, bias, keep and the options."""
+    """A call but for its arrays. `plain` takes query, key, value, masks and the options."""
 
     plain: Callable[..., Array]
     is_causal: bool
@@ -40,8 +43,7 @@ class Attention(NamedTuple):
     traced: Jaxpr | None = None
 
     def with_xla(self, query: Array, key: Array, value: Array, *masks: Array) -> Array:
-        keep, bias = (*masks, None, None)[:2]
-        return self.plain(query, key, value, bias, keep, self.is_causal, self.scale)
+        return self.plain(query, key, value, masks, self.is_causal, self.scale)
 
     def with_cudnn(self, query: Array, key: Array, value: Array, *masks: Array) -> Array:
         attend = functools.partial(
@@ -50,22 +52,47 @@ class Attention(NamedTuple):
             scale=self.scale,
             implementation="cudnn",
         )
-        if not masks:
+        keep, bias = split(masks, jnp.dtype("float32"))
+        if keep is None:
             return attend(query, key, value)
         lengths = query.shape[1], key.shape[1]
-        keep = jnp.broadcast_to(masks[0], (*masks[0].shape[:2], *lengths))
+        if not _are_even(query, key):
+            return self.with_even_lengths(query, key, value, *masks)
+        keep = jnp.broadcast_to(keep, (*keep.shape[:2], *lengths))
         if self.is_causal:
-            keep &= jnp.tri(*lengths, dtype=bool)
+            keep &= causal(*lengths)
         # cuDNN hides by adding, which a NaN in an unused part of a cache would survive.
         key = jnp.where(keep.any((1, 2))[..., None, None], key, 0)
         sees_nothing = ~keep.any(-1, keepdims=True)  # the caller replaces those rows
-        if len(masks) == 1:
+        if bias is None:
             return attend(query, key, value, mask=keep | sees_nothing)
         # It takes a bias in 16 bits, so each row's largest, which matters most, is made 0.
-        bias = jnp.where(keep, masks[1], -jnp.inf)
+        bias = jnp.where(keep, bias, -jnp.inf)
         bias = jnp.where(sees_nothing, 0, bias - bias.max(-1, keepdims=True))
         bias = jnp.maximum(bias, _FAR_BELOW[query.dtype.name])
         return attend(query, key, value, bias.astype(query.dtype))
+
+    def with_even_lengths(self, query: Array, key: Array, value: Array, *masks: Array) -> Array:
+        """Pads the operands, as cuDNN needs for a mask and JAX's binding for a gradient."""
+        length, key_length = query.shape[1], key.shape[1]
+        padded = [_evened(mask, [i for i in (2, 3) if mask.shape[i] > 1]) for mask in masks]
+        if _needs_hiding(self, query, key):
+            padded.append(jnp.arange(key_length + 1)[None, None, None] < key_length)
+        operands = (_evened(x, [1]) for x in (query, key, value))
+        return self.with_cudnn(*operands, *padded)[:, :length]
+
+
+def _are_even(query: Shaped, key: Shaped) -> bool:
+    return query.shape[1] % 2 == key.shape[1] % 2 == 0
+
+
+def _evened(x: Array, axes: Sequence[int]) -> Array:
+    return jnp.pad(x, [(0, size % 2 if i in axes else 0) for i, size in enumerate(x.shape)])
+
+
+def _needs_hiding(call: Attention, query: Shaped, key: Shaped) -> bool:
+    """Whether a true query would see the key that makes their number even."""
+    return key.shape[1] % 2 == 1 and not (call.is_causal and query.shape[1] <= key.shape[1])
 
 
 def _suits(call: Attention, *operands: Array) -> bool:
@@ -76,8 +103,8 @@ def _suits(call: Attention, *operands: Array) -> bool:
         return False
     if not all(is_static(size) for x in operands for size in x.shape) or not call.scale > 0:
         return False
-    if key.shape[1] == 1 or (masks and (query.shape[1] % 2 or key.shape[1] % 2)):
-        return False
+    if key.shape[1] == 1 or (masks and query.shape[1] == 1):
+        return False  # a step of decoding would copy its cache
     meshes = [jax.typeof(x).sharding.mesh for x in operands]
     meshes.append(jax.sharding.get_abstract_mesh())
     return not any(m.explicit_axes or (m.auto_axes and m.manual_axes) for m in meshes)
@@ -88,7 +115,8 @@ def by_cudnn(call: Attention, *operands: Array) -> Array:
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
     try:
         traced = jax.make_jaxpr(call.with_cudnn)(*types).jaxpr
-    except (RuntimeError, ValueError):  # it is not installed, or declines the head size
+    # It is not installed, which some plugins report as a SystemError, or declines the head size.
+    except (RuntimeError, SystemError, ValueError):
         return call.with_xla(*operands)
     # Under `shard_map`, JAX's own primitives would make their operands vary alike.
     varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
@@ -120,9 +148,12 @@ def _define(
     *,
     first_mask: int,
     results: int,
-    has_kernel: Callable[[ShapedArray, ShapedArray], bool],
+    kernel: Callable[..., Callable[..., Array] | None],
 ) -> Primitive:
-    """Returns a primitive whose results have the types of its first operands."""
+    """Returns a primitive whose results have the types of its first operands.
+
+    `kernel` takes the call and the types of query, key and masks. It returns cuDNN's way, or None.
+    """
     primitive = Primitive(f"attention{compute.__name__}")
     primitive.multiple_results = True
 
@@ -134,8 +165,9 @@ def _define(
     ) -> Sequence[mlir.ir.Value]:
         query, key, *_ = context.avals_in
         assert isinstance(query, ShapedArray) and isinstance(key, ShapedArray)
-        fits = _can_launch(context.module_context, query) and has_kernel(query, key)
-        function = functools.partial(compute, call.with_cudnn if fits else call.with_xla)
+        masks = context.avals_in[first_mask:]
+        attend = _can_launch(context.module_context, query) and kernel(call, query, key, *masks)
+        function = functools.partial(compute, attend or call.with_xla)
         return mlir.lower_fun(function, multiple_results=True)(context, *values)
 
     primitive.def_impl(plain)
@@ -147,9 +179,24 @@ def _define(
     return primitive
 
 
-def _has_backward_kernel(query: ShapedArray, key: ShapedArray) -> bool:
-    are_even = query.shape[1] % 2 == key.shape[1] % 2 == 0  # JAX refuses others, even with no mask
-    return are_even and query.shape[3] <= _WIDEST_GRADIENT
+def _forward_kernel(
+    call: Attention, query: ShapedArray, key: ShapedArray, *masks: ShapedArray
+) -> Callable[..., Array] | None:
+    return call.with_cudnn if not masks or _has_small_bias(query, key, *masks) else None
+
+
+def _backward_kernel(
+    call: Attention, query: ShapedArray, key: ShapedArray, *masks: ShapedArray
+) -> Callable[..., Array] | None:
+    has_bias = masks or _needs_hiding(call, query, key)
+    if query.shape[3] > _WIDEST_GRADIENT or (has_bias and not _has_small_bias(query, key, *masks)):
+        return None
+    return call.with_even_lengths
+
+
+def _has_small_bias(query: ShapedArray, key: ShapedArray, *masks: ShapedArray) -> bool:
+    squares = math.prod(jnp.broadcast_shapes(*(mask.shape[:2] for mask in masks)))
+    return squares * query.shape[1] * key.shape[1] <= _LARGEST_BIAS
 
 
 def _can_launch(module: mlir.ModuleContext, query: ShapedArray) -> bool:
@@ -221,8 +268,8 @@ def _tangent_transpose(
     return [None] * 3 + wanted + [None] * len(masks)
 
 
-_result_p = _define(_result, first_mask=3, results=1, has_kernel=lambda *_: True)
-_tangent_p = _define(_tangent, first_mask=6, results=1, has_kernel=lambda *_: False)
-_gradients_p = _define(_gradients, first_mask=4, results=3, has_kernel=_has_backward_kernel)
+_result_p = _define(_result, first_mask=3, results=1, kernel=_forward_kernel)
+_tangent_p = _define(_tangent, first_mask=6, results=1, kernel=lambda *_: None)
+_gradients_p = _define(_gradients, first_mask=4, results=3, kernel=_backward_kernel)
 ad.primitive_jvps[_result_p] = _result_jvp
 ad.primitive_transposes[_tangent_p] = _tangent_transpose
