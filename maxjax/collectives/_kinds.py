@@ -84,17 +84,15 @@ class AllReduce(Collective):
         return self.op in ("sum", "mean")
 
     def __call__(self, x: Array, axis_name: Hashable) -> Array:
-        wide = _bodies.summable(x)
         if self.op in ("min", "max"):
-            return _bodies.extreme(wide, axis_name, self.op == "max").astype(x.dtype)
+            return _bodies.extreme(x, axis_name, self.op == "max")
         if self.op == "prod":  # JAX has no such reduction, nor knows that all ranks get the same
             return _bodies.from_root(self.of_stack(_bodies.stacked(x, axis_name)), axis_name, 0)
         if self.op == "mean" and is_integer(x.dtype):
             count = lax.axis_size(axis_name)
             terms = jnp.broadcast_to(x, (count, *x.shape))  # their number decides what can overflow
             return integer_mean(terms, lambda digits: _bodies.total(digits[0], axis_name), count)
-        total = _bodies.total(wide, axis_name)
-        return (total / lax.axis_size(axis_name) if self.op == "mean" else total).astype(x.dtype)
+        return _bodies.summed(x, axis_name, is_mean=self.op == "mean")
 
     def of_stack(self, stack: Array) -> Array:
         """Reduces the ranks' arrays where they are all at hand, along the first axis."""
@@ -171,9 +169,7 @@ class ReduceScatter(_InParts):
             bounds = itertools.pairwise(itertools.accumulate(self.lengths, initial=0))
             parts = [lax.slice_in_dim(x, start, stop, axis=self.axis) for start, stop in bounds]
             x = lax.concatenate([resized(part, shape) for part in parts], self.axis)
-        wide = _bodies.summable(x)
-        part = lax.psum_scatter(wide, axis_name, scatter_dimension=self.axis, tiled=True)
-        return part.astype(x.dtype)
+        return _bodies.scattered_sum(x, axis_name, self.axis)
 
     def among(self, ranks: Sequence[Rank]) -> Collective:
         check_types(ranks)
