@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.special
 
 from maxjax import Tensor, custom
 from maxjax import functional as F
 from maxjax.errors import DTypeError, OutOfRangeError, ShapeError
+from tests.attention import softmax
 from tests.support import assert_matches, assert_refuses, assert_same, compile_graph, tensor_type
 
 pytestmark = [pytest.mark.bulk, pytest.mark.filterwarnings("error")]
@@ -24,7 +24,7 @@ def rms_norm(x, weight):
 
 
 ROW_KERNELS = {
-    "maxjax.softmax": (0, {}, lambda x: scipy.special.softmax(x, -1)),
+    "maxjax.softmax": (0, {}, softmax),
     "maxjax.rms_norm": (1, {"epsilon": 0.5}, rms_norm),
     "maxjax.layer_norm": (
         2,
@@ -35,7 +35,8 @@ ROW_KERNELS = {
 
 
 def normal(shape, dtype=np.float32):
-    return rng.normal(-2, 1, shape).astype(dtype)
+    values = rng.normal(-2, 1, shape)
+    return values > -2 if dtype is np.bool_ else values.astype(dtype)
 
 
 def row_operands(name, shape, dtype):
@@ -49,6 +50,7 @@ def row_operands(name, shape, dtype):
         ((2, 3, 100), np.float32),
         ((5, 1000), jnp.bfloat16),
         ((2, 384), np.float32),
+        ((2, 4200), np.float32),  # in three pieces
         ((1,), np.float32),
         ((0, 3), np.float32),
     ],
@@ -80,6 +82,7 @@ def write(cache, new, start):
         (np.float32, (3, 5), np.array([4, 0])),
         (jnp.bfloat16, (1100,), np.int32(1)),
         (np.float32, (2, 128), np.array([2, 3])),
+        (np.bool_, (256,), np.int32(2)),
         (np.float32, (), np.array([5, -1])),
     ],
 )

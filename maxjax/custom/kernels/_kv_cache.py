@@ -57,7 +57,7 @@ def kv_cache_write(cache: Array, new: Array, start: Array, *, interpret: bool) -
     if new.size == 0 or cache.size == 0:
         return cache
     batch, length, width = *new.shape[:2], math.prod(new.shape[2:])
-    tiles = width // THREADS
+    tiles = 0 if cache.dtype == jnp.bool_ else width // THREADS  # Mosaic loads no vector of bools
     start, fits = _starts(cache, new, start)
 
     def kernel(step: Sequence[Array], cache_ref: Ref, new_ref: Ref, start_ref: Ref) -> None:

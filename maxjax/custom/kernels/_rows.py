@@ -1,6 +1,7 @@
 """Softmax, layer norm and RMS norm over the last axis, reading each row once."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,11 @@ from maxjax.custom._registry import register_launcher
 from maxjax.errors import ArgumentError, DTypeError, ShapeError
 
 # A row has to fit in the registers of one thread block.
-_WIDEST_ROW = 2**14
+_WIDEST_ROW_BYTES = 2**16
+# A row is held in pieces, so that its weights need registers for only one piece at a time.
+_PIECE = 2**11
+
+_Pieces = list[Array]
 
 
 def _check_rows(x: Array, **vectors: Array) -> None:
@@ -29,28 +34,47 @@ def _check_rows(x: Array, **vectors: Array) -> None:
             )
 
 
-def _map_rows(compute: Callable[..., Array], x: Array, *vectors: Array, interpret: bool) -> Array:
-    """Launches `compute(inside, row, *vectors)` for each row of `x`, in float32 at least.
+def _map_rows(
+    normalize: Callable[[_Pieces, _Pieces], Iterable[Array]],
+    x: Array,
+    *vectors: Array,
+    interpret: bool,
+) -> Array:
+    """Launches `normalize(inside, row)` for each row of `x`, in float32 at least.
 
-    A row comes padded with zeros to a multiple of `THREADS`. `inside` is false there.
+    The first of `vectors` scales the result, and the second is added. A row comes padded with
+    zeros to a multiple of `THREADS`. `inside` is false there.
     """
     if x.size == 0:
         return x
-    width = x.shape[-1]
-    if width > _WIDEST_ROW:
-        raise NotImplementedError(f"a row of {width} is longer than {_WIDEST_ROW}.")
+    width, widest = x.shape[-1], _WIDEST_ROW_BYTES // max(x.dtype.itemsize, 4)
+    if width > widest:
+        raise NotImplementedError(f"a row of {width} is longer than {widest}.")
     padding = -width % THREADS
+    pieces = [slice(i, min(i + _PIECE, width + padding)) for i in range(0, width, _PIECE)]
 
     def kernel(step: Sequence[Array], x_ref: Ref, *refs: Ref) -> None:
         (row,), (*vector_refs, out_ref) = step, refs
-        inside = jnp.arange(width + padding, dtype=jnp.int32) < width
-        loaded = map(at_least_float32, [x_ref[row], *(ref[...] for ref in vector_refs)])
-        out_ref[row] = compute(inside, *loaded).astype(x.dtype)
+        inside = [jnp.arange(p.stop - p.start, dtype=jnp.int32) < width - p.start for p in pieces]
+        loaded = [at_least_float32(x_ref[row, piece]) for piece in pieces]
+        for piece, result in zip(pieces, normalize(inside, loaded), strict=True):
+            for apply, ref in zip((jnp.multiply, jnp.add), vector_refs, strict=False):
+                result = apply(result, at_least_float32(ref[piece]))
+            out_ref[row, piece] = result.astype(x.dtype)
 
     rows = jnp.pad(x.reshape(-1, width), [(0, 0), (0, padding)])
     operands = [rows, *(jnp.pad(vector, (0, padding)) for vector in vectors)]
     (result,) = launch(kernel, operands, [rows], grid=(len(rows),), interpret=interpret)
     return result[:, :width].reshape(x.shape)
+
+
+def _sum(pieces: Iterable[Array]) -> Array:
+    return functools.reduce(jnp.add, map(jnp.sum, pieces))
+
+
+def _over_root_mean_square(row: _Pieces, width: int, epsilon: float) -> Iterable[Array]:
+    factor = lax.rsqrt(_sum(piece * piece for piece in row) / width + epsilon)
+    return (piece * factor for piece in row)
 
 
 def softmax_reference(x: Array) -> Array:
@@ -61,12 +85,14 @@ def softmax_reference(x: Array) -> Array:
     "maxjax.softmax", reference=softmax_reference, validate=_check_rows, parallel=slice(-1)
 )
 def softmax(x: Array, *, interpret: bool) -> Array:
-    def compute(inside: Array, row: Array) -> Array:
-        row = jnp.where(inside, row, -jnp.inf)
-        weights = jnp.exp(row - jnp.max(row))
-        return weights / jnp.sum(weights)
+    def normalize(inside: _Pieces, row: _Pieces) -> Iterable[Array]:
+        row = [jnp.where(*pair, -jnp.inf) for pair in zip(inside, row, strict=True)]
+        peak = functools.reduce(jnp.maximum, map(jnp.max, row))
+        weights = [jnp.exp(piece - peak) for piece in row]
+        total = _sum(weights)
+        return (piece / total for piece in weights)
 
-    return _map_rows(compute, x, interpret=interpret)
+    return _map_rows(normalize, x, interpret=interpret)
 
 
 def _check_norm(x: Array, *vectors: Array, epsilon: object = 0.0) -> None:
@@ -90,11 +116,14 @@ def layer_norm(
 ) -> Array:
     width = x.shape[-1]
 
-    def compute(inside: Array, row: Array, weight: Array, bias: Array) -> Array:
-        centred = jnp.where(inside, row - jnp.sum(row) / width, 0.0)
-        return centred * lax.rsqrt(jnp.sum(centred * centred) / width + epsilon) * weight + bias
+    def normalize(inside: _Pieces, row: _Pieces) -> Iterable[Array]:
+        mean = _sum(row) / width
+        centred = [
+            jnp.where(own, piece - mean, 0.0) for own, piece in zip(inside, row, strict=True)
+        ]
+        return _over_root_mean_square(centred, width, epsilon)
 
-    return _map_rows(compute, x, weight, bias, interpret=interpret)
+    return _map_rows(normalize, x, weight, bias, interpret=interpret)
 
 
 def rms_norm_reference(x: Array, weight: Array, *, epsilon: float = 1e-6) -> Array:
@@ -107,7 +136,7 @@ def rms_norm_reference(x: Array, weight: Array, *, epsilon: float = 1e-6) -> Arr
     "maxjax.rms_norm", reference=rms_norm_reference, validate=_check_norm, parallel=slice(-1)
 )
 def rms_norm(x: Array, weight: Array, *, epsilon: float = 1e-6, interpret: bool) -> Array:
-    def compute(inside: Array, row: Array, weight: Array) -> Array:
-        return row * lax.rsqrt(jnp.sum(row * row) / x.shape[-1] + epsilon) * weight
+    def normalize(inside: _Pieces, row: _Pieces) -> Iterable[Array]:
+        return _over_root_mean_square(row, x.shape[-1], epsilon)
 
-    return _map_rows(compute, x, weight, interpret=interpret)
+    return _map_rows(normalize, x, weight, interpret=interpret)
