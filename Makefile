@@ -1,6 +1,7 @@
 # Each target makes the virtual environment that it needs, from python3 alone.
 PYTHON ?= python3
 VENV ?= .venv
+COMPILER_VENV ?= $(VENV)-dry-run
 BIN := $(VENV)/bin
 PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(PYTEST_FLAGS)
 PROMPT ?= The best thing about a compiler is
@@ -17,7 +18,7 @@ TIDY = $(BIN)/clang-tidy --quiet $(NATIVE)/cpp/$(1).cc -- -std=c++17 $(WARNINGS)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo kernels test test-exhaustive test-all test-models lint lint-cpp notebooks docs bench
-.PHONY: test-kernels test-wide test-sanitized test-without-kernels clean
+.PHONY: test-kernels test-wide test-sanitized test-without-kernels test-gpu test-gpu-compile clean
 
 demo: $(VENV)/.examples kernels
 	$(BIN)/python examples/gpt2.py --prompt "$$PROMPT" --max-new-tokens 40
@@ -56,6 +57,20 @@ test-without-kernels: $(VENV)/.test
 	MAXJAX_KERNELS=off $(PYTEST) -m "not exhaustive and not torch and not download" \
 		tests/tuned tests/passes tests/nn tests/weights
 
+# For a machine with a card. It installs nothing, so PYTHON must have JAX's CUDA plugin and pytest.
+test-gpu:
+	$(PYTHON) -m tests.gpu $(GPU_FLAGS)
+
+# Compiles for an H100, without one. Beside the plugin, JAX would look for a driver at each start.
+test-gpu-compile: $(COMPILER_VENV)/.installed
+	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
+		$(COMPILER_VENV)/bin/pytest -q $(PYTEST_FLAGS) tests/gpu_compile
+
+$(COMPILER_VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	MAXJAX_BUILD=off $(@D)/bin/python -m pip install --quiet --no-compile --editable ".[dry-run]" pytest
+	touch $@
+
 lint: $(VENV)/.dev lint-cpp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -78,7 +93,7 @@ bench: $(VENV)/.bench kernels
 	$(BIN)/python -m benchmarks $(PARTS)
 
 clean:
-	rm -rf $(VENV) build dist site $(NATIVE)/*.so
+	rm -rf $(VENV) $(COMPILER_VENV) build dist site $(NATIVE)/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
