@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
 
 import maxjax
 from maxjax.ops._tuned.native import library
@@ -21,15 +20,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 if _folder := os.getenv("MAXJAX_TEST_KERNELS"):
     library._FOLDER = Path(_folder).resolve()
 
-settings.register_profile(
-    "quick",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=12,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("quick")
+if importlib.util.find_spec("hypothesis"):  # `make test-gpu` does without
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "quick",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=12,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("quick")
 
 # These cannot be imported without torch, so a marker inside them would come too late.
 _TORCH_FILES = [

@@ -3,10 +3,10 @@ import pytest
 
 
 @pytest.fixture
-def gpu_forms(monkeypatch):
-    """Has a CPU run the lowerings for a GPU, one of which the test must reach."""
+def as_on_a_gpu(monkeypatch):
+    """Has a CPU run the lowerings for a GPU. Its list says which choices had one."""
     if jax.default_backend() == "gpu":
-        yield
+        yield None
         return
     reached = []
 
@@ -18,5 +18,11 @@ def gpu_forms(monkeypatch):
     monkeypatch.setenv("MAXJAX_KERNELS", "off")
     # The setting changes no result, but JAX keeps apart the traces made under it.
     with jax.default_matmul_precision("float32"):
-        yield
-    assert any(reached)
+        yield reached
+
+
+@pytest.fixture
+def gpu_forms(as_on_a_gpu):
+    """Likewise, for a test that must reach such a lowering."""
+    yield
+    assert as_on_a_gpu is None or any(as_on_a_gpu)
