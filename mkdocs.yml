@@ -53,6 +53,7 @@ nav:
       - saved-models.md
       - cpu-kernels.md
       - kernels.md
+      - gpu.md
       - collectives.md
       - performance.md
       - architecture.md
