@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import pytest
 
 from maxjax import functional as F
@@ -24,6 +25,7 @@ def test_a_row_fits_in_registers(name, vectors, dtype, width, monkeypatch, capfd
     assert set(re.findall(r"(\d+) bytes spill", "".join(capfd.readouterr()))) == {"0"}
 
 
+@pytest.mark.xfail(jax.__version_info__ < (0, 11), reason="XLA copies a buffer in a branch")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "bool"])
 def test_a_kv_write_is_in_place(dtype):
     def write(cache, new, start):

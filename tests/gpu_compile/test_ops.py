@@ -3,6 +3,7 @@
 import math
 import re
 
+import jax
 import pytest
 
 from maxjax import functional as F
@@ -31,6 +32,7 @@ def test_every_op_compiles(names):
     assert "callback" not in report.text  # which would wait for the host
 
 
+@pytest.mark.xfail(jax.__version_info__ < (0, 11), reason="XLA transposes the values and back")
 @pytest.mark.parametrize("batch", [1, 8])
 def test_a_step_of_a_decoder_copies_no_cache(batch):
     heads, dim, capacity, width = 8, 128, 8192, 4096
