@@ -55,6 +55,7 @@ nav:
       - saved-models.md
       - cpu-kernels.md
       - kernels.md
+      - gpu.md
       - collectives.md
       - collectives-command.md
       - performance.md
