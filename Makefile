@@ -68,7 +68,7 @@ test-gpu-compile: $(COMPILER_VENV)/.installed
 
 $(COMPILER_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	MAXJAX_BUILD=off $(@D)/bin/python -m pip install --quiet --no-compile --editable ".[dry-run]" pytest
+	MAXJAX_BUILD=off $(@D)/bin/python -m pip install --quiet --no-compile --editable ".[dry-run,models]" pytest scipy
 	touch $@
 
 lint: $(VENV)/.dev lint-cpp

@@ -51,7 +51,6 @@ nav:
       - checkpoints.md
       - language-models.md
       - generation.md
-      - dry-run.md
       - saved-models.md
       - cpu-kernels.md
       - kernels.md

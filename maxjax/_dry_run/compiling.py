@@ -33,8 +33,8 @@ def dry_run(model: ModelLike, target: str, /, **sizes: SupportsIndex) -> DryRun:
 
     Args:
         model: What `maxjax.compile`, `Module.compile`, `maxjax.load`, a session or `models.load`
-            returns. Or else the path of a saved model, or what `models.load` takes, of which no
-            weight is read. A model that names no GPU has each of its CPUs taken for a card.
+            returns. Or else a `Graph`, the path of a saved model, or what `models.load` takes:
+            these need no weights. In a model that names no GPU, each CPU is taken for a card.
         target: "h100", or a machine of several, such as "8xh100". A language model is split over
             all of them.
         **sizes: One for each named dim. Those of a language model's step are `tokens` and `batch`,
@@ -45,7 +45,6 @@ def dry_run(model: ModelLike, target: str, /, **sizes: SupportsIndex) -> DryRun:
     """
     try:
         machine = Machine.named(target)
-        machine.devices()
         with jax.core.eval_context(), mode.off_mesh():
             subject = subject_of(model, machine)
             return _compile(subject, machine, target, _sizes(subject, sizes))

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias, Union, cast
 import jax
 
 from maxjax._dry_run.cards import Machine
-from maxjax._graph.graph import frozen
+from maxjax._graph.graph import Graph, frozen
 from maxjax._ir.program import Program, Value
 from maxjax._types.device import DeviceRef
 from maxjax.engine import Model
+from maxjax.engine._buckets import BucketsLike
 from maxjax.engine._model import plan_of, shardings_of
 from maxjax.engine._plan import Interface
 from maxjax.engine._schedule import Options
@@ -22,7 +23,7 @@ from maxjax.nn import CompiledModule
 if TYPE_CHECKING:  # importing it needs the extra `models`
     from maxjax.models import LanguageModel
 
-ModelLike: TypeAlias = Union[Model, CompiledModule, "LanguageModel", str, os.PathLike[str]]
+ModelLike: TypeAlias = Union[Model, CompiledModule, Graph, "LanguageModel", str, os.PathLike[str]]
 
 
 class Subject(NamedTuple):
@@ -53,6 +54,8 @@ def subject_of(model: ModelLike, machine: Machine) -> Subject:
         loaded = model if isinstance(model, Model) else model.model
         plan = plan_of(loaded)
         return Subject(plan.interface, plan.recorded, plan.options, shardings=shardings_of(loaded))
+    if isinstance(model, Graph):
+        return _of_graph(model, True, True)
     if isinstance(model, str | os.PathLike):
         path = Path(model).expanduser()
         if path.suffix == ".maxjax" or (path.is_file() and container.is_model(path)):
@@ -63,7 +66,7 @@ def subject_of(model: ModelLike, machine: Machine) -> Subject:
     ):
         advice = "\nFor a Module, pass module.compile(*input_types)." * hasattr(model, "forward")
         raise UsageError(
-            "it takes a compiled or loaded model, a language model, or the path of either, "
+            "it takes a graph, a compiled model, a language model, or a model's path, "
             f"got {type(model).__name__}.{advice}"
         )
     return _of_language_model(model, machine)
@@ -77,9 +80,13 @@ def _of_language_model(
 
     cards = [DeviceRef.GPU(number) for number in range(machine.size)]
     graph, buckets = lazy_step(model, cards, machine.card.memory)
+    return _of_graph(graph, buckets, False)._replace(complete=_of_decoding)
+
+
+def _of_graph(graph: Graph, buckets: BucketsLike, check_indices: bool) -> Subject:
     program = frozen(graph).program
-    interface, options = Interface.of(graph.name, program), Options.of(program, buckets, False)
-    return Subject(interface, program, options, is_folded=False, complete=_of_decoding)
+    options = Options.of(program, buckets, check_indices)
+    return Subject(Interface.of(graph.name, program), program, options, is_folded=False)
 
 
 def _of_decoding(sizes: dict[str, int]) -> dict[str, int]:

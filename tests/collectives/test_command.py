@@ -76,7 +76,7 @@ def test_sizes(run, arguments, sizes):
 def test_the_check_is_exact_in_each_dtype(run, name):
     status, (row,), text = run(f"all_reduce -b 8K -e 8K -g 8 -d {name}")
     assert (status, row[2], row[8], row[12]) == (0, name, "0", "0")
-    assert ("may be sent as float32" in text) == (name in ("bfloat16", "half"))
+    assert ("is one collective, with elements widened" in text) == (name in ("bfloat16", "half"))
 
 
 def test_inputs_differ_by_rank_position_and_iteration():

@@ -10,14 +10,6 @@ from tests.gpu_compile.h100 import KIB, MIB, compile_for_h100, on_card
 pytestmark = pytest.mark.exhaustive
 CARDS = 8
 SHARE = (CARDS - 1) / CARDS
-# The bytes that a card sends on a ring, for each byte of the result.
-SENT = {
-    "all-reduce": 2 * SHARE,
-    "all-gather": SHARE,
-    "all-to-all": SHARE,
-    "reduce-scatter": CARDS - 1,
-    "collective-permute": 1,
-}
 
 
 def allreduce(op):
@@ -45,7 +37,7 @@ def collectives_of(name, dtype, size):
 
 
 def times_a_ring(name, dtype, size):
-    sent = sum(SENT[each.kind] * each.bytes for each in collectives_of(name, dtype, size))
+    sent = sum(each.bytes for each in collectives_of(name, dtype, size))
     return sent / (COLLECTIVES[name][1] * size * jnp.dtype(dtype).itemsize)
 
 
@@ -75,9 +67,9 @@ def test_so_do_other_sizes_and_dtypes(name, dtype, size):
 @pytest.mark.parametrize(
     ("name", "form", "want"),
     [
-        ("allreduce_sum", Form.WIDENED, ("all-reduce", 4 * KIB)),
-        ("reduce_scatter", Form.WIDENED, ("reduce-scatter", 4 * KIB // CARDS)),
-        ("allreduce_max", Form.GATHERED, ("all-gather", 2 * KIB * CARDS)),
+        ("allreduce_sum", Form.WIDENED, ("all-reduce", 2 * SHARE * 4 * KIB)),
+        ("reduce_scatter", Form.WIDENED, ("reduce-scatter", SHARE * 4 * KIB)),
+        ("allreduce_max", Form.GATHERED, ("all-gather", 2 * KIB * (CARDS - 1))),
     ],
 )
 def test_a_small_collective_stays_one(name, form, want):

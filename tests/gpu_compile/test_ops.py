@@ -3,7 +3,6 @@
 import math
 import re
 
-import jax
 import pytest
 
 from maxjax import functional as F
@@ -32,7 +31,6 @@ def test_every_op_compiles(names):
     assert "callback" not in report.text  # which would wait for the host
 
 
-@pytest.mark.xfail(jax.__version_info__ < (0, 11), reason="XLA transposes the values and back")
 @pytest.mark.parametrize("batch", [1, 8])
 def test_a_step_of_a_decoder_copies_no_cache(batch):
     heads, dim, capacity, width = 8, 128, 8192, 4096
@@ -51,10 +49,7 @@ def test_a_step_of_a_decoder_copies_no_cache(batch):
     buffer = on_card("bfloat16", batch * heads, dim, capacity).as_buffer()
     tokens, span = on_card("int64", batch, 1), on_card("int32", 2, batch)
     report = compile_for_h100(step, tokens, *weights, buffer, buffer, span)
-    # Only the entry always runs. A branch that mends a NaN may copy the cache.
-    shapes = re.findall(
-        r"= \w+\[([\d,]+)\]\S* (fusion|copy)\(", report.text.partition("\nENTRY ")[2]
-    )
+    shapes = re.findall(r"= \w+\[([\d,]+)\]\S* (fusion|copy)\(", report.text)
     size = batch * heads * dim * capacity
     large = [kind for shape, kind in shapes if math.prod(map(int, shape.split(","))) >= size]
     assert large == ["fusion"] * 2  # the updates of the keys and of the values

@@ -1,14 +1,14 @@
 """The command's results as text. Every line that is not a row of figures starts with `#`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from maxjax.collectives._command import values
 from maxjax.collectives._command.rows import Row, average_busbw, side_by_side, total_wrong
 from maxjax.collectives._command.stragglers import Straggler, median_busbw, slow_transfers
 from maxjax.collectives._command.trials import Trial
 from maxjax.collectives._command.variables import Split
 from maxjax.collectives._command.verdict import Limits, Table
+from maxjax.collectives._forms import Form
 
 _SWEEP_WIDTHS = (11, 12, 9, 7, 6, *(10, 9, 9, 7) * 2)
 _HOST_WIDTHS = (5, 12, *(10, 9, 7) * 2)
@@ -31,20 +31,26 @@ def _wrong(row: Row) -> int | str:
 def notes(trials: Sequence[Trial]) -> list[str]:
     """Says where the figures understate the links."""
     first = trials[0]
-    sums = [x.dtype for x in trials if x.operation.reductions and x.op in ("sum", "avg")]
     applies = {
         first.operation.note: bool(first.operation.note),
         "prod runs as an all-gather and a broadcast, which send more than busbw counts.": any(
             trial.op == "prod" for trial in trials
         ),
-        "a sum of 16-bit floats may be sent as float32, which is more than busbw counts.": any(
-            values.is_float(dtype) and dtype.itemsize == 2 for dtype in sums
-        ),
         "the list form cannot donate, so in place it copies its result into the buffer.": (
             first.via == "list" and not first.is_transfer
         ),
     }
-    return [note for note, is_so in applies.items() if is_so]
+    return [*(note for note, is_so in applies.items() if is_so), *_forms(trials)]
+
+
+def _forms(trials: Sequence[Trial]) -> Iterator[str]:
+    """Says how each reduction of narrow numbers runs, which depends on its size."""
+    sizes: dict[tuple[str, str, Form], list[int]] = {}
+    for trial in trials:
+        if trial.form is not Form.DIRECT and trial.op != "prod":
+            sizes.setdefault((trial.op, trial.dtype.name, trial.form), []).append(trial.size)
+    for (op, dtype, form), own in sizes.items():
+        yield f"{op} of {dtype}, from {min(own)} to {max(own)} bytes, is {form.value}."
 
 
 def heading(trials: Sequence[Trial]) -> str:

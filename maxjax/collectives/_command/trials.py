@@ -8,6 +8,7 @@ import numpy as np
 from maxjax.collectives._command.job import processes
 from maxjax.collectives._command.operations import COPIES, OPERATIONS, Operation
 from maxjax.collectives._command.variables import Group
+from maxjax.collectives._forms import Form, form_of
 from maxjax.collectives._launch import Devices
 
 _ALIGNMENT = 16  # bytes, of each rank's part
@@ -108,6 +109,14 @@ class Trial:
         """The positions that send to each other in a sendrecv."""
         count = self.group_size
         return [self.link] if self.link else [(i, (i + 1) % count) for i in range(count)]
+
+    @property
+    def form(self) -> Form:
+        if not self.operation.reductions:
+            return Form.DIRECT
+        reduction = f"allreduce_{'mean' if self.op == 'avg' else self.op}"
+        name = self.collective if self.collective == "reduce_scatter" else reduction
+        return form_of(name, self.dtype, self.count * self.parts, self.group_size)
 
     @property
     def bus_factor(self) -> float:

@@ -6,7 +6,6 @@ time depends on the positions in use.
 
 import functools
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,6 +16,8 @@ from maxjax._kit.dtypes import at_least_float32, precision
 from maxjax._kit.shapes import is_static
 from maxjax.ops._shared.pools import Pool
 from maxjax.ops._shared.ragged import Sequences, Tiles
+from maxjax.ops._shared.softmax_sums import SoftmaxSums, against
+from maxjax.ops._tuned import tensor_cores
 from maxjax.ops._tuned._lowering import lowering
 
 _TALLEST_TILE, _PROMPT_TILE = 128, 32
@@ -45,15 +46,6 @@ class Scoring(NamedTuple):
         return first, positions + 1 if self.is_causal else ends + 0 * positions
 
 
-class _Softmax(NamedTuple):
-    """Of the keys so far: the best score, and the sums of the weights and values relative to it."""
-
-    best: Array
-    total: Array
-    sums: Array
-    sees_any: Array
-
-
 def _tile_sizes(shape: tuple[int, ...], sequences: int) -> tuple[int, int, int]:
     """Returns the height of a tile, how many tiles are worked on at once, and how many times."""
     rows = math.prod(shape[:-2])
@@ -76,8 +68,11 @@ def _attend(
     batch, capacity = sequences.counts.shape[0], keys.capacity
     (*leading, heads, dim), (key_heads, value_dim) = query.shape, values.heads_and_dim(batch)
     dtype = at_least_float32(query).dtype
+    # A GPU multiplies 16-bit floats as they are, if that rounds neither queries nor keys.
+    is_narrow = query.dtype == keys.pages.dtype == values.pages.dtype
+    factor = query.dtype if is_narrow and tensor_cores.is_half(query.dtype) else dtype
     scale = dim**-0.5 if scoring.scale is None else scoring.scale
-    rows = query.reshape(math.prod(leading), key_heads, heads // key_heads, dim).astype(dtype)
+    rows = query.reshape(math.prod(leading), key_heads, heads // key_heads, dim).astype(factor)
     height, at_once, turns = _tile_sizes(query.shape, batch)
     tiles = Tiles.of(*sequences[:2], rows.shape[0], height, at_once * turns)
     width = _block_width(capacity, at_once * max(height * heads, key_heads * dim))
@@ -88,34 +83,33 @@ def _attend(
         lowest, after = jnp.where(is_used, lowest, capacity), jnp.where(is_used, after, 0)
         queries = jnp.where(is_used[..., None, None, None], rows[own_rows], 0)
 
-        def add_block(number: Array | int, softmax: _Softmax) -> _Softmax:
+        def add_block(number: Array | int, sums: SoftmaxSums) -> SoftmaxSums:
             start = jnp.asarray(number * width, jnp.int32)
             first = jnp.minimum(start, capacity - width)  # the last block overlaps its neighbour
             at = first + jnp.arange(width, dtype=jnp.int32)
             is_seen = (at >= jnp.maximum(lowest, start)[..., None]) & (at < after[..., None])
             is_read = is_seen.any(1)[..., None, None]  # the others may hold anything
             own_keys, own_values = (
-                jnp.where(is_read, x.block(owners, first, width, batch), 0).astype(dtype)
+                jnp.where(is_read, x.block(owners, first, width, batch), 0).astype(factor)
                 for x in (keys, values)
             )
-            scores = jnp.einsum("tqhgd,tkhd->thqgk", queries, own_keys, precision=precision())
+            scores = _product("tqhgd,tkhd->thqgk", queries, own_keys)
             scores, is_kept = scores * scale, is_seen[:, None, :, None]
             if scoring.bias is not None:
                 bias = _bias_of(scoring.bias, own_rows, leading[-1], at, heads).astype(dtype)
                 bias = bias.reshape(*queries.shape[:4], width).swapaxes(1, 2)
                 is_kept = is_kept & ~jnp.isneginf(bias)
                 scores += jnp.maximum(bias, jnp.finfo(dtype).min / 2)
-            return _extended(softmax, scores, is_kept, functools.partial(_mix, own_values, is_seen))
+            return sums.merged(_sums(scores, is_kept, own_values, is_seen))
 
-        softmax = _start(queries, value_dim, scoring.sinks)
+        sums = _start(queries, value_dim, scoring.sinks)
         if not is_static(capacity) or width == capacity:
-            softmax = add_block(0, softmax)
+            sums = add_block(0, sums)
         else:
             last = jnp.minimum(after.max(), capacity) if skips else capacity
             bounds = lowest.min() // width if skips else 0, (last + width - 1) // width
-            softmax = lax.fori_loop(*bounds, jax.checkpoint(add_block), softmax)
-        total = jnp.where(softmax.sees_any, softmax.total, 1)
-        return (softmax.sums / total).swapaxes(1, 2).astype(query.dtype)
+            sums = lax.fori_loop(*bounds, jax.checkpoint(add_block), sums)
+        return sums.mean().swapaxes(1, 2).astype(query.dtype)
 
     if turns == 1:
         mixed = of_tiles(*tiles[:3])
@@ -139,53 +133,54 @@ def _bias_of(bias: Array, rows: Array, length: int, at: Array, heads: int) -> Ar
     return jnp.broadcast_to(found, (*rows.shape, heads, at.shape[0]))
 
 
-def _start(queries: Array, value_dim: int, sinks: Array | None) -> _Softmax:
+def _start(queries: Array, value_dim: int, sinks: Array | None) -> SoftmaxSums:
     """A sink is a key that every query sees, and whose value is 0."""
-    zeros = jnp.zeros_like(queries.swapaxes(1, 2)[..., :1])
-    sums, sees_any = jnp.broadcast_to(zeros, (*zeros.shape[:4], value_dim)), zeros != 0
+    zeros = jnp.zeros_like(at_least_float32(queries).swapaxes(1, 2)[..., :1])
+    total, sees = jnp.broadcast_to(zeros, (*zeros.shape[:4], value_dim)), zeros != 0
     if sinks is None:
-        return _Softmax(zeros - jnp.inf, zeros, sums, sees_any)
+        return SoftmaxSums(zeros - jnp.inf, zeros, total, sees)
     scores = zeros + sinks.astype(zeros.dtype).reshape(zeros.shape[1], 1, -1, 1)
-    best = lax.stop_gradient(scores)
-    return _Softmax(best, jnp.exp(scores - _finite(best)), sums, sees_any)
+    peak = lax.stop_gradient(scores)
+    return SoftmaxSums(peak, against(peak, scores), total, sees)
 
 
-def _finite(best: Array) -> Array:
-    return jnp.where(jnp.isneginf(best), 0, best)
-
-
-def _extended(
-    softmax: _Softmax, scores: Array, is_kept: Array, mix: Callable[[Array], Array]
-) -> _Softmax:
+def _sums(scores: Array, is_kept: Array, values: Array, is_seen: Array) -> SoftmaxSums:
+    """`is_seen` is by position alone, and `is_kept` by the bias too."""
     scores = jnp.where(is_kept, scores, -jnp.inf)
-    best = jnp.maximum(softmax.best, lax.stop_gradient(scores).max(-1, keepdims=True))
-    weights, shrink = jnp.exp(scores - _finite(best)), jnp.exp(softmax.best - _finite(best))
-    return _Softmax(
-        best,
-        softmax.total * shrink + weights.sum(-1, keepdims=True),
-        softmax.sums * shrink + mix(weights),
-        softmax.sees_any | is_kept.any(-1, keepdims=True),
-    )
+    peak = lax.stop_gradient(scores).max(-1, keepdims=True)
+    weights = against(peak, scores)
+    sees = jnp.broadcast_to(is_kept.any(-1, keepdims=True), peak.shape)
+    return SoftmaxSums(peak, weights.sum(-1, keepdims=True), _mix(weights, values, is_seen), sees)
 
 
-def _mix(values: Array, is_seen: Array, weights: Array) -> Array:
+def _mix(weights: Array, values: Array, is_seen: Array) -> Array:
     """A key that only some of a tile's queries see has the weight 0 for the others.
 
     But 0 times an infinity is NaN, so those are taken out, and added where they are seen.
     """
-    mix = functools.partial(jnp.einsum, "thqgk,tkhd->thqgd", weights, precision=precision())
+    mix = functools.partial(_product, "thqgk,tkhd->thqgd", weights)
     if is_seen.shape[1] == 1:
         return mix(values)
     mixed = mix(jnp.where(jnp.isfinite(values), values, 0))
 
     def with_infinities(mixed: Array) -> Array:
         for infinity in (jnp.inf, -jnp.inf):  # a NaN counts as both, whose sum it is
-            is_it = ((values == infinity) | jnp.isnan(values)).astype(mixed.dtype)
-            met = jnp.einsum("tqk,tkhd->thqd", is_seen.astype(mixed.dtype), is_it)
+            is_it = ((values == infinity) | jnp.isnan(values)).astype(values.dtype)
+            met = _product("tqk,tkhd->thqd", is_seen.astype(mixed.dtype), is_it)
             mixed += jnp.where(met > 0, infinity, 0)[:, :, :, None]
         return mixed
 
     return lax.cond(jnp.isfinite(values).all(), lambda x: x, with_infinities, mixed)
+
+
+@lowering(lambda formula, x, cached: tensor_cores.is_half(cached.dtype), platform="cuda")
+def _on_tensor_cores(formula: str, x: Array, cached: Array) -> Array:
+    return tensor_cores.einsum(formula, x.astype(cached.dtype), cached)
+
+
+@_on_tensor_cores
+def _product(formula: str, x: Array, cached: Array) -> Array:
+    return jnp.einsum(formula, *map(at_least_float32, (x, cached)), precision=precision())
 
 
 @lowering(lambda *_: True, platform=None, any_arrays=True, plain_derivative=True)

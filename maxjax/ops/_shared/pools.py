@@ -59,7 +59,9 @@ class Pool(NamedTuple):
 
         def own(x: Array) -> Array:
             corners = jax.vmap(lambda n: jnp.stack([n * heads, 0 * n, first]))(owners)
-            return jax.vmap(lambda at: lax.dynamic_slice(x, at, (heads, dim, count)))(corners)
+            found = jax.vmap(lambda at: lax.dynamic_slice(x, at, (heads, dim, count)))(corners)
+            # Or XLA on a GPU would transpose all the pages, to save transposing this part.
+            return lax.optimization_barrier(found.ravel()).reshape(found.shape)
 
         return unpack(jax.tree.map(own, self.pages)).transpose(0, 3, 1, 2)
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +9,7 @@ from jax import Array, lax
 
 from maxjax._kit.dtypes import at_least_float32
 from maxjax.ops._shared.masks import Masks, split
+from maxjax.ops._shared.softmax_sums import SoftmaxSums, against
 from maxjax.ops._tuned import tensor_cores
 from maxjax.ops._tuned._lowering import lowering
 from maxjax.ops._tuned.attention import Scale
@@ -17,15 +17,6 @@ from maxjax.ops._tuned.stepping import can_step_over, even_width, in_parts, star
 
 _TILE_SCORES = 2**23  # 32 MiB of float32, over all sequences and heads
 _SHORTEST_SIDE = 128
-
-
-class _Sums(NamedTuple):
-    """What some keys give each query, as `[batch, key heads, group, queries, 1 or dim]`."""
-
-    peak: Array  # the highest score, against which the weights are taken
-    weight: Array
-    total: Array
-    sees: Array
 
 
 def _tile(query: Array, key: Array) -> tuple[int, int]:
@@ -54,7 +45,7 @@ def by_tiles(
     # So that huge values add up without overflow. Those of float16 always do.
     shrink = 1.0 if query.dtype == jnp.float16 else 2.0 ** -key_length.bit_length()
 
-    def sums_of(top: Array, number: Array) -> _Sums:
+    def sums_of(top: Array, number: Array) -> SoftmaxSums:
         left = start_of(number, width, key_length)
         queries = _part(query, top, height, 1).reshape(batch, height, key_heads, -1, dim)
         keys, values = _part(key, left, width, 1), _part(value, left, width, 1)
@@ -78,15 +69,14 @@ def by_tiles(
 
         scores = scores.reshape(*grouped, width)
         peak = lax.stop_gradient(scores.max(-1, keepdims=True))
-        weights = (_against(peak, scores) * shrink).astype(values.dtype)
+        weights = (against(peak, scores) * shrink).astype(values.dtype)
         total = tensor_cores.einsum("bhgqk,bkhd->bhgqd", weights, values)
         weight = at_least_float32(weights).sum(-1, keepdims=True)
-        return _Sums(peak, weight, total, sees.reshape(peak.shape))
+        return SoftmaxSums(peak, weight, total, sees.reshape(peak.shape))
 
     def rows_from(top: Array) -> Array:
         sums = _over_keys(functools.partial(sums_of, top), -(-key_length // width))
-        # The caller replaces a row that sees nothing, but a NaN there would reach the gradient.
-        rows = (sums.total / jnp.where(sums.sees, sums.weight, 1)).astype(query.dtype)
+        rows = sums.mean().astype(query.dtype)
         return rows.transpose(0, 3, 1, 2, 4).reshape(batch, height, heads, -1)
 
     return in_parts(rows_from, height, length)
@@ -97,22 +87,14 @@ def _part(x: Array, start: Array, size: int, axis: int) -> Array:
     return x if x.shape[axis] <= size else lax.dynamic_slice_in_dim(x, start, size, axis)
 
 
-def _against(peak: Array, scores: Array) -> Array:
-    return jnp.exp(scores - jnp.where(jnp.isneginf(peak), 0, peak))
-
-
-def _over_keys(sums_of: Callable[[Array], _Sums], count: int) -> _Sums:
+def _over_keys(sums_of: Callable[[Array], SoftmaxSums], count: int) -> SoftmaxSums:
     if count == 1:
         return sums_of(jnp.int32(0))
     sums_of = jax.checkpoint(sums_of)
 
-    def step(old: _Sums, number: Array) -> tuple[_Sums, None]:
-        new = sums_of(number)
-        peak = jnp.maximum(old.peak, new.peak)
-        fade, rise = _against(peak, old.peak), _against(peak, new.peak)
-        weight, total = old.weight * fade + new.weight * rise, old.total * fade + new.total * rise
-        return _Sums(peak, weight, total, old.sees | new.sees), None
+    def step(old: SoftmaxSums, number: Array) -> tuple[SoftmaxSums, None]:
+        return old.merged(sums_of(number)), None
 
     like = sums_of(jnp.int32(0))  # for its types alone
-    nothing = _Sums(jnp.full_like(like.peak, -jnp.inf), *map(jnp.zeros_like, like[1:]))
+    nothing = SoftmaxSums(jnp.full_like(like.peak, -jnp.inf), *map(jnp.zeros_like, like[1:]))
     return lax.scan(step, nothing, jnp.arange(count, dtype=jnp.int32))[0]
