@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextvars import Token
 from typing import Any, NamedTuple
 
@@ -91,7 +91,7 @@ class Graph:
         self._tokens: list[Token[mode.Mode | None]] = []
         self.device_chains: dict[DeviceRef, object] = defaultdict(object)
         self._weights: dict[tuple[Recorder, str], Weight] = {}  # by where each was used
-        self._made: dict[int, tuple[object, TensorValue]] = {}
+        self._made: dict[Hashable, tuple[object, TensorValue]] = {}
         self._weight_prefix = ""  # the start of a weight's name, that `ops.call` replaces
         self._outputs: list[Symbol] | None = None
         self._input_types = [check_type(t, f"input_types[{i}]") for i, t in enumerate(input_types)]
@@ -163,12 +163,14 @@ class Graph:
             )
         self._weights[places[-1], weight.name] = weight
 
-    def _once(self, owner: object, make: Callable[[], TensorValue]) -> TensorValue:
+    def _once(
+        self, owner: object, make: Callable[[], TensorValue], key: Hashable = None
+    ) -> TensorValue:
         """Returns an object's value in this graph. It is made once, outside any branch or loop."""
-        if id(owner) not in self._made:
+        if (entry := (id(owner), key)) not in self._made:
             with setting(mode.current, mode.Mode(recorder=self._recorder, in_graph=True)):
-                self._made[id(owner)] = owner, make()
-        return self._made[id(owner)][1]
+                self._made[entry] = owner, make()
+        return self._made[entry][1]
 
     def add_subgraph(
         self,

@@ -130,10 +130,11 @@ class ShardingStrategy:
         return self._uses(_expert_parallel)
 
 
-def _bounds(size: int, i: int, n: int) -> tuple[int, int]:
-    if not 0 <= i < n:
-        raise ArgumentError(f"there is no part {i} of {n}.")
-    each, longer = divmod(size, n)
+def _compute_shard_range(shard_dim: int, shard_idx: int, num_devices: int) -> tuple[int, int]:
+    """Returns where a part of a size starts and ends. MAX's models import it by this name."""
+    if not 0 <= (i := shard_idx) < num_devices:
+        raise ArgumentError(f"there is no part {i} of {num_devices}.")
+    each, longer = divmod(int(shard_dim), num_devices)
     return i * each + min(i, longer), (i + 1) * each + min(i + 1, longer)
 
 
@@ -143,7 +144,7 @@ def _from_sections(
     """Joins part `i` of each equal section of an axis. Parts are made of whole units."""
     axis = check_axis(axis, weight.rank)
     size = int(weight.shape[axis]) // sections
-    start, stop = (unit * bound for bound in _bounds(size // unit, i, n))
+    start, stop = (unit * bound for bound in _compute_shard_range(size // unit, i, n))
     before = [slice(None)] * axis
     parts = [weight[*before, k * size + start : k * size + stop] for k in range(sections)]
     return on_values(concat)(parts, axis) if sections > 1 else parts[0]
@@ -170,7 +171,7 @@ def _heads(weight: Weight, i: int, n: int, heads: int, width: int) -> TensorValu
     is_packed = 2 * columns == total or getattr(weight, "quantization_encoding", None) is not None
     if columns != total and not is_packed:
         raise ShapeError(f"{weight!r} must have {heads} heads of {width} columns, got {columns}.")
-    start, stop = (head * columns // heads for head in _bounds(heads, i, n))
+    start, stop = (head * columns // heads for head in _compute_shard_range(heads, i, n))
     return weight[:, start:stop]
 
 

@@ -14,24 +14,17 @@ import maxjax
 _OWN_NAMES = {"max.nn": "maxjax.graph.nn", "max": "maxjax"}
 _MAX_NAMES = {"maxjax.graph.nn": "max.nn", "maxjax.experimental": "max.experimental"}
 
-_CACHE = "maxjax.nn.KVCache, or F.scaled_dot_product_attention with a cache in a buffer"
-_KERNELS = "the ops of max.graph.ops, or a Pallas kernel called by ops.custom"
-_QUANTIZED = "the quantization_encoding of Linear and Embedding"
 # By the start of a name. The first that matches is used.
 _NEAREST = {
-    "max.nn.kv_cache": _CACHE,
-    "max.kv_cache": _CACHE,
-    "max.nn.attention": _CACHE,
-    "max.nn.transformer": _CACHE,
-    "max.experimental.nn.common_layers.attention": _CACHE,
-    "max.nn.kernels": _KERNELS,
-    "max.experimental.nn.common_layers.functional_kernels": _KERNELS,
-    "max.nn.quant_config": _QUANTIZED,
-    "max.nn.moe": "ops.top_k and ops.gather, over stacked weights",
+    "max.nn.kv_cache": "max.nn.kv_cache.KVCacheParams, as in examples/max_style_llama.py",
+    "max.kv_cache": "max.kv_cache.PagedKVCacheManager",
+    "max.nn.attention": "max.nn.attention.AttentionWithRope, or the functions of max.nn.kernels",
+    "max.nn.transformer": "max.nn.transformer.Transformer",
+    "max.nn.moe": "max.nn.moe.MoE, or max.nn.moe.StackedMoE",
     "max.nn.sampling": "maxjax.functional.sample",
     "max.nn.hooks": "max.nn.layer.add_layer_hook",
-    "max.nn.comm.ep": "ops.all_to_all",
-    "max.pipelines": "the generation loop maxjax.nn.generate, as in examples/llama.py",
+    "max.nn.comm.ep": "max.nn.moe.MoE, sharded by tensor_parallel",
+    "max.pipelines": "maxjax.models.load, or a loop as in examples/max_style_llama.py",
     "max.serve": "a saved model, which InferenceSession.load reads into a server of your own",
 }
 
@@ -70,7 +63,7 @@ class _MaxImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             if not _exists(own_name):
                 raise _left_out(name)
             return ModuleSpec(name, self)
-        # `from max.nn import kernels` asks for it under the package's own name.
+        # `from max.nn import sampling` asks for it under the package's own name.
         if (max_name := _renamed(name, _MAX_NAMES)) and not PathFinder.find_spec(name, path):
             raise _left_out(max_name)
         return None

@@ -3,6 +3,6 @@
 They import Pallas only when they are traced, because `import maxjax` imports them.
 """
 
-from maxjax.custom.kernels import _kv_cache, _rows  # noqa: F401
+from maxjax.custom.kernels import _kv_cache, _max_names, _rows  # noqa: F401
 
 __all__: list[str] = []

@@ -16,7 +16,7 @@ from maxjax.errors import ArgumentError, DTypeError, ShapeError
 _WIDEST_ROW = 2**14
 
 
-def _check_rows(x: Array, **vectors: Array) -> None:
+def check_rows(x: Array, **vectors: Array) -> None:
     check_min_rank(1, x=x)
     for name, operand in {"x": x, **vectors}.items():
         if not is_float(operand.dtype):
@@ -58,7 +58,7 @@ def softmax_reference(x: Array) -> Array:
 
 
 @register_launcher(
-    "maxjax.softmax", reference=softmax_reference, validate=_check_rows, parallel=slice(-1)
+    "maxjax.softmax", reference=softmax_reference, validate=check_rows, parallel=slice(-1)
 )
 def softmax(x: Array, *, interpret: bool) -> Array:
     def compute(inside: Array, row: Array) -> Array:
@@ -70,7 +70,7 @@ def softmax(x: Array, *, interpret: bool) -> Array:
 
 
 def _check_norm(x: Array, *vectors: Array, epsilon: object = 0.0) -> None:
-    _check_rows(x, **dict(zip(("weight", "bias"), vectors, strict=False)))
+    check_rows(x, **dict(zip(("weight", "bias"), vectors, strict=False)))
     if not (isinstance(epsilon, int | float) and epsilon >= 0):
         raise ArgumentError(f"epsilon must be a number, 0 or more, got {epsilon!r}.")
 
@@ -97,7 +97,7 @@ def layer_norm(
     return _map_rows(compute, x, weight, bias, interpret=interpret)
 
 
-def rms_norm_reference(x: Array, weight: Array, *, epsilon: float = 1e-6) -> Array:
+def rms_norm_reference(x: Array, weight: Array, *, epsilon: float | Array = 1e-6) -> Array:
     wide, weight = map(at_least_float32, (x, weight))
     mean_square = jnp.mean(jnp.square(wide), -1, keepdims=True)
     return (wide * lax.rsqrt(mean_square + epsilon) * weight).astype(x.dtype)

@@ -1,14 +1,14 @@
 """What the layers share: naming their weights, placing values, and making shards."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
 from maxjax import functional as F
 from maxjax._graph.value import TensorValue, on_values
 from maxjax._graph.weight import ShardingStrategy, Weight
 from maxjax._types.device import DeviceLike, DeviceRef
-from maxjax.errors import ArgumentError, UsageError
+from maxjax.errors import ArgumentError, UnsupportedError, UsageError
 from maxjax.graph.nn.layer import Module, Shardable
 
 _M = TypeVar("_M", bound=Module)
@@ -44,6 +44,21 @@ def device_list(layer: object, devices: Iterable[DeviceLike]) -> list[DeviceRef]
     if not (refs := list(map(DeviceRef.from_device, devices))):
         raise ArgumentError(f"{type(layer).__name__} needs at least one device.")
     return refs
+
+
+def check_one_each(layer: object, devices: Sequence[DeviceRef], **lists: object) -> None:
+    """Checks that each of some arguments is a list with an item for each device."""
+    for argument, items in lists.items():
+        if not isinstance(items, Sequence) or len(items) != len(devices):
+            raise ArgumentError(
+                f"{type(layer).__name__}: {argument} must be a list of {len(devices)}, with an "
+                "item for each device."
+            )
+
+
+def check_no_quant_config(quant_config: object) -> None:
+    if quant_config is not None:
+        raise UnsupportedError("quant_config is not supported.\nUse a quantization_encoding.")
 
 
 def devices_to_shard(layer: Shardable, devices: Iterable[DeviceLike]) -> list[DeviceRef]:

@@ -9,6 +9,8 @@ import numpy as np
 from maxjax import functional as F
 from maxjax._dispatch import mode
 from maxjax._dispatch.handles import shape_of
+from maxjax._graph.recorder import GraphRecorder
+from maxjax._graph.value import TensorValue, as_value
 from maxjax._types.defaults import setting
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import DimLike
@@ -72,8 +74,16 @@ class Rotary:
             table = mode.giving_tensors(self._table, self._compute_inv_freqs())
         return self._own_kind(mode.giving_tensors(F.constant, table))
 
-    def _merged_table(self) -> Any:
-        return self.freqs_cis_base().flatten(1)
+    def _merged_table(self) -> TensorValue:
+        """A graph gets one table, however many layers ask for it."""
+
+        def merged() -> TensorValue:
+            return as_value(self.freqs_cis_base().flatten(1))
+
+        recorder = mode.current_recorder()
+        if recorder and isinstance(recorder.root, GraphRecorder):
+            return recorder.root.graph._once(self, merged)
+        return merged()
 
     def compute_scale(self, user_scale: float | None = None) -> float:
         """Returns the scale of attention's scores: `user_scale`, or `1 / sqrt(head_dim)`."""

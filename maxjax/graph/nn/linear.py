@@ -12,9 +12,11 @@ from maxjax._types.dim import DimLike
 from maxjax._types.quantization import EncodingLike
 from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import ArgumentError, UnsupportedError
+from maxjax.graph.nn._left_out import LeftOut
 from maxjax.graph.nn._parts import (
     across_devices,
     as_input,
+    check_no_quant_config,
     device_list,
     devices_to_shard,
     named,
@@ -26,7 +28,7 @@ from maxjax.graph.nn.layer import Module, Shardable
 from maxjax.nn._checks import check_axis_size
 from maxjax.nn._functions import times_transpose
 
-__all__ = ["MLP", "ColumnParallelLinear", "Linear"]
+__all__ = ["MLP", "ColumnParallelLinear", "GPTQLinear", "Linear"]
 
 
 def _divides_columns(strategy: ShardingStrategy) -> bool:
@@ -86,8 +88,7 @@ class Linear(Module, Shardable):
         clip_weight: float | None = None,
         is_sharding: bool = False,
     ) -> None:
-        if quant_config is not None:
-            raise UnsupportedError("quant_config is not supported.\nUse a quantization_encoding.")
+        check_no_quant_config(quant_config)
         self.device = DeviceRef.from_device(device)
         self.clip_weight = clip_weight
         if is_sharding:
@@ -191,6 +192,10 @@ class ColumnParallelLinear(Linear):
             raise ArgumentError(f"ColumnParallelLinear takes a list of {self.num_devices} values.")
         parts = [layer(own) for layer, own in zip(self.distributed_linear_layers, x, strict=True)]
         return across_devices(F.allgather, parts, signal_buffers, -1)
+
+
+class GPTQLinear(LeftOut):
+    """Left out: it raises when it is called."""
 
 
 class MLP(Module, Shardable):

@@ -8,8 +8,6 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from maxjax import functional as F
-from maxjax._dispatch import mode
-from maxjax._graph.recorder import GraphRecorder
 from maxjax._graph.value import TensorValue, TensorValueLike, as_value
 from maxjax._types.dim import DimLike
 from maxjax.errors import ArgumentError, ShapeError
@@ -39,12 +37,7 @@ class _TableOfGraph:
     """As a cached property, with a value for each graph."""
 
     def __get__(self, layer: "RotaryEmbedding | None", owner: type) -> Any:
-        if layer is None:
-            return self
-        recorder = mode.current_recorder()
-        if recorder and isinstance(recorder.root, GraphRecorder):
-            return recorder.root.graph._once(layer, layer._merged_table)
-        return layer._merged_table()
+        return self if layer is None else layer._merged_table()
 
 
 class RotaryEmbedding(Rotary, Module):

@@ -1,5 +1,11 @@
-"""The parts that MAX's models share, but for those that need its paged cache."""
+"""The parts that MAX's models share."""
 
-from maxjax.experimental.nn.common_layers import activation, mlp, rotary_embedding
+from maxjax.experimental.nn.common_layers import (
+    activation,
+    attention,
+    functional_kernels,
+    mlp,
+    rotary_embedding,
+)
 
-__all__ = ["activation", "mlp", "rotary_embedding"]
+__all__ = ["activation", "attention", "functional_kernels", "mlp", "rotary_embedding"]

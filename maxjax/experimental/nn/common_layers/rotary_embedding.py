@@ -35,8 +35,9 @@ class RotaryEmbedding(Rotary, Module[..., Any]):
         max_seq_len: int,
         device: DeviceLike | None = None,
         head_dim: int | None = None,
-        _freqs_cis: Tensor | None = None,
         interleaved: bool = True,
+        *,
+        _freqs_cis: Tensor | None = None,
     ) -> None:
         self._set_up(dim, n_heads, theta, max_seq_len, head_dim)
         self._freqs_cis, self.interleaved = _freqs_cis, interleaved
@@ -54,7 +55,7 @@ class RotaryEmbedding(Rotary, Module[..., Any]):
     @property
     def freqs_cis(self) -> Tensor:
         """`freqs_cis_base()` on the module's device, with its last two axes merged."""
-        return self._merged_table().to(self.device)
+        return Tensor(self._merged_table()).to(self.device)
 
     def forward(self, x: Tensor, start_pos: Any = None, seq_len: DimLike | None = None) -> Tensor:
         return self._turn(x, self.freqs_cis, start_pos, seq_len)
@@ -71,11 +72,12 @@ class YarnRotaryEmbedding(Yarn, RotaryEmbedding):
         max_seq_len: int,
         device: DeviceLike | None = None,
         head_dim: int | None = None,
-        _freqs_cis: Tensor | None = None,
         interleaved: bool = True,
         scaling_params: YarnScalingParams | None = None,
+        *,
+        _freqs_cis: Tensor | None = None,
     ) -> None:
         super().__init__(
-            dim, n_heads, theta, max_seq_len, device, head_dim, _freqs_cis, interleaved
+            dim, n_heads, theta, max_seq_len, device, head_dim, interleaved, _freqs_cis=_freqs_cis
         )
         self.scaling_params = scaling_params
