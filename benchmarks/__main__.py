@@ -19,6 +19,7 @@ PARTS = (
     "whisper",
     "quantized",
     "language",
+    "max_style",
     "startup",
 )
 

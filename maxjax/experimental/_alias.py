@@ -12,7 +12,11 @@ import maxjax
 
 # `max.nn` is MAX's library of graph layers, whereas `maxjax.nn` is `max.experimental.nn`.
 _OWN_NAMES = {"max.nn": "maxjax.graph.nn", "max": "maxjax"}
-_MAX_NAMES = {"maxjax.graph.nn": "max.nn", "maxjax.experimental": "max.experimental"}
+_MAX_NAMES = {
+    "maxjax.graph.nn": "max.nn",
+    "maxjax.experimental": "max.experimental",
+    "maxjax.kv_cache": "max.kv_cache",
+}
 
 # By the start of a name. The first that matches is used.
 _NEAREST = {

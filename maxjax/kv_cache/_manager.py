@@ -131,6 +131,8 @@ class PagedKVCacheManager:
         batch = _only_batch(batches)
         if len(batch) > self._max_batch_size:
             raise ArgumentError(f"max_batch_size is {self._max_batch_size}, got {len(batch)}.")
+        if len({request.request_id for request in batch}) < len(batch):
+            raise ArgumentError("a request is in the batch twice.")
         table = self._table(batch, num_steps, max_cache_length)
         cached = np.array([x.tokens.processed_length for x in batch], np.uint32)
         new = np.array([x.tokens.active_length for x in batch], np.uint32)

@@ -32,6 +32,8 @@ IMPORTED = {
     "experimental.tensor": "NestedArray Number Tensor TensorType default_dtype defaults",
     "graph": "BufferType DeviceRef DimLike Graph ShapeLike TensorValue TensorValueLike Weight ops",
     "graph.ops": "allreduce buffer_load call complex random range reducescatter while_loop",
+    "graph.weight": "ShardingStrategy Weight _compute_shard_range",
+    "kv_cache": "InsufficientBlocksError PagedKVCacheManager load_kv_manager",
     "profiler": "Tracer traced",
     "support.math": "ceildiv",
     "graph.type": "ConvInputLayout DeviceKind FilterLayout Shape ShapeLike TensorType",
@@ -86,9 +88,17 @@ GRAPH_LAYERS = {
     "identity": "Identity",
     "activation": "activation_function_from_name",
     "clamp": "clamp",
-    "transformer": "ReturnHiddenStates ReturnLogits",
-    "transformer.transformer": "ReturnLogits",
-    "transformer.distributed_transformer": "forward_sharded_layers",
+    "transformer": "DistributedTransformer ReturnHiddenStates ReturnLogits Transformer",
+    "transformer.transformer": "LogitsPostprocessMixin ReturnLogits TransformerBlock",
+    "transformer.distributed_transformer": "ShardableCallable forward_sharded_layers",
+    "kv_cache": "KVCacheInputsPerDevice KVCacheParamInterface MultiKVCacheParams",
+    "kv_cache.cache_params": "KVCacheParams",
+    "kv_cache.input_types": "AttentionDispatchMetadata PagedCacheValues",
+    "attention": "AttentionWithRope MHAMaskVariant num_heads_for_device",
+    "attention.attention_with_rope": "TensorParallelAttentionWithRope _compute_shard_range",
+    "attention.mask_config": "MHAMaskVariant",
+    "kernels": "MHAMaskVariant flash_attention_ragged",
+    "moe": "GateUpFormat MoE MoEGate StackedMoE silu_activation",
 }
 
 
@@ -115,14 +125,14 @@ def test_a_submodule_does_not_replace_its_function(alias):
 @pytest.mark.parametrize(
     ("name", "nearest"),
     [
-        ("max.nn.kv_cache", "maxjax.nn.KVCache"),
+        ("max.nn.kv_cache.metrics", "KVCacheParams"),
+        ("max.kv_cache.paged_kv_cache", "PagedKVCacheManager"),
         ("max.nn.sampling", "maxjax.functional.sample"),
-        ("max.nn.kernels", "Pallas"),
-        ("max.nn.transformer.Transformer", "scaled_dot_product_attention"),
-        ("max.nn.GPTQLinear", "porting.md"),
-        ("max.pipelines", "maxjax.nn.generate"),
+        ("max.nn.attention.MultiheadAttention", "AttentionWithRope"),
+        ("max.nn.DynamicRotaryEmbedding", "porting.md"),
+        ("max.pipelines", "maxjax.models.load"),
         ("max.serve", "saved model"),
-        ("max.experimental.nn.common_layers.attention", "scaled_dot_product_attention"),
+        ("max.experimental.torch", "porting.md"),
     ],
 )
 def test_what_is_left_out_says_so(alias, name, nearest):
@@ -134,10 +144,31 @@ def test_what_is_left_out_says_so(alias, name, nearest):
         __import__(package, fromlist=[member])
 
 
-def test_the_advice_names_only_what_exists():
+def test_the_advice_names_only_what_exists(alias):
     advice, root = " ".join(_alias._NEAREST.values()), Path(__file__).parents[2]
     assert all((root / name).exists() for name in re.findall(r"examples/\w+\.py", advice))
-    assert all(map(pkgutil.resolve_name, re.findall(r"maxjax(?:\.\w+)+", advice)))
+    assert all(map(pkgutil.resolve_name, re.findall(r"max(?:jax)?(?:\.\w+)+", advice)))
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "quant_config:QuantConfig",
+        "linear:GPTQLinear",
+        "lora:AttentionWithRopeAndLoRA",
+        "attention:GPTQAttentionWithRope",
+        "attention:GGUFQAttentionWithRope",
+        "moe:MoEQuantized",
+        "data_parallelism:split_batch",
+        "kernels:fused_qkv_ragged_matmul_scaled_float8",
+        "kernels:quantize_dynamic_scaled_float8",
+        "kernels:quantize_static_scaled_float8",
+    ],
+)
+def test_a_placeholder_imports_and_raises_when_it_is_called(alias, path):
+    placeholder = pkgutil.resolve_name(f"max.nn.{path}")
+    with pytest.raises(NotImplementedError, match=f"{path.partition(':')[2]} is left out"):
+        placeholder(1, rope=None)
 
 
 def test_importing_maxjax_does_not_provide_max():

@@ -77,7 +77,7 @@ class LayerCache:
             positions = ops.ragged_positions(rows, self._lengths, self._offsets)
             return ops.gather(table.to(self.device), positions, 0)
 
-        return once(look_up, table, self._lengths, self._offsets, key=rows)
+        return once(look_up, table, self._lengths, self._offsets, key=(rows, self.device))
 
     def project(
         self, x: TensorValue, wqkv: AnyValue, bias: AnyValue | None, query_width: int
@@ -89,6 +89,8 @@ class LayerCache:
                 f"wqkv must be [{' + '.join(map(str, widths))}, {x.shape[1]}], with the rows of "
                 f"the queries, the keys and the values, got {wqkv.shape}."
             )
+        if bias is not None and bias.shape != [sum(widths)]:
+            raise ShapeError(f"bias must be [{sum(widths)}], got {bias.shape}.")
         joined = on_values(times_transpose)(x, value_on(x.device, wqkv), None)
         if bias is not None:
             joined = joined + value_on(x.device, bias)

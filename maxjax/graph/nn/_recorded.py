@@ -10,8 +10,11 @@ from maxjax._dispatch.handles import described, view
 from maxjax._dispatch.storage import Storage
 from maxjax._graph.recorder import GraphRecorder
 from maxjax._graph.value import TensorValue
+from maxjax._ir.rules import OpLike, body_of
 from maxjax._kit.moving import copy, transfer
+from maxjax._types.arrays import Shaped
 from maxjax._types.device import DeviceRef
+from maxjax.ops.rounding import cast
 
 
 def _graph_recorder() -> GraphRecorder | None:
@@ -20,14 +23,18 @@ def _graph_recorder() -> GraphRecorder | None:
     return recorder if isinstance(recorder, GraphRecorder) else None
 
 
-def _original(x: TensorValue) -> object:
-    """Returns what `x` is a copy of, however often it has been moved."""
-    value: object = described(x)
+def _history(x: TensorValue, *ops: OpLike) -> list[Shaped]:
+    """Returns `x`, and then each value that these ops made the one before from."""
+    values, bodies = [described(x)], set(map(body_of, ops))
     recorder = _graph_recorder()
     for call in reversed(recorder.calls if recorder else []):
-        if call.op in (copy, transfer) and call.outputs[0] is value:
-            value = call.inputs[0]
-    return value
+        if call.op.function in bodies and call.outputs[0] is values[-1]:
+            values.append(call.inputs[0])
+    return values
+
+
+def _original(x: TensorValue) -> Shaped:
+    return _history(x, copy, transfer)[-1]
 
 
 def index_on(device: DeviceRef, index: TensorValue) -> int | TensorValue:
@@ -44,8 +51,13 @@ def back_on(device: DeviceRef, x: TensorValue) -> TensorValue:
 
 
 def once(make: Callable[[], TensorValue], *operands: TensorValue, key: Hashable) -> TensorValue:
-    """Calls `make`, unless the graph has done so for these operands and this key."""
-    recorder, symbols = _graph_recorder(), tuple(map(described, operands))
-    if recorder is None or not all(isinstance(x, Symbol) for x in symbols):
+    """Calls `make`, unless the graph has done so for these operands and this key.
+
+    A layer may cast and move an operand for itself: what counts is where that came from.
+    """
+    histories = [_history(x, copy, transfer, cast) for x in operands]
+    recorder = _graph_recorder()
+    if recorder is None or not all(isinstance(values[-1], Symbol) for values in histories):
         return make()
-    return recorder.graph._once(symbols[0], make, (key, *symbols))
+    recipes = ((values[-1], *(x.dtype for x in values)) for values in histories)
+    return recorder.graph._once(once, make, (key, *recipes))

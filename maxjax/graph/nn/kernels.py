@@ -204,7 +204,8 @@ def moe_create_indices(
     ids = checked("topk_ids", topk_ids, 1, DType.int32)
     groups = count("experts", "num_local_experts", num_local_experts, least=1)
     experts = ops.constant(np.arange(groups), DType.int32, ids.device)
-    ids = ops.gather(experts, ids, 0)  # which refuses an expert that does not exist
+    # The lookup refuses an expert that does not exist. The cast keeps one below 0 from wrapping.
+    ids = ops.gather(experts, ids.cast(DType.uint32), 0)
     order, sizes = ops.argsort(ids), ops.bincount(ids, length=groups)
     starts = ops.pad(ops.cumsum(sizes, 0), [1, 0])
     stats = ops.pad(ops.max(sizes), [0, 1], value=groups)

@@ -1,10 +1,12 @@
 """The fully connected layers."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from maxjax import functional as F
+from maxjax._graph.sharding import _compute_shard_range
 from maxjax._graph.value import TensorValue, on_values
 from maxjax._graph.weight import ShardingStrategy, Weight
 from maxjax._types.device import DeviceLike, DeviceRef
@@ -147,6 +149,12 @@ class Linear(Module, Shardable):
         ]
 
 
+def _overlapping_rows(weight: Weight, i: int, n: int) -> TensorValue:
+    rows = int(weight.shape[0])
+    _, end = _compute_shard_range(rows, i, n)
+    return weight[end - math.ceil(rows / n) : end]
+
+
 class ColumnParallelLinear(Linear):
     """A `Linear` whose outputs are divided among devices, and then gathered on each.
 
@@ -174,6 +182,11 @@ class ColumnParallelLinear(Linear):
             if self.bias is not None:
                 raise ArgumentError("ColumnParallelLinear: a tied weight cannot have a bias.")
             self.set_shared_weight("weight", tied_weight)
+        # Devices share a program only if their parts are equal, so the shorter ones repeat a row.
+        self._equal_parts: list[Linear] = []
+        if int(self.weight.shape[0]) % self.num_devices:
+            self.sharding_strategy = ShardingStrategy(self.num_devices, _overlapping_rows)
+            self._equal_parts = self.shard(self.devices)
         self.sharding_strategy = ShardingStrategy.rowwise(self.num_devices)
         self.distributed_linear_layers = self.shard(self.devices)
 
@@ -190,8 +203,18 @@ class ColumnParallelLinear(Linear):
         """Takes a value on each device, and returns the whole result on each."""
         if not isinstance(x, Sequence) or len(x) != self.num_devices:
             raise ArgumentError(f"ColumnParallelLinear takes a list of {self.num_devices} values.")
-        parts = [layer(own) for layer, own in zip(self.distributed_linear_layers, x, strict=True)]
-        return across_devices(F.allgather, parts, signal_buffers, -1)
+        layers = self._equal_parts or self.distributed_linear_layers
+        parts = [layer(own) for layer, own in zip(layers, x, strict=True)]
+        wholes = across_devices(F.allgather, parts, signal_buffers, -1)
+        return list(map(self._without_repeats, wholes)) if self._equal_parts else wholes
+
+    def _without_repeats(self, joined: TensorValue) -> TensorValue:
+        n, rows = self.num_devices, int(self.weight.shape[0])
+        size = math.ceil(rows / n)
+        kept = (
+            joined[..., i * size + (i >= rows % n) : (i + 1) * size] for i in range(min(n, rows))
+        )
+        return on_values(F.concat)(list(kept), -1)
 
 
 class GPTQLinear(LeftOut):

@@ -103,6 +103,10 @@ class PagedCacheValues(_Listed[BufferValue | TensorValue]):
     kv_scales: BufferValue | None = None
     dispatch_metadata: AttentionDispatchMetadata[TensorValue] | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.dispatch_metadata, Handle):
+            self.dispatch_metadata = AttentionDispatchMetadata(as_input(self.dispatch_metadata))
+
     def flatten(self) -> list[BufferValue | TensorValue]:
         """Returns the first four fields."""
         return [self.kv_blocks, self.cache_lengths, self.lookup_table, self.max_lengths]

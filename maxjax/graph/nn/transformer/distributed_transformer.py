@@ -10,7 +10,7 @@ from maxjax.errors import ArgumentError
 from maxjax.graph import ops
 from maxjax.graph.nn._parts import check_one_each, device_list
 from maxjax.graph.nn.comm import Allreduce
-from maxjax.graph.nn.kv_cache import AttentionDispatchMetadata, KVCacheParams, PagedCacheValues
+from maxjax.graph.nn.kv_cache import KVCacheParams, PagedCacheValues
 from maxjax.graph.nn.layer import LayerList, Module, Shardable
 from maxjax.graph.nn.rotary_embedding import RotaryEmbedding
 from maxjax.graph.nn.transformer.transformer import (
@@ -122,7 +122,7 @@ class DistributedTransformerBlock(Module):
         """Takes lists with an item for each device, but for `layer_idx`, and returns one."""
         fields = kv_blocks, kv_cache_lengths, kv_lookup_table, kv_max_lengths, kv_dispatch_metadata
         caches = [
-            PagedCacheValues(blocks, lengths, table, most, None, AttentionDispatchMetadata(last))
+            PagedCacheValues(blocks, lengths, table, most, None, last)  # type: ignore[arg-type]
             for blocks, lengths, table, most, last in zip(*fields, strict=True)
         ]
         normed = forward_sharded_layers(self.input_layernorm_shards, xs)
