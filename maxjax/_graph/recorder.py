@@ -37,6 +37,7 @@ class GraphRecorder(Recorder):
         super().__init__()
         self.graph = graph
         self.calls: list[Call] = []
+        self.makers: dict[object, Call] = {}  # by each symbol that a call gave
         self._inputs: dict[Symbol, tuple[Kind, str]] = {}
         self._states: dict[Symbol, Storage] = {}  # of the inputs that may be stored into
         self._weights: dict[str, Symbol] = {}
@@ -100,6 +101,7 @@ class GraphRecorder(Recorder):
 
     def keep(self, call: Call) -> None:
         self.calls.append(call)
+        self.makers.update(dict.fromkeys(call.outputs, call))
 
     def value_of(self, symbol: Symbol) -> NoReturn:
         raise UsageError(

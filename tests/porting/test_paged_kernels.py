@@ -154,6 +154,21 @@ def test_rope_turns_the_queries_and_the_new_keys(stored, interleaved, width, dty
     assert_turns(rope(table, interleaved), stored, table[POSITIONS].astype("f8"), interleaved)
 
 
+def test_keys_are_read_from_the_pages_only_if_something_else_was_stored_since(batch):
+    x, wqkv, table = normal(TOKENS, 6), normal(64, 6, seed=1), normal(7, 8)
+
+    def function(x, offsets, cache, layer):
+        query = project(wqkv)(x, offsets, cache, layer)[0].reshape([-1, 4, 8])
+        rope(table)(query, offsets, cache, layer)
+        cache.kv_blocks[...] = cache.kv_blocks[...] * 2
+        return rope(table)(query, offsets, cache, layer)
+
+    assert str(record(function, x)).count("paged_read") == 1
+    _, keys, values = np.split((x @ wqkv.T).reshape(-1, 8, 8), [4, 6], 1)
+    keys = turned(turned(keys, table[POSITIONS], True), table[POSITIONS], True)
+    assert_close(call(function, batch, x)[1] / 2, pool_with(batch, keys=keys, values=values))
+
+
 def test_position_ids_choose_each_pairs_row(stored):
     table, ids = normal(20, 8), np.random.default_rng(0).integers(20, size=(2, TOKENS), dtype="u4")
     angles = np.where(np.isin(np.arange(8) // 2, [1, 2]), table[ids[1]], table[ids[0]])

@@ -107,6 +107,21 @@ def test_a_replicated_convolution():
     assert_close(got, x @ state["weight"][0, 0] + state["bias"])
 
 
+def test_a_bias_on_one_shard_leaves_a_large_layer_one_program():
+    layer, x = nn.Linear(1024, 640, F32, CPU, has_bias=True), normal(1, 1024) / 32
+    layer.sharding_strategy, w = S.columnwise(2), filled(layer)
+
+    def forward(x):
+        halves = (x[:, :512].to(DEVICES[0]), x[:, 512:].to(DEVICES[1]))
+        shards = layer.shard(DEVICES[:2])
+        assert shards[1].bias is None
+        return nn.Allreduce(2)([shard(half) for shard, half in zip(shards, halves, strict=True)])
+
+    model = load(forward, w, x)
+    assert_close(model(x)[1].to_numpy(), x @ w["weight"].T + w["bias"])
+    assert "is 1 XLA program" in model.explain()
+
+
 class Parallel(nn.Module):
     def __init__(self, devices, vocabulary):
         self.embed = nn.VocabParallelEmbedding(vocabulary, 4, F32, devices)

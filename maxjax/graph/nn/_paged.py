@@ -1,10 +1,11 @@
 """The steps of attention on a paged cache, which the kernels and the layers are made of."""
 
+from collections.abc import Callable
 from typing import TypeAlias
 
 from maxjax._graph.value import TensorValue, on_values
 from maxjax._types.arrays import TensorLike
-from maxjax._types.dim import DimLike
+from maxjax._types.dim import Dim, DimLike
 from maxjax.dtype import DType
 from maxjax.errors import DTypeError, ShapeError, UnsupportedError, UsageError
 from maxjax.graph import ops
@@ -16,7 +17,7 @@ from maxjax.ops.rotary import rotate
 from maxjax.tensor import Tensor
 
 AnyValue: TypeAlias = TensorValue | Tensor
-KEYS, VALUES = 0, 1
+_KEYS, _VALUES = 0, 1
 
 
 def checked(argument: str, x: object, rank: int, dtype: DType | None = None) -> TensorValue:
@@ -57,15 +58,27 @@ class LayerCache:
         self._offsets = checked("input_row_offsets", input_row_offsets, 1, DType.uint32)
         self._batch = self._table, self._lengths, self._offsets
 
-    def store(self, part: int, new: TensorValue) -> None:
-        ops.paged_store(self._blocks, new, *self._batch, at=(part, self._layer))
+    def store(self, keys: TensorValue, values: TensorValue | None = None) -> None:
+        if values is not None:
+            ops.paged_store(self._blocks, values, *self._batch, at=(_VALUES, self._layer))
+        ops.paged_store(self._blocks, keys, *self._batch, at=(_KEYS, self._layer))
+        self._keys_as_of_now(keys.shape[0], lambda: keys.cast(self.dtype))
 
     def new_keys(self, rows: DimLike) -> TensorValue:
-        return ops.paged_read(self._blocks, rows, *self._batch, at=(KEYS, self._layer))
+        """Returns the new tokens' keys. If they are the last thing stored, it reads no page."""
+        at = _KEYS, self._layer
+        return self._keys_as_of_now(
+            Dim(rows), lambda: ops.paged_read(self._blocks, rows, *self._batch, at=at)
+        )
+
+    def _keys_as_of_now(self, rows: Dim, make: Callable[[], TensorValue]) -> TensorValue:
+        if isinstance(self._layer, int):
+            return once(make, self._blocks, *self._batch, key=(rows, self._layer))
+        return once(make, self._blocks, *self._batch, self._layer, key=rows)
 
     def attend(self, query: TensorValue, **options: TensorLike | None) -> TensorValue:
         """`options` are those of `F.paged_attention`."""
-        parts = {"keys_at": (KEYS, self._layer), "values_at": (VALUES, self._layer)}
+        parts = {"keys_at": (_KEYS, self._layer), "values_at": (_VALUES, self._layer)}
         return ops.paged_attention(
             query, self._blocks, self._blocks, *self._batch, **parts, **options
         )

@@ -6,7 +6,7 @@ import numpy as np
 
 from maxjax._dispatch import mode
 from maxjax._dispatch.calls import Symbol
-from maxjax._dispatch.handles import described, view
+from maxjax._dispatch.handles import Handle, described, view
 from maxjax._dispatch.storage import Storage
 from maxjax._graph.recorder import GraphRecorder
 from maxjax._graph.value import TensorValue
@@ -23,13 +23,14 @@ def _graph_recorder() -> GraphRecorder | None:
     return recorder if isinstance(recorder, GraphRecorder) else None
 
 
-def _history(x: TensorValue, *ops: OpLike) -> list[Shaped]:
+def _history(x: Handle, *ops: OpLike) -> list[Shaped]:
     """Returns `x`, and then each value that these ops made the one before from."""
     values, bodies = [described(x)], set(map(body_of, ops))
     recorder = _graph_recorder()
-    for call in reversed(recorder.calls if recorder else []):
-        if call.op.function in bodies and call.outputs[0] is values[-1]:
-            values.append(call.inputs[0])
+    while recorder and isinstance(values[-1], Symbol):
+        if (call := recorder.makers.get(values[-1])) is None or call.op.function not in bodies:
+            break
+        values.append(call.inputs[0])
     return values
 
 
@@ -50,7 +51,7 @@ def back_on(device: DeviceRef, x: TensorValue) -> TensorValue:
     return x.to(device)
 
 
-def once(make: Callable[[], TensorValue], *operands: TensorValue, key: Hashable) -> TensorValue:
+def once(make: Callable[[], TensorValue], *operands: Handle, key: Hashable) -> TensorValue:
     """Calls `make`, unless the graph has done so for these operands and this key.
 
     A layer may cast and move an operand for itself: what counts is where that came from.
@@ -59,5 +60,5 @@ def once(make: Callable[[], TensorValue], *operands: TensorValue, key: Hashable)
     recorder = _graph_recorder()
     if recorder is None or not all(isinstance(values[-1], Symbol) for values in histories):
         return make()
-    recipes = ((values[-1], *(x.dtype for x in values)) for values in histories)
+    recipes = ((values[-1], frozenset(x.dtype for x in values)) for values in histories)
     return recorder.graph._once(once, make, (key, *recipes))

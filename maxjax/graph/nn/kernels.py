@@ -17,7 +17,7 @@ from maxjax.dtype import DType
 from maxjax.errors import ArgumentError, ShapeError
 from maxjax.graph import ops
 from maxjax.graph.nn._left_out import refuse
-from maxjax.graph.nn._paged import KEYS, VALUES, LayerCache, checked, rotated
+from maxjax.graph.nn._paged import LayerCache, checked, rotated
 from maxjax.graph.nn._parts import value_on
 from maxjax.graph.nn._recorded import back_on
 from maxjax.graph.nn.attention.mask_config import MHAMaskVariant
@@ -63,8 +63,7 @@ def fused_qkv_ragged_matmul(
     bias = None if bias is None else checked("bias", bias, 1, x.dtype)
     width = n_heads * kv_params.head_dim if _output_dim is None else _output_dim
     query, keys, values = cache.project(x, wqkv, bias, width)
-    cache.store(KEYS, keys)
-    cache.store(VALUES, values)
+    cache.store(keys, values)
     return query
 
 
@@ -105,7 +104,7 @@ def rms_norm_key_cache(
     scaled = ops.rms_norm(
         leading, gamma, float(epsilon), float(weight_offset), multiply_before_cast
     )
-    cache.store(KEYS, (ops.concat([scaled, *rest], -1) if rest else scaled).reshape(keys.shape))
+    cache.store((ops.concat([scaled, *rest], -1) if rest else scaled).reshape(keys.shape))
 
 
 @named_in_errors
@@ -140,7 +139,7 @@ def fused_qk_ragged_rope(
         raise ArgumentError("mrope_section needs position_ids.")
     else:
         angles = cache.at_positions(table, rows)
-    cache.store(KEYS, rotated(cache.new_keys(rows), angles, interleaved))
+    cache.store(rotated(cache.new_keys(rows), angles, interleaved))
     return rotated(x, angles, interleaved)
 
 

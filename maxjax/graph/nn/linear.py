@@ -8,7 +8,7 @@ from typing import Any, Self
 from maxjax import functional as F
 from maxjax._graph.sharding import _compute_shard_range
 from maxjax._graph.value import TensorValue, on_values
-from maxjax._graph.weight import ShardingStrategy, Weight
+from maxjax._graph.weight import ShardingStrategy, Weight, _Shard
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.dim import DimLike
 from maxjax._types.quantization import EncodingLike
@@ -38,6 +38,11 @@ def _divides_columns(strategy: ShardingStrategy) -> bool:
     return strategy.is_colwise or strategy.is_head_aware_colwise or axis in (1, -1)
 
 
+def _zeros_in_place_of(bias: Weight, i: int, n: int) -> TensorValue:
+    """They depend on the weight, so they reach their device at load, and not in each run."""
+    return on_values(F.where)(False, bias, 0)
+
+
 def _part_of_bias(
     bias: Weight, i: int, n: int, weight: Weight, strategy: ShardingStrategy
 ) -> TensorValue:
@@ -55,7 +60,7 @@ def _part_of_bias(
             "Linear: a bias cannot follow a strategy that divides both rows and columns.\n"
             "Leave it out, and add it once the parts are summed."
         )
-    return bias if i == 0 else on_values(F.zeros_like)(bias)
+    return bias if i == 0 else _zeros_in_place_of(bias, i, n)
 
 
 class Linear(Module, Shardable):
@@ -74,6 +79,7 @@ class Linear(Module, Shardable):
     """
 
     bias: Weight | None = None
+    _zeros: Weight | None = None  # in place of a bias that another shard has, to do the same work
     clip_weight: float | None = None
     weight_scale = input_scale = quant_config = None
 
@@ -111,9 +117,8 @@ class Linear(Module, Shardable):
                 raise ArgumentError("Linear: clip_weight cannot apply to a quantized weight.")
             weight = on_values(F.clamp)(weight, -self.clip_weight, self.clip_weight)
         product = on_values(times_transpose)(x, weight, encoding)
-        if self.bias is None:
+        if (bias := value_on(x.device, self.bias or self._zeros)) is None:
             return product
-        bias = value_on(x.device, self.bias)
         return product + (bias if encoding is None else bias.cast(product.dtype))
 
     @property
@@ -140,12 +145,16 @@ class Linear(Module, Shardable):
         """
         refs, strategy = devices_to_shard(self, devices), self.sharding_strategy
         biases: list[Weight | None] = [None] * len(refs)
+        zeros = biases.copy()
         if strategy and self.bias is not None:
             holders = 1 if _divides_columns(strategy) else len(refs)
             biases[:holders] = self.bias.shard(refs[:holders])
+            blank = ShardingStrategy(len(refs), _zeros_in_place_of)
+            for i in range(holders, len(refs)):
+                zeros[i] = _Shard(self.bias, blank, i, refs[i])
         return [
-            shard_of(self, device, weight=weight, bias=bias)
-            for device, weight, bias in zip(refs, self.weight.shard(refs), biases, strict=True)
+            shard_of(self, refs[i], weight=weight, bias=biases[i], _zeros=zeros[i])
+            for i, weight in enumerate(self.weight.shard(refs))
         ]
 
 

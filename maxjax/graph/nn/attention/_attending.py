@@ -7,7 +7,7 @@ from typing import Protocol
 from maxjax._graph.value import TensorValue
 from maxjax.errors import ArgumentError
 from maxjax.graph import ops
-from maxjax.graph.nn._paged import KEYS, VALUES, AnyValue, LayerCache, checked, rotated
+from maxjax.graph.nn._paged import AnyValue, LayerCache, checked, rotated
 from maxjax.graph.nn._parts import value_on
 from maxjax.graph.nn._rotary import Rotary
 from maxjax.graph.nn.kv_cache import KVCacheParams
@@ -73,8 +73,7 @@ class Attending:
             keys = self._normalized(keys, weights.k_norm_weight)
         angles = cache.at_positions(checked("freqs_cis", freqs_cis, 2), rows)
         query, keys = (rotated(part, angles, self.rope.interleaved) for part in (query, keys))
-        cache.store(KEYS, keys)
-        cache.store(VALUES, values)
+        cache.store(keys, values)
         return cache.attend(query, scale=self.scale).reshape([rows, width])
 
     def _normalized(self, heads: TensorValue, weight: AnyValue) -> TensorValue:
