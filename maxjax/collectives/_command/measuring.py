@@ -1,153 +1,135 @@
 """Times a trial, and checks every element of its results."""
 
-import functools
-import statistics
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
-from maxjax import collectives
-from maxjax.collectives._command import progress
+from maxjax.collectives._command import progress, values
 from maxjax.collectives._command.job import from_all_processes
+from maxjax.collectives._command.routes import Buffers, Route
+from maxjax.collectives._command.rows import Fault, Iterations, Row, count_wrong
 from maxjax.collectives._command.trials import Trial
-from maxjax.collectives._launch import AXIS, joined, local_ranks, mapped, shards
+from maxjax.collectives._launch import local_ranks
 from maxjax.collectives._ranks import from_every_process
 
-
-class Fault(NamedTuple):
-    """A rank's wrong elements: how many, and the first."""
-
-    rank: int
-    wrong: int
-    first_index: int
-    got: str
-    expected: str
+# By the value of -a. Processes have equally many ranks, so the mean over ranks is theirs.
+AVERAGES: tuple[Callable[[np.ndarray], float], ...] = (lambda us: us[0], np.mean, np.min, np.max)
 
 
-class Row(NamedTuple):
-    """A trial's time in each pass, and the faults of its worst iteration, if it was checked."""
+class Schedule(NamedTuple):
+    """The flags -n, -w, -m and -a."""
 
-    trial: Trial
-    times_us: tuple[float, ...]
-    faults: tuple[Fault, ...] | None
-
-    @property
-    def time_us(self) -> float:
-        return statistics.median(self.times_us)
-
-    @property
-    def algbw(self) -> float:
-        return self.trial.size / self.time_us / 1e3
-
-    @property
-    def busbw(self) -> float:
-        return self.algbw * self.trial.bus_factor
-
-    @property
-    def wrong(self) -> int | None:
-        return None if self.faults is None else _count(self.faults)
-
-    def followed_by(self, later: "Row") -> "Row":
-        worst = max(self, later, key=lambda row: row.wrong or 0)
-        return worst._replace(times_us=self.times_us + later.times_us)
+    iterations: int
+    warmups: int
+    operations: int
+    average: int
 
 
-def _count(faults: Sequence[Fault]) -> int:
-    return sum(fault.wrong for fault in faults)
+def _can_queue(trial: Trial) -> bool:
+    # Queued CPU collectives deadlock before JAX 0.12, and each queued copy takes memory.
+    return trial.devices[0].platform != "cpu" and not trial.is_copy
 
 
-class Route(NamedTuple):
-    """What puts the local ranks' inputs on their devices, and what runs on the result."""
-
-    load: Callable[[list[np.ndarray]], Any]
-    run: Callable[[Any], Any]
+def _time_when_ready(arrays: Buffers) -> float:
+    jax.block_until_ready(arrays)
+    return time.perf_counter()
 
 
-def _function(trial: Trial) -> Callable[..., list[Array]]:
-    """Returns the public function of a list that a trial calls."""
-    if trial.collective == "all_reduce" and trial.op != "sum":
-        return functools.partial(collectives.allreduce, op=trial.op.replace("avg", "mean"))
-    if trial.collective == "sendrecv":
-        return functools.partial(collectives.collective_permute, pairs=trial.pairs)
-    if trial.collective == "broadcast" and trial.root:
-        root = trial.devices[trial.root].process_index if trial.via == "list" else trial.root
-        return functools.partial(collectives.distributed_broadcast, root=root)
-    return {
-        "all_reduce": collectives.allreduce_sum,
-        "all_gather": collectives.allgather,
-        "reduce_scatter": collectives.reduce_scatter,
-        "broadcast": collectives.distributed_broadcast,
-        "all_to_all": collectives.all_to_all,
-    }[trial.collective]  # type: ignore[return-value]
+class _Runner:
+    """This process's share of a trial."""
 
+    def __init__(self, trial: Trial, route: Route) -> None:
+        self.trial, self.route = trial, route
+        self.groups = [ranks for group in trial.groups if (ranks := trial.local(group))]
+        self.waiters = ThreadPoolExecutor(len(trial.groups))
+        self.load(0)
 
-def route(trial: Trial) -> Route:
-    devices, local, function = trial.devices, trial.local_devices, _function(trial)
-    place = functools.partial(jax.device_put, device=local)
+    def load(self, seed: int) -> None:
+        inputs = values.buffers(self.trial, seed)
+        self.buffers: Buffers = jax.block_until_ready(self.route.load(inputs))
 
-    def on_one_rank(x: Array) -> Array:
-        return function([x], axis_name=AXIS)[0]
+    def _ends(self) -> list[float]:
+        """Waits for each group in a thread, so that a slow one adds to no other's time."""
+        if len(self.groups) < 2:
+            return [_time_when_ready(self.result)] * len(self.groups)
+        parts = iter(self.route.read(self.result))
+        by_group = [[next(parts) for _ in ranks] for ranks in self.groups]
+        return list(self.waiters.map(_time_when_ready, by_group))
 
-    if trial.via == "shard_map":
-        return Route(lambda xs: joined(place(xs), devices), mapped(on_one_rank, devices))
-    if trial.via == "pmap":
-        spread = jax.pmap(lambda x: x, devices=local)
-        return Route(lambda xs: spread(np.stack(xs)), jax.pmap(on_one_rank, AXIS, devices=devices))
-    if trial.collective == "broadcast":
-        return Route(place, lambda xs: function(xs[trial.root % len(local)], local))
-    return Route(place, function)
+    def microseconds(self, operations: int) -> np.ndarray:
+        """Runs operations back to back, and returns each local rank's time for one."""
+        waits, seconds = not _can_queue(self.trial), np.zeros(len(self.groups))
+        with progress.doing(f"waiting for the result of {self.trial}"):
+            start = time.perf_counter()
+            for remaining in reversed(range(operations)):
+                self.result = self.route.run(self.buffers)
+                if self.trial.in_place:
+                    self.buffers = self.result
+                if waits or not remaining:
+                    seconds += np.subtract(self._ends(), start)
+                    start = time.perf_counter()
+                progress.step()
+        by_rank = np.zeros(len(self.trial.devices))
+        for ranks, total in zip(self.groups, seconds, strict=True):
+            by_rank[ranks] = total * 1e6 / operations
+        return by_rank[local_ranks(self.trial.devices)]
 
+    def in_step(self, operations: int) -> np.ndarray:
+        """Meets the other processes first, or a late one would count against those that wait."""
+        from_all_processes(0)
+        return self.microseconds(operations)
 
-def _seconds(trial: Trial, run: Callable[[], object], iterations: int, warmups: int) -> float:
-    is_cpu = trial.devices[0].platform == "cpu"
-
-    def repeat(times: int) -> None:
-        for remaining in reversed(range(times)):
-            result = run()
-            if is_cpu or not remaining:  # queued CPU collectives deadlock before JAX 0.12
-                jax.block_until_ready(result)
+    def faults(self, seed: int) -> tuple[Fault, ...]:
+        """Runs once on new inputs, and returns the faults of all processes."""
+        self.load(seed)
+        self.in_step(1)
+        results, wanted = self.route.read(self.result), values.expected(self.trial, seed)
+        faults = []
+        for rank, result, want in zip(self.trial.local_ranks, results, wanted, strict=True):
             progress.step()
-
-    repeat(1 + warmups)  # the first call compiles
-    from_all_processes(0)
-    start = time.perf_counter()
-    repeat(iterations)
-    seconds = from_all_processes(time.perf_counter() - start)
-    # A process at neither end of a link has nothing to wait for.
-    return float(seconds.max() if trial.link else seconds.mean()) / iterations
-
-
-def _faults(trial: Trial, result: Array | list[Array], iteration: int) -> tuple[Fault, ...]:
-    parts = result if isinstance(result, list) else shards(result, trial.local_devices)
-    expected, faults = trial.expected(iteration), []
-    for part, rank in zip(parts, local_ranks(trial.devices), strict=True):
-        progress.step()
-        got, want = np.asarray(part).ravel(), expected[rank]
-        if count := int(np.count_nonzero(differs := trial.differs(got, want))):
-            index = int(differs.argmax())
-            faults.append(Fault(rank, count, index, str(got[index]), str(want[index])))
-    if jax.process_count() == 1:
-        return tuple(faults)
-    return tuple(Fault(*fault) for theirs in from_every_process(faults) for fault in theirs)
+            got = np.asarray(result).ravel()
+            if count := int(np.count_nonzero(differs := values.differs(self.trial, got, want))):
+                index = int(differs.argmax())
+                faults.append(Fault(rank, count, index, str(got[index]), str(want[index])))
+        if jax.process_count() > 1:
+            faults = [Fault(*fault) for theirs in from_every_process(faults) for fault in theirs]
+        return tuple(sorted(faults))
 
 
-def measure(trial: Trial, route: Route, iterations: int, warmups: int, checks: range) -> Row:
+def _of_all_ranks(local: np.ndarray) -> np.ndarray:
+    return np.concatenate(list(from_all_processes(local)))
+
+
+def measure(trial: Trial, route: Route, schedule: Schedule, checks: range) -> Row:
     """Returns the same row in every process. `checks` are the seeds of the checked inputs."""
-    load, run = route
-    waiting = f"waiting for the result of {trial}"
+    runner = _Runner(trial, route)
+    iterations, warmups, operations, average = schedule
+    with runner.waiters:
+        runner.in_step(1 + warmups * operations)  # the first call compiles
+        timed = [runner.in_step(operations) for _ in range(iterations)]
+        singles = _of_all_ranks(np.column_stack(timed))
+        if _can_queue(trial):  # as in nccl-tests, the mean then has no wait between iterations
+            means = _of_all_ranks(runner.in_step(iterations * operations))
+        else:
+            means = singles.mean(1)
+        worst = max(map(runner.faults, checks), key=count_wrong, default=None)
+    # A process at neither end of a transfer has nothing to wait for.
+    reported = float(means.max() if trial.is_transfer else AVERAGES[average](means))
+    return Row(trial, (reported,), means, Iterations.of(singles), worst)
 
-    def result_of(inputs: object) -> Array | list[Array]:
-        with progress.doing(waiting):
-            return jax.block_until_ready(run(inputs))
 
-    def time_on(inputs: object) -> float:
-        with progress.doing(waiting):
-            return _seconds(trial, functools.partial(run, inputs), iterations, warmups)
-
-    seconds = time_on(load(trial.inputs(0)))
-    found = [_faults(trial, result_of(load(trial.inputs(i))), i) for i in checks]
-    return Row(trial, (seconds * 1e6,), max(found, key=_count, default=None))
+def measure_alone(trial: Trial, route: Callable[[Trial], Route], schedule: Schedule) -> Iterations:
+    """Times each rank in a group of its own. Those of a process take turns."""
+    trials = map(trial.alone, local_ranks(trial.devices))
+    runners = [_Runner(alone, route(alone)) for alone in trials]
+    for runner in runners:
+        runner.microseconds(1 + schedule.warmups)
+    rounds = []
+    for _ in range(schedule.iterations):
+        from_all_processes(0)
+        rounds.append([runner.microseconds(schedule.operations).max() for runner in runners])
+    return Iterations.of(_of_all_ranks(np.transpose(rounds)))
