@@ -91,6 +91,7 @@ nav:
       - reference/graph.md
       - reference/graph-ops.md
       - reference/graph-nn.md
+      - reference/graph-nn-language.md
       - reference/porting.md
       - reference/engine.md
       - reference/nn.md

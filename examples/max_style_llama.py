@@ -2,7 +2,7 @@
 
 Nothing here names maxjax. The model is made of `max.nn` layers, and one graph serves both prompts
 and decoding: the new tokens of all requests lie end to end, and their keys and values are in a
-paged cache. With `--devices 2`, each device holds half of the heads, the units and the vocabulary.
+paged cache. With `--devices 3`, each has a third of the heads, the units and the vocabulary.
 """
 
 import argparse

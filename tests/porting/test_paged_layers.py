@@ -127,7 +127,7 @@ def test_some_logits_of_each_sequence_and_hidden_states(devices, hidden):
 @pytest.mark.exhaustive
 def test_a_bfloat16_decoder_gives_float32_logits():
     params = cache_params(dtype=DType.bfloat16)
-    decoder = paged_models.llama(SIZES, params, ROPE, False)
+    decoder = paged_models.llama(SIZES, params, ROPE, is_parallel=True)
     model = paged_models.load_decoder(decoder, state := draw_state(decoder))
     for (_, every, _), parts in paged_models.run_steps(model, params, TEXTS, STEPS):
         rows = np.concatenate([hidden_states(TEXTS[i], state, {})[new] for i, new in parts])
