@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar, overload
@@ -28,11 +29,11 @@ _Tensor = TypeVar("_Tensor", TensorType, TensorValue)
 _INPUTS_PER_DEVICE = 5
 
 
-class _Listed(Generic[_T]):
+class _Listed(abc.ABC, Generic[_T]):
     """Iterates and indexes as the list that `flatten` gives."""
 
-    def flatten(self) -> list[_T]:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def flatten(self) -> list[_T]: ...
 
     def __iter__(self) -> Iterator[_T]:
         return iter(self.flatten())
