@@ -51,10 +51,10 @@ nav:
       - checkpoints.md
       - language-models.md
       - generation.md
-      - dry-run.md
       - saved-models.md
       - cpu-kernels.md
       - kernels.md
+      - gpu.md
       - collectives.md
       - collectives-command.md
       - performance.md
