@@ -1,20 +1,24 @@
 """The fully connected layers."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from maxjax import functional as F
+from maxjax._graph.sharding import _compute_shard_range
 from maxjax._graph.value import TensorValue, on_values
-from maxjax._graph.weight import ShardingStrategy, Weight
+from maxjax._graph.weight import ShardingStrategy, Weight, _Shard
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.dim import DimLike
 from maxjax._types.quantization import EncodingLike
 from maxjax.dtype import DType, DTypeLike
 from maxjax.errors import ArgumentError, UnsupportedError
+from maxjax.graph.nn._left_out import LeftOut
 from maxjax.graph.nn._parts import (
     across_devices,
     as_input,
+    check_no_quant_config,
     device_list,
     devices_to_shard,
     named,
@@ -26,12 +30,17 @@ from maxjax.graph.nn.layer import Module, Shardable
 from maxjax.nn._checks import check_axis_size
 from maxjax.nn._functions import times_transpose
 
-__all__ = ["MLP", "ColumnParallelLinear", "Linear"]
+__all__ = ["MLP", "ColumnParallelLinear", "GPTQLinear", "Linear"]
 
 
 def _divides_columns(strategy: ShardingStrategy) -> bool:
     axis = getattr(strategy.shard, "keywords", {}).get("axis")  # of axiswise or gate_up
     return strategy.is_colwise or strategy.is_head_aware_colwise or axis in (1, -1)
+
+
+def _zeros_in_place_of(bias: Weight, i: int, n: int) -> TensorValue:
+    """They depend on the weight, so they reach their device at load, and not in each run."""
+    return on_values(F.where)(False, bias, 0)
 
 
 def _part_of_bias(
@@ -51,7 +60,7 @@ def _part_of_bias(
             "Linear: a bias cannot follow a strategy that divides both rows and columns.\n"
             "Leave it out, and add it once the parts are summed."
         )
-    return bias if i == 0 else on_values(F.zeros_like)(bias)
+    return bias if i == 0 else _zeros_in_place_of(bias, i, n)
 
 
 class Linear(Module, Shardable):
@@ -70,6 +79,7 @@ class Linear(Module, Shardable):
     """
 
     bias: Weight | None = None
+    _zeros: Weight | None = None  # in place of a bias that another shard has, to do the same work
     clip_weight: float | None = None
     weight_scale = input_scale = quant_config = None
 
@@ -86,8 +96,7 @@ class Linear(Module, Shardable):
         clip_weight: float | None = None,
         is_sharding: bool = False,
     ) -> None:
-        if quant_config is not None:
-            raise UnsupportedError("quant_config is not supported.\nUse a quantization_encoding.")
+        check_no_quant_config(quant_config)
         self.device = DeviceRef.from_device(device)
         self.clip_weight = clip_weight
         if is_sharding:
@@ -108,9 +117,8 @@ class Linear(Module, Shardable):
                 raise ArgumentError("Linear: clip_weight cannot apply to a quantized weight.")
             weight = on_values(F.clamp)(weight, -self.clip_weight, self.clip_weight)
         product = on_values(times_transpose)(x, weight, encoding)
-        if self.bias is None:
+        if (bias := value_on(x.device, self.bias or self._zeros)) is None:
             return product
-        bias = value_on(x.device, self.bias)
         return product + (bias if encoding is None else bias.cast(product.dtype))
 
     @property
@@ -137,13 +145,23 @@ class Linear(Module, Shardable):
         """
         refs, strategy = devices_to_shard(self, devices), self.sharding_strategy
         biases: list[Weight | None] = [None] * len(refs)
+        zeros = biases.copy()
         if strategy and self.bias is not None:
             holders = 1 if _divides_columns(strategy) else len(refs)
             biases[:holders] = self.bias.shard(refs[:holders])
+            blank = ShardingStrategy(len(refs), _zeros_in_place_of)
+            for i in range(holders, len(refs)):
+                zeros[i] = _Shard(self.bias, blank, i, refs[i])
         return [
-            shard_of(self, device, weight=weight, bias=bias)
-            for device, weight, bias in zip(refs, self.weight.shard(refs), biases, strict=True)
+            shard_of(self, refs[i], weight=weight, bias=biases[i], _zeros=zeros[i])
+            for i, weight in enumerate(self.weight.shard(refs))
         ]
+
+
+def _overlapping_rows(weight: Weight, i: int, n: int) -> TensorValue:
+    rows = int(weight.shape[0])
+    _, end = _compute_shard_range(rows, i, n)
+    return weight[end - math.ceil(rows / n) : end]
 
 
 class ColumnParallelLinear(Linear):
@@ -173,6 +191,11 @@ class ColumnParallelLinear(Linear):
             if self.bias is not None:
                 raise ArgumentError("ColumnParallelLinear: a tied weight cannot have a bias.")
             self.set_shared_weight("weight", tied_weight)
+        # Devices share a program only if their parts are equal, so the shorter ones repeat a row.
+        self._equal_parts: list[Linear] = []
+        if int(self.weight.shape[0]) % self.num_devices:
+            self.sharding_strategy = ShardingStrategy(self.num_devices, _overlapping_rows)
+            self._equal_parts = self.shard(self.devices)
         self.sharding_strategy = ShardingStrategy.rowwise(self.num_devices)
         self.distributed_linear_layers = self.shard(self.devices)
 
@@ -189,8 +212,22 @@ class ColumnParallelLinear(Linear):
         """Takes a value on each device, and returns the whole result on each."""
         if not isinstance(x, Sequence) or len(x) != self.num_devices:
             raise ArgumentError(f"ColumnParallelLinear takes a list of {self.num_devices} values.")
-        parts = [layer(own) for layer, own in zip(self.distributed_linear_layers, x, strict=True)]
-        return across_devices(F.allgather, parts, signal_buffers, -1)
+        layers = self._equal_parts or self.distributed_linear_layers
+        parts = [layer(own) for layer, own in zip(layers, x, strict=True)]
+        wholes = across_devices(F.allgather, parts, signal_buffers, -1)
+        return list(map(self._without_repeats, wholes)) if self._equal_parts else wholes
+
+    def _without_repeats(self, joined: TensorValue) -> TensorValue:
+        n, rows = self.num_devices, int(self.weight.shape[0])
+        size = math.ceil(rows / n)
+        kept = (
+            joined[..., i * size + (i >= rows % n) : (i + 1) * size] for i in range(min(n, rows))
+        )
+        return on_values(F.concat)(list(kept), -1)
+
+
+class GPTQLinear(LeftOut):
+    """Left out: it raises when it is called."""
 
 
 class MLP(Module, Shardable):
