@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -158,6 +158,14 @@ class Program:
 
     def values_of(self, *kinds: Kind) -> list[Value]:
         return [input.value for input in self.inputs if input.kind in kinds]
+
+    def work(self) -> Hashable:
+        """Returns what is equal for programs that differ only in the ids of their values."""
+        values = [*(x.value for x in self.inputs), *(x for n in self.nodes for x in n.outputs)]
+        numbers: dict[Use, int] = {value: number for number, value in enumerate(values)}
+        calls = tuple((n.op, n.statics, *(numbers.get(x, x) for x in n.inputs)) for n in self.nodes)
+        types, kinds = tuple(x.type for x in values), tuple(x.kind for x in self.inputs)
+        return calls, types, kinds, tuple(map(numbers.get, self.outputs))
 
     def walk(self) -> Iterator[Node]:
         """Yields every node, after those of its branches or loop bodies."""

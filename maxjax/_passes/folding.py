@@ -61,7 +61,7 @@ def _elements(value: Value) -> int:
 
 def fold_constants(program: Program, precompute: Precompute) -> Program:
     """Computes what depends on weights alone, in no more memory than they take themselves."""
-    sources = _large_sources(program)
+    sources = _sources(program)
     bytes_left = {x: _bytes(x) for x in program.values_of(Kind.WEIGHT, Kind.CONSTANT)}
     counts = {value for _, value in program.counts}
     needed = {*program.outputs, *counts, *(last for _, last in program.stores)}
@@ -69,7 +69,8 @@ def fold_constants(program: Program, precompute: Precompute) -> Program:
     for node in reversed(program.nodes):
         wanted = [x for x in node.outputs if x in needed]
         is_constant = wanted and counts.isdisjoint(wanted) and wanted[0] in sources
-        is_work = is_constant and not node.op.axes.is_view
+        is_large = is_constant and sum(map(_elements, sources[wanted[0]])) >= _LARGE
+        is_work = is_large and not node.op.axes.is_view
         if is_work and _charge(bytes_left, sources[wanted[0]], sum(map(_bytes, wanted))):
             folded += wanted
         elif wanted or node.op.has_effect:
@@ -102,11 +103,10 @@ def _charge(bytes_left: dict[Value, int], weights: Collection[Value], size: int)
     return True
 
 
-def _large_sources(program: Program) -> dict[Value, tuple[Value, ...]]:
-    """Returns the values that are the same in every run, each with the large inputs behind it."""
+def _sources(program: Program) -> dict[Value, tuple[Value, ...]]:
+    """Returns the values that are the same in every run, each with the inputs behind it."""
     sources: dict[Value, tuple[Value, ...]] = {
-        x: (x,) if _elements(x) >= _LARGE else ()
-        for x in program.values_of(Kind.WEIGHT, Kind.CONSTANT)
+        x: (x,) for x in program.values_of(Kind.WEIGHT, Kind.CONSTANT)
     }
     for node in program.nodes:
         is_pure = not (node.op.has_effect or node.op.updates or node.op.spans_devices)

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import cast
 
 import jax
@@ -14,6 +14,7 @@ from maxjax._ir.program import Kind, Program, Value
 from maxjax._kit.body import Data
 from maxjax._kit.layouts import UNPACK
 from maxjax._kit.target import Target
+from maxjax.engine._compiled import Compiled
 from maxjax.engine._meshes import mesh_of, spread_over
 from maxjax.engine._plan import Interface, Plan, make_plan, spans_devices
 from maxjax.engine._schedule import Options, Schedule
@@ -103,7 +104,10 @@ def _return_freed_memory() -> None:
 def _run_now(schedule: Schedule, arrays: Arrays) -> list[Data] | None:
     """Returns the outputs of a program of weights, unless it fails a check."""
     values = schedule.slots(arrays)
+    firsts: dict[Hashable, Compiled] = {}  # each layer's shards are cut by the same programs
     for stage in schedule.stages:
+        if isinstance(stage, Compiled):
+            stage.share_executables(firsts.setdefault(stage.program.work(), stage))
         if (report := stage.run(values, {})) and report.failure():
             return None
     return [values[slot] for slot in schedule.outputs]

@@ -158,6 +158,10 @@ class Compiled:
         self.on_compile(self)
         return self._jit(variant)
 
+    def share_executables(self, twin: "Compiled") -> None:
+        """Has a stage run what another compiles, whose program does the same work."""
+        self._compiled = twin._compiled
+
     def variant_for(self, sizes: Mapping[str, int]) -> Variant:
         """Chooses the variant that runs a call of these true sizes.
 

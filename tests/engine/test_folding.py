@@ -14,7 +14,7 @@ from maxjax.driver import CPU
 from maxjax.engine._plan import Interface, make_plan
 from maxjax.engine._schedule import Options
 from maxjax.graph import ops
-from tests.support import compile_graph, tensor_type
+from tests.support import compile_graph, counting_compiles, tensor_type
 
 pytestmark = pytest.mark.bulk
 
@@ -154,3 +154,26 @@ def test_lazy_weights_are_made_when_the_model_first_runs():
     model = maxjax.compile(lambda x: x + small, vector)
     small[...] = 0
     assert model(np.ones(2, "f4")).tolist() == [4, 4]
+
+
+def test_small_weights_are_joined_to_a_large_one_at_load():
+    large, small = np.ones((256, 256), "f4"), np.full((8, 256), 2, "f4")
+    parts = Tensor(large), Tensor(small)
+    model = maxjax.compile(lambda x: x @ F.concat(parts).T, TensorType("float32", [1, 256]))
+    assert model(large[:1]).tolist() == [[256] * 256 + [512] * 8]
+    assert "concat" not in [node.op.name for node in model.model._plan.tuned.nodes]
+
+
+def test_layers_are_cut_into_shards_by_one_program():
+    def compiles_for(count):
+        weights = [Tensor(np.full((4, 4), i, "f4"), device=CPU(0)) for i in range(count)]
+
+        def forward(x):
+            return sum(x @ weight[2:].to(CPU(1)) for weight in weights)
+
+        with counting_compiles() as compiles:
+            model = maxjax.compile(forward, TensorType("float32", [1, 2], CPU(1)))
+        assert model(np.ones((1, 2), "f4")).tolist() == [[count * (count - 1)] * 4]
+        return len(compiles)
+
+    assert compiles_for(6) <= compiles_for(2)
