@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import os
 import statistics
 import tempfile
@@ -101,13 +102,18 @@ def _of_a_billion_weights(path: Path) -> Iterator[Comparison]:
     yield _tenth_turn(model)
 
 
-def _mixed_requests() -> Comparison:
+def _without_an_end(folder: Path) -> Path:
+    """Lays SmolLM2 out with no end token, so that each answer has the length that is asked for."""
+    source = models.locate(llama.DEFAULT_MODEL)
+    config = json.loads((source / "config.json").read_bytes()) | {"eos_token_id": None}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors").symlink_to(source / "model.safetensors")
+    return folder
+
+
+def _mixed_requests(folder: Path) -> Comparison:
     """transformers pads a batch to its longest prompt, and runs it until its longest answer."""
-    folder, rng, device = (
-        models.locate(llama.DEFAULT_MODEL),
-        np.random.default_rng(0),
-        torch_device(),
-    )
+    rng, device = np.random.default_rng(0), torch_device()
     lengths, counts = rng.integers(8, 129, 32).tolist(), rng.integers(8, 65, 32).tolist()
     model = models.load(folder)
     peer = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device)
@@ -135,4 +141,5 @@ def run() -> Iterator[Comparison]:
     with tempfile.TemporaryDirectory() as folder:
         quantized.write_model(path := Path(folder, "model.gguf"), "Q4_0")
         yield from _of_a_billion_weights(path)
-    yield _mixed_requests()
+    with tempfile.TemporaryDirectory() as folder:
+        yield _mixed_requests(_without_an_end(Path(folder)))

@@ -19,7 +19,7 @@ from maxjax._types.device import DeviceRef, stand_ins
 from maxjax.errors import ArgumentError, DeviceError
 
 _KIB, _MIB = 2**10, 2**20
-_MOST_CARDS = 8  # of one machine
+MOST_CARDS = 8  # of one machine
 _ADVICE = 'Run: pip install "maxjax[dry-run]". That needs Linux, and no driver.'
 
 
@@ -71,10 +71,10 @@ class Machine(NamedTuple):
     @classmethod
     def named(cls, target: object) -> "Machine":
         match = isinstance(target, str) and re.fullmatch(r"(?:(\d{1,3})x)?(\w+)", target.lower())
-        if not (match and match[2] in _CARDS and 0 < int(match[1] or 1) <= _MOST_CARDS):
+        if not (match and match[2] in _CARDS and 0 < int(match[1] or 1) <= MOST_CARDS):
             raise ArgumentError(
-                f"a target is {' or '.join(map(repr, _CARDS))}, or up to {_MOST_CARDS} of them "
-                f"as in '{_MOST_CARDS}xh100', got {target!r}."
+                f"a target is {' or '.join(map(repr, _CARDS))}, or up to {MOST_CARDS} of them "
+                f"as in '{MOST_CARDS}xh100', got {target!r}."
             )
         return cls(match[2], int(match[1] or 1))
 
@@ -124,7 +124,7 @@ def _described(kind: str) -> Sequence[jax.Device]:
     describe = functools.partial(
         topologies.get_topology_desc,
         platform="cuda",
-        topology=f"1x1x{_MOST_CARDS}",
+        topology=f"1x1x{MOST_CARDS}",
         target_config=(
             f'platform_name: "CUDA" device_description_str: "{name}" '
             "dnn_version_info { major: 9 minor: 12 } "

@@ -1,8 +1,6 @@
 """`dry_run`: plans a model for some cards, compiles each of its programs, and runs none."""
 
-import collections
-import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import SupportsIndex
 
 import jax
@@ -10,20 +8,21 @@ import numpy as np
 
 from maxjax._dispatch import mode
 from maxjax._dry_run import hlo
-from maxjax._dry_run.cards import Machine
+from maxjax._dry_run.cards import MOST_CARDS, Machine
+from maxjax._dry_run.memory import Data, bytes_of, on_fullest
 from maxjax._dry_run.report import Collective, DryRun
 from maxjax._dry_run.subjects import ModelLike, Subject, subject_of
 from maxjax._ir.program import Kind, Value
 from maxjax._kit.signature import dims_in
 from maxjax._kit.target import Target
 from maxjax._types.device import DeviceRef
-from maxjax._types.dim import evaluate, names_in
+from maxjax._types.dim import names_in
 from maxjax.engine._buckets import sizes_by_name
-from maxjax.engine._compiled import Compiled
+from maxjax.engine._compiled import Compiled, Variant
 from maxjax.engine._meshes import Partitioned, automatic
 from maxjax.engine._plan import Plan, make_plan
 from maxjax.engine._stages import Exchange
-from maxjax.errors import ArgumentError, DeviceError, MaxjaxError, blame
+from maxjax.errors import ArgumentError, DeviceError, MaxjaxError, UnsupportedError, blame
 
 
 def dry_run(model: ModelLike, target: str, /, **sizes: SupportsIndex) -> DryRun:
@@ -58,7 +57,11 @@ def _sizes(subject: Subject, given: Mapping[str, SupportsIndex]) -> dict[str, in
     listed = sizes_by_name("the call", {name: [size] for name, size in given.items()}, names)
     sizes = subject.complete({name: size for name, (size,) in listed.items()})
     if missing := [name for name in names if name not in sizes]:
-        raise ArgumentError(f"it needs the size of {' and '.join(missing)}, as in {missing[0]}=8.")
+        counted = [name for name, _ in subject.program.counts if name in missing]
+        raise ArgumentError(
+            f"it needs the size of {' and '.join(missing)}, as in {missing[0]}=8."
+            + f"\nData decides {' and '.join(counted)}: give the most you expect." * bool(counted)
+        )
     return sizes
 
 
@@ -69,43 +72,52 @@ def _places(subject: Subject, machine: Machine) -> dict[DeviceRef, int]:
     needed = subject.mesh.size if subject.mesh else max(places.values(), default=0) + 1
     if needed > machine.size:
         raise DeviceError(
-            f"the model needs {needed} cards, but the target has {machine.size}.\n"
-            f"Ask for '{needed}x{machine.kind}'."
+            f"the model needs {needed} cards, but the target has {machine.size}."
+            + f"\nAsk for '{needed}x{machine.kind}'." * (needed <= MOST_CARDS)
         )
     return places
 
 
 def _compile(subject: Subject, machine: Machine, target: str, sizes: dict[str, int]) -> DryRun:
-    places = _places(subject, machine)
-    texts, scratch = [], 0
+    places, (interface, program, options) = _places(subject, machine), subject[:3]
+    texts, scratch, buckets = [], 0, dict(sizes)
     collectives: list[Collective] = []
     with machine.standing_in(places), jax.enable_x64(True):
-        interface, program, options = subject[:3]
         plan = make_plan(
             interface, program, Target(mesh=subject.mesh), options, not subject.is_folded
         )
         weights = _weights(plan, subject, machine)
-        for stage in plan.schedule.stages:
+        data = Data(plan.schedule, len(interface.input_types), places, sizes)
+        for number, stage in enumerate(plan.schedule.stages):
             if isinstance(stage, Exchange):
                 collectives += _between_programs(stage, places, sizes)
-            elif isinstance(stage, Compiled) and stage.device in places:
-                if isinstance(stage, Partitioned):
-                    stage.stand_in(weights)
-                compiled = stage.lowered(stage.variant_for(sizes)).compile()
-                texts.append(text := compiled.as_text() or "")
-                collectives += hlo.collectives(text, len(stage.devices))
-                scratch = max(scratch, compiled.memory_analysis().temp_size_in_bytes)  # type: ignore[union-attr]
-    # What crosses from one program to the next is held beside the inputs and the outputs.
-    updated = {slot for slot, first in plan.schedule.states.items() if slot != first}  # in place
-    data = [x for i, x in enumerate(plan.schedule.values) if x not in weights and i not in updated]
+            if not (isinstance(stage, Compiled) and stage.device in places):
+                data.pass_stage(number, sizes, {})
+                continue
+            if isinstance(stage, Partitioned):
+                stage.stand_in(weights)
+            variant = stage.variant_for(sizes)
+            compiled, own = (
+                _compiled(stage, variant),
+                dict(zip(stage.names, variant.sizes, strict=True)),
+            )
+            texts.append(text := compiled.as_text() or "")
+            collectives += hlo.collectives(text, len(stage.devices))
+            scratch = max(scratch, compiled.memory_analysis().temp_size_in_bytes)  # type: ignore[union-attr]
+            shardings = compiled.output_shardings[0] if subject.mesh else ()
+            data.pass_stage(number, sizes | own, dict(zip(stage.outputs, shardings, strict=False)))
+            buckets |= own
     return DryRun(
         model=interface.name,
         target=target,
-        sizes=sizes,
+        sizes=buckets,
         cards_used=subject.mesh.size if subject.mesh else len(places),
+        cache_tokens=subject.cache_tokens,
         card_bytes=machine.card.memory,
-        weight_bytes=_fullest(((x, _share(y)) for x, y in weights.items()), places),
-        data_bytes=_fullest(((x, _bytes(x, sizes)) for x in data), places),
+        weight_bytes=on_fullest(
+            ((x, bytes_of(x, {}, y.sharding)) for x, y in weights.items()), places
+        ),
+        data_bytes=data.peak,
         scratch_bytes=scratch,
         launches=sum(map(hlo.launches, texts)),
         collectives=collectives,
@@ -113,15 +125,25 @@ def _compile(subject: Subject, machine: Machine, target: str, sizes: dict[str, i
     )
 
 
+def _compiled(stage: Compiled, variant: Variant) -> jax.stages.Compiled:
+    try:
+        return stage.lowered(variant).compile()
+    except RuntimeError as error:
+        if "Unknown backend" not in str(error):
+            raise
+        raise UnsupportedError(
+            "the model prints or calls back into Python, which only a real GPU can compile.\n"
+            "Take that out for the dry run."
+        ) from error
+
+
 def _weights(plan: Plan, subject: Subject, machine: Machine) -> dict[Value, jax.ShapeDtypeStruct]:
     def typed(x: Value) -> jax.ShapeDtypeStruct:
         sharding = None
         if mesh := subject.mesh:
             cards = np.reshape(machine.devices()[: mesh.size], mesh.devices.shape)
-            own = subject.shardings.get(x)
-            sharding = jax.NamedSharding(
-                automatic(jax.sharding.Mesh(cards, mesh.axis_names)), own.spec if own else jax.P()
-            )
+            spec = subject.shardings[x].spec if x in subject.shardings else jax.P()
+            sharding = jax.NamedSharding(automatic(jax.sharding.Mesh(cards, mesh.axis_names)), spec)
         return jax.ShapeDtypeStruct(tuple(map(int, x.shape)), x.dtype, sharding=sharding)
 
     return {x: typed(x) for x in plan.tuned.values_of(Kind.WEIGHT, Kind.CONSTANT)}
@@ -134,19 +156,4 @@ def _between_programs(
     node = stage.node
     group = sorted({places[x.device] for x in (*node.values, *node.outputs) if x.device in places})
     if len(group) > 1:
-        yield Collective(node.op.name, max(_bytes(x, sizes) for x in node.values), tuple(group))
-
-
-def _bytes(x: Value, sizes: Mapping[str, int]) -> int:
-    return math.prod(evaluate(size, sizes) for size in x.shape) * x.dtype.itemsize
-
-
-def _share(x: jax.ShapeDtypeStruct) -> int:
-    return math.prod(x.sharding.shard_shape(x.shape) if x.sharding else x.shape) * x.dtype.itemsize
-
-
-def _fullest(sizes: Iterable[tuple[Value, int]], places: Mapping[DeviceRef, int]) -> int:
-    totals = collections.Counter[DeviceRef]()
-    for value, size in sizes:
-        totals[value.device] += size
-    return max((totals[device] for device in places), default=0)
+        yield Collective(node.op.name, max(bytes_of(x, sizes) for x in node.values), tuple(group))

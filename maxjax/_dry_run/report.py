@@ -11,7 +11,7 @@ class Collective(NamedTuple):
 
     Attributes:
         kind: XLA's name for it, such as "all-reduce".
-        bytes: What one card sends, if the cards form a ring.
+        bytes: The most that one card sends, if the cards form a ring.
         group: The numbers of the cards that take part. If several groups do, the first.
     """
 
@@ -25,6 +25,8 @@ class DryRun:
     """The compiler's figures for one run of a model. Each count of bytes is of the fullest card.
 
     Attributes:
+        sizes: Those that it is compiled for, which for a padded dim is its bucket.
+        cache_tokens: The size of a language model's pool.
         card_bytes: The memory of a card.
         data_bytes: The inputs, the outputs and the buffers, such as a cache.
         scratch_bytes: What the program needs beside those and the weights.
@@ -37,6 +39,7 @@ class DryRun:
     target: str
     sizes: Mapping[str, int]
     cards_used: int
+    cache_tokens: int | None
     card_bytes: int
     weight_bytes: int
     data_bytes: int
@@ -59,6 +62,7 @@ class DryRun:
         sizes = "".join(f", {name} = {size}" for name, size in self.sizes.items())
         rows = {
             "cards used": str(self.cards_used),
+            **({"tokens in the cache": f"{self.cache_tokens:,}"} if self.cache_tokens else {}),
             "weights": _size(self.weight_bytes),
             "inputs, outputs, buffers": _size(self.data_bytes),
             "scratch": _size(self.scratch_bytes),

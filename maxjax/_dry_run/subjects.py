@@ -32,7 +32,7 @@ class Subject(NamedTuple):
     Attributes:
         is_folded: The work on weights has been taken out of the program already.
         shardings: Of each weight, if they lie on a mesh.
-        complete: Adds the sizes that the caller may leave out.
+        complete: Adds the sizes that the caller may leave out, and refuses impossible ones.
     """
 
     interface: Interface
@@ -41,6 +41,7 @@ class Subject(NamedTuple):
     is_folded: bool = True
     shardings: Mapping[Value, jax.NamedSharding] = {}
     complete: Callable[[dict[str, int]], dict[str, int]] = dict
+    cache_tokens: int | None = None
 
     @property
     def mesh(self) -> jax.sharding.Mesh | None:
@@ -77,17 +78,16 @@ def _of_language_model(
 ) -> Subject:
     """Its step is built anew, split over all the cards, in the dtypes that it has on a GPU."""
     from maxjax.models._loading import lazy_step
+    from maxjax.models._stepping import BUCKETS
 
     cards = [DeviceRef.GPU(number) for number in range(machine.size)]
-    graph, buckets = lazy_step(model, cards, machine.card.memory)
-    return _of_graph(graph, buckets, False)._replace(complete=_of_decoding)
+    graph, pool = lazy_step(model, cards, machine.card.memory)
+    return _of_graph(graph, BUCKETS, False)._replace(
+        complete=pool.step_sizes, cache_tokens=pool.tokens
+    )
 
 
 def _of_graph(graph: Graph, buckets: BucketsLike, check_indices: bool) -> Subject:
     program = frozen(graph).program
     options = Options.of(program, buckets, check_indices)
     return Subject(Interface.of(graph.name, program), program, options, is_folded=False)
-
-
-def _of_decoding(sizes: dict[str, int]) -> dict[str, int]:
-    return {"batch": 1, "tokens": sizes.get("batch", 1)} | sizes

@@ -75,6 +75,7 @@ def _test(options: argparse.Namespace, devices: Devices) -> int:
     groups = planning.groups_of(options, devices)
     plan = planning.plan(options, devices, groups)
     trials = list(itertools.chain(*plan))
+    planning.check_agreement(options, trials)
     earlier: dict[Trial, float] = {}
 
     @progress.doing("opening its files")

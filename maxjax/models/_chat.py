@@ -78,9 +78,11 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message]) -> str:
         """Returns the conversation, and the start of the assistant's next turn."""
         for x in messages:
-            # Jinja would write a missing part as nothing.
+            # Jinja would write a missing part as nothing, and None as a word.
             if not (
-                isinstance(x, Mapping) and "role" in x and ("content" in x or "tool_calls" in x)
+                isinstance(x, Mapping)
+                and "role" in x
+                and (x.get("content") is not None or "tool_calls" in x)
             ):
                 raise UsageError(f"a message is a dict with a role and a content, got {x!r:.80}.")
         try:

@@ -140,7 +140,7 @@ class SplitDecoder(nn.Module[..., Tensor]):
         part, count = self.parts[number], self.parts[number].config.vocabulary
         rows = tokens - np.array(number * count, np.int32)
         is_foreign = (
-            ((rows < 0) | (rows >= count)) & (tokens >= 0) & (tokens < count * len(self.parts))
+            ((rows < 0) | (rows >= count)) & (tokens >= 0) & (tokens < self.config.vocabulary)
         )
         return F.where(is_foreign[..., None], 0, part.embed(F.where(is_foreign, 0, rows)))
 

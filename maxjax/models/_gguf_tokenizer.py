@@ -117,6 +117,9 @@ class TokenizerKeys(Options):
                 f"the file's pre-tokenizer is {kind!r}, which is none of {', '.join(known)}."
             )
         merges = [tuple(merge.split(" ")) for merge in self.get("merges", list, [])]
+        for pair in merges:
+            if len(pair) != 2 or not all(x in self._numbers for x in (*pair, "".join(pair))):
+                raise ArgumentError(f"the file's merge {' '.join(pair)!r} is not of its tokens.")
         tokenizer = Tokenizer(models.BPE(self._numbers, merges, ignore_merges=kind == "llama-bpe"))
         if kind == "qwen2":
             tokenizer.normalizer = normalizers.NFC()

@@ -149,11 +149,13 @@ class MixtureOfExperts(nn.Module[[Tensor], Tensor]):
         self.experts = Experts(config)
 
     def forward(self, x: Tensor) -> Tensor:
-        shares, chosen = F.top_k(F.softmax(self.gate(x).cast(DType.float32)), self.used)
-        if self.normalizes:
-            shares = shares / shares.sum(-1)
-        results = self.experts(x, chosen) * shares.cast(x.dtype)[..., None]
-        return F.sum(results, -2, keepdims=False)
+        # XLA's order of sums depends on the batch, and must not reach a token's float32 result.
+        # So the sums are float64, which also holds the products of float32 exactly.
+        best, chosen = F.top_k(scores := self.gate(x), self.used)
+        among = (best if self.normalizes else scores).cast(DType.float64)
+        shares = F.exp(best.cast(DType.float64) - F.logsumexp(among)).cast(DType.float32)
+        terms = self.experts(x, chosen).cast(DType.float64) * shares.cast(DType.float64)[..., None]
+        return functools.reduce(F.add, (terms[..., i, :] for i in range(self.used))).cast(x.dtype)
 
 
 class Branch(NamedTuple):

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import SupportsIndex
+from typing import SupportsIndex, cast
 
 from maxjax._dispatch.define import named_in_errors
 from maxjax._dispatch.handles import described
@@ -13,14 +13,13 @@ from maxjax._types.defaults import resolve_device
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.quantization import EncodingLike
 from maxjax.dtype import DType, DTypeLike
-from maxjax.engine._buckets import BucketsLike
 from maxjax.errors import DeviceError, DTypeError, UsageError
 from maxjax.graph.weights import GGUFWeights, load_weights
 from maxjax.models import _checkpoint
 from maxjax.models._building import FLOATS, Recipe
 from maxjax.models._files import locate
 from maxjax.models._model import LanguageModel
-from maxjax.models._stepping import BUCKETS, Pool, step_graph
+from maxjax.models._stepping import Pool, step_graph
 from maxjax.models._vocabulary import Vocabulary
 from maxjax.nn._checks import count
 from maxjax.ops.quantized import writable
@@ -72,18 +71,20 @@ def load(
 def _opened(path: Path) -> tuple[_checkpoint.Checkpoint, GGUFWeights | None]:
     if path.is_dir() and ((path / "config.json").exists() or not any(path.glob("*.gguf"))):
         return _checkpoint.from_folder(path), None
-    if not isinstance(file := load_weights(path), GGUFWeights):
+    if path.suffix == ".json" or not isinstance(file := load_weights(path), GGUFWeights):
         raise UsageError(f"{path} is no GGUF file.\nFor safetensors, pass the folder.")
     return _checkpoint.from_gguf(file), file
 
 
 def lazy_step(
     model: LanguageModel | str | os.PathLike[str], cards: Sequence[DeviceRef], memory: int
-) -> tuple[Graph, BucketsLike]:
+) -> tuple[Graph, Pool]:
     """Returns the step that a model would have on some cards, and reads or makes no weight."""
     if isinstance(model, LanguageModel):
         recipe = model._recipe
-    elif Path(model).expanduser().exists():
+    elif (path := Path(model).expanduser()).name == "config.json":
+        recipe = Recipe(_checkpoint.from_config(path.parent), None, None, None)
+    elif path.exists():
         recipe = Recipe(_opened(locate(model))[0], None, None, None)
     else:
         folder = locate(model, files=["config.json"])
@@ -92,14 +93,16 @@ def lazy_step(
     weights = {described(x) for _, x in module.parameters}
     taken = sum(math.prod(map(int, x.shape)) * x.dtype.itemsize for x in weights) // len(cards)
     room = int(_JAX_SHARE * memory - taken) // 2
-    return step_graph(module, Pool.of(module, recipe.dtype, recipe.cache_tokens, room)), BUCKETS
+    pool = Pool.of(module, recipe.dtype, recipe.cache_tokens, room)
+    return step_graph(module, pool), pool
 
 
 def _devices(given: Sequence[DeviceLike] | DeviceLike | int | None) -> list[DeviceRef]:
     if isinstance(given, SupportsIndex):
         kind = resolve_device().device_type
         given = [DeviceRef(kind, number) for number in range(count("load", "devices", given, 1))]
-    devices = list(map(resolve_device, given if isinstance(given, Sequence) else [given]))
+    is_listed = isinstance(given, Sequence) and not isinstance(given, str)
+    devices = list(map(resolve_device, cast(list[DeviceLike], given if is_listed else [given])))
     if len(set(devices)) < len(devices) or len({x.device_type for x in devices}) != 1:
         raise DeviceError(f"devices must be distinct and of one kind, got {devices}.")
     for device in devices:

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from maxjax._dispatch import host
 from maxjax._dispatch.define import named_in_errors
-from maxjax._dispatch.handles import storage_of
+from maxjax._dispatch.handles import described, storage_of
 from maxjax._kit.shapes import is_tensor
 from maxjax.errors import (
     ArgumentError,
@@ -46,9 +46,16 @@ class Stream(Iterator[str]):
 
     def __init__(self, scheduler: Scheduler, request: Request) -> None:
         self._request, self._pieces = request, _pieces(scheduler, request)
+        self._is_closed = False
 
     def __next__(self) -> str:
-        return next(self._pieces)
+        try:
+            if not self._is_closed:
+                return next(self._pieces)
+        except GenerationError:
+            if not self._is_closed:  # another thread may have closed it meanwhile
+                raise
+        raise StopIteration
 
     def __enter__(self) -> Self:
         return self
@@ -57,9 +64,8 @@ class Stream(Iterator[str]):
         self.close()
 
     def close(self) -> None:
-        """Gives the request up, and frees its pages."""
-        self._request.is_abandoned = True
-        self._pieces.close()
+        """Gives the request up, and frees its pages. Any thread may call it."""
+        self._is_closed = self._request.is_abandoned = True
 
     @property
     def result(self) -> Completion | None:
@@ -97,6 +103,10 @@ class LanguageModel:
         if not isinstance(module, Decoder | SplitDecoder) or module.config != self.config:
             raise UsageError(
                 f"module must be a decoder of {self.config}, got {type(module).__name__}."
+            )
+        if len(module.devices) != (own := len(self._module.devices)):
+            raise UsageError(
+                f"module must be on {own} devices, as the cache is, got {module.devices}."
             )
         self._module, self._may_have_changed = module, True
 
@@ -237,6 +247,7 @@ class LanguageModel:
         entropy = None if seed is None else count("generate", "seed", seed, -(2**63)) % 2**128
         text = words.tokenizer and TextStream(words.tokenizer, () if is_answer else tokens, stops)
         ends, rng = words.turn_ends if is_answer else words.ends, np.random.default_rng(entropy)
+        ends |= words.special_ids(stops)  # the text never shows those
         return Request(tokens, wanted, ends, sampling, rng, text, [] if logprobs else None)
 
     def _too_long(self, length: int, wanted: int) -> str:
@@ -271,6 +282,8 @@ class LanguageModel:
 
 
 def _each(name: str, given: _Each, prompts: Sequence[object]) -> Sequence[SupportsIndex | None]:
+    if is_tensor(given) and not isinstance(described(given).dtype, np.dtype):
+        raise UsageError(f"{name} must be an int, or one for each prompt, got a key of JAX's.")
     given = host.as_numpy(given).tolist() if is_tensor(given) else given
     if not isinstance(given, Sequence):
         return [given] * len(prompts)

@@ -1,9 +1,10 @@
 """A decoder's compiled step on a ragged batch, and the pool that it stores into."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from maxjax import functional as F
@@ -17,6 +18,7 @@ from maxjax._types.dim import Dim
 from maxjax._types.tensor_type import BufferType, TensorType, Type
 from maxjax.dtype import DType
 from maxjax.engine import InferenceSession
+from maxjax.errors import ArgumentError
 from maxjax.models._config import Config
 from maxjax.models._decoder import Decoder, SplitDecoder
 from maxjax.ops._tuned.native.caching import blank_pages
@@ -67,6 +69,18 @@ class Pool(NamedTuple):
     @property
     def table_width(self) -> int:
         return -(-self.longest // PAGE_SIZE)
+
+    def step_sizes(self, given: Mapping[str, int]) -> dict[str, int]:
+        """Returns the sizes of a step that can happen. By default each sequence decodes a token."""
+        batch = given.get("batch", 1)
+        tokens, most = given.get("tokens", batch), min(MOST_TOKENS, self.tokens)
+        if not batch <= tokens <= most or batch > MOST_SEQUENCES:
+            raise ArgumentError(
+                f"a step has up to {most} tokens in all, of up to {MOST_SEQUENCES} sequences, "
+                f"got tokens={tokens} and batch={batch}.\nA longer prompt takes several steps. "
+                "Its memory is the cache's, which models.load(cache_tokens=) sets."
+            )
+        return {"batch": batch, "tokens": tokens}
 
     def type(self, device: DeviceRef) -> BufferType:
         page = 2, len(self.config.layers), PAGE_SIZE, self.config.key_heads, self.config.head_dim
@@ -139,7 +153,15 @@ class Stepper:
         self._pools = list(map(self._new_pool, self._devices))
 
     def _new_pool(self, device: DeviceRef) -> Tensor:
-        pages = blank_pages(spec_of(self.pool.type(device)), jax_device(device))
+        try:
+            pages = jax.block_until_ready(
+                blank_pages(spec_of(self.pool.type(device)), jax_device(device))
+            )
+        except jax.errors.JaxRuntimeError as error:
+            raise ArgumentError(
+                f"{device} has no room for a cache of {self.pool.tokens:,} tokens.\n"
+                "Lower cache_tokens."
+            ) from error
         return new_tensor(Storage(pages, Hold.OWNED))
 
     def forget(self) -> None:

@@ -5,7 +5,18 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-_CONTEXT = 8  # tokens, of which a decoder looks back at one or two
+_CONTEXT = 8  # tokens: the bytes of an unfinished character, and of a whole one before it
+
+
+def _context(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[int]:
+    """Returns the last few tokens that give whole characters, for the decoder to look back at."""
+    last = list(tokens[-_CONTEXT:])
+    for end in range(len(last), 0, -1):
+        for start in reversed(range(end)):
+            text = tokenizer.decode(last[start:end])
+            if text and not text.endswith("\N{REPLACEMENT CHARACTER}"):
+                return last[start:end]
+    return []
 
 
 class TextStream:
@@ -29,9 +40,7 @@ class TextStream:
         self.text, self.has_stopped = "", False
         self._undecoded: list[int] = []
         self._unsure = ""
-        before = list(after[-_CONTEXT:])
-        is_unfinished = tokenizer.decode(before).endswith("\N{REPLACEMENT CHARACTER}")
-        self._stream = DecodeStream([] if is_unfinished else before, skip_special_tokens=True)
+        self._stream = DecodeStream(_context(tokenizer, after), skip_special_tokens=True)
 
     def add(self, token: int) -> str:
         """Returns the text that a token makes certain, which may be empty."""

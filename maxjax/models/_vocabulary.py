@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import SupportsIndex, TypeAlias, cast
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from maxjax._dispatch import host
 from maxjax._kit.shapes import is_tensor
@@ -52,6 +52,7 @@ class Vocabulary:
             return cls(None, None, ends, ends)
         config = read_json(folder / "tokenizer_config.json", is_optional=True)
         tokenizer, tokens = read_tokenizer(folder), _special_tokens(folder, config)
+        _add_tokens(tokenizer, Options(config).get("added_tokens_decoder", dict, {}))
         # generation_config.json often keeps the base model's end, and the tokenizer has the chat's.
         turn_end = tokenizer.token_to_id(tokens.get("eos_token", ""))
         source = _template_source(folder, config)
@@ -81,6 +82,11 @@ class Vocabulary:
             )
         return self.tokenizer
 
+    def special_ids(self, texts: Sequence[str]) -> set[int]:
+        """Returns the ids of those of some texts that are special tokens."""
+        added = self.tokenizer.get_added_tokens_decoder() if self.tokenizer and texts else {}
+        return {number for number, x in added.items() if x.special and x.content in texts}
+
     def encode(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, str):
             return self.needed_tokenizer("text").encode(_valid(prompt)).ids
@@ -109,6 +115,17 @@ def _valid(text: str) -> str:
     if text.encode(errors="replace").decode() != text:
         raise ArgumentError("the prompt is not valid UTF-8.")
     return text
+
+
+def _add_tokens(tokenizer: Tokenizer, listed: Mapping[str, Mapping[str, object]]) -> None:
+    """Adds the tokens that only tokenizer_config.json has."""
+    for _, given in sorted(listed.items(), key=lambda item: item[0].zfill(12)):
+        keys = Options(given)
+        if tokenizer.token_to_id(text := keys.get("content", str)) is None:
+            names = "single_word", "lstrip", "rstrip", "special"
+            flags = {name: keys.flag(name) for name in names}
+            is_normalized = keys.flag("normalized", not flags["special"])
+            tokenizer.add_tokens([AddedToken(text, normalized=is_normalized, **flags)])
 
 
 def _special_tokens(folder: Path, config: Mapping[str, object]) -> dict[str, str]:

@@ -255,7 +255,8 @@ def _flat_index_rule(at: Sequence[Shaped], sizes: object) -> Spec:
 def _flat_index(at: Exacts, sizes: Sizes) -> Array:
     flat = jnp.zeros(*_flat_index_rule(at, sizes)[:2])
     for axis, (index, size) in enumerate(zip(at, sizes, strict=True), 1):
-        flat = flat * size + checked_indices(index.reshape(()), size, axis, "at").astype(flat.dtype)
+        own = checked_indices(index.reshape(()), size, axis, "at").astype(flat.dtype)
+        flat = jnp.where((flat >= 0) & (own < size), flat * size + own, -1)
     return flat
 
 

@@ -20,7 +20,7 @@ NAMES = "all_reduce all_gather reduce_scatter broadcast all_to_all sendrecv redu
 
 def test_a_script_reads_the_columns_and_footers(run, clock):
     clock.cost = lambda trial: 2e-3 if trial.in_place else 1e-3
-    status, _, text = run("all_reduce_perf -b 8 -e 8K -f 1024 -t 1 -m 2 -a 1 -c 1 -d float")
+    status, _, text = run("all_reduce_perf -b 8 -e 8K -f 1024 -t 1 -G 0 -m 2 -a 1 -c 1 -d float")
     output = parse(text)
     assert (status, output.out_of_bounds, output.bandwidth_verdict) == (0, "0 OK", "")
     assert output.ranks == [(i, 0, os.getpid(), socket.gethostname(), i) for i in range(4)]

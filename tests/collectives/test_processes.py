@@ -115,11 +115,19 @@ def test_host_copies_in_every_process():
 
 
 @pytest.mark.exhaustive
-def test_processes_must_agree_on_the_groups():
-    commands = job_of(SMALL)
-    with started(commands[0], NCCL_TESTS_SPLIT="MOD 2") as first, started(commands[1]) as second:
+@pytest.mark.parametrize(
+    ("flags", "variables", "named"),
+    [
+        ("", {"NCCL_TESTS_SPLIT": "MOD 2"}, "NCCL_TESTS_SPLIT"),
+        ("", {"NCCL_TESTS_MIN_BW": "1000"}, "NCCL_TESTS_MIN_BW"),
+        ("-e 2K -f 2", {}, "operations, sizes"),
+    ],
+)
+def test_processes_must_agree(flags, variables, named):
+    own, other = job_of(SMALL)
+    with started(f"{own} {flags}", **variables) as first, started(other) as second:
         for status, output in (ending(first), ending(second)):
-            assert (status, "needs the same NCCL_TESTS_SPLIT" in output) == (2, True)
+            assert (status, f"needs the same {named}" in output) == (2, True)
 
 
 @pytest.mark.exhaustive

@@ -64,6 +64,24 @@ def test_a_saved_model_by_the_command_and_once_loaded(tmp_path, capsys):
         inspect._main([str(path), "--target", "h100"])
 
 
+def test_padding_counts_and_what_is_released_does_not():
+    padded = maxjax.compile(F.exp, TensorType("float32", ["n", KIB]), buckets={"n": KIB})
+    report = maxjax.dry_run(padded, "h100", n=8)
+    assert (report.sizes, report.data_bytes) == ({"n": KIB}, 8 * MIB)
+
+    def to_and_fro(x):
+        for turn in range(1, 9):
+            x = F.exp(x.to(maxjax.DeviceRef.GPU(turn % 2)))
+        return x
+
+    assert compile_for_h100(to_and_fro, on_card("float32", MIB)).data_bytes == 3 * 4 * MIB
+
+
+def test_a_model_that_prints_is_refused_by_name():
+    with pytest.raises(ValueError, match="the model prints"):
+        compile_for_h100(lambda x: maxjax.graph.ops.print(x) or x, on_card("float32", 2))
+
+
 def test_cpus_are_taken_for_cards():
     types = [TensorType("float32", [KIB], CPU(number)) for number in (1, 3, 4)]
     model = maxjax.compile(lambda *xs: F.allreduce_sum(xs), *types)
@@ -90,6 +108,8 @@ def test_a_large_language_model_from_its_configuration(tmp_path):
     assert report.weight_bytes == 2 * ((4 * layer + 2 * 128256 * 8192) // 8 + 9 * 8192)
     assert report.text.count("\nENTRY ") == 1 and report.scratch_bytes < 8 * MIB
     assert [x.kind for x in report.collectives].count("all-reduce") == 2 + 2 * 4
+    with pytest.raises(ValueError, match="a step has up to 256 tokens"):
+        maxjax.dry_run(tmp_path / "config.json", "h100", tokens=4096)
     with pytest.raises(ValueError, match=r"only a config\.json"):
         model.generate([[1]], 1)
 

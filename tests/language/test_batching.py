@@ -127,6 +127,12 @@ def test_a_request_that_is_given_up_frees_its_pages(model, monkeypatch, how):
     assert settled(model).steps <= began + 21
 
 
+def test_another_thread_closes_a_stream_that_is_being_read(model, monkeypatch):
+    stream, run = model.stream([7], 400), Stepper.run
+    monkeypatch.setattr(Stepper, "run", lambda *arguments: stream.close() or run(*arguments))
+    assert len(list(stream)) <= 1 and stream.result is None and settled(model)
+
+
 @pytest.mark.exhaustive
 def test_a_thousand_requests_from_sixteen_threads(folder):
     compiles, model = [], models.load(folder, cache_tokens=400)

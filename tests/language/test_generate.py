@@ -91,6 +91,8 @@ def test_a_text_goes_on_until_the_pool_is_full(folder):
         (["a"], {"temperature": None}, "temperature must be a number"),
         (["a"], {"top_p": 2}, "top_p must be from 0 to 1"),
         (["a"], {"repetition_penalty": 0}, "above 0"),
+        (["a"], {"seed": jax.random.key(0)}, "seed must be an int"),
+        ([[{"role": "user", "content": None}]], {}, "a role and a content"),
         (["a"], {"stop": [""]}, "not empty"),
     ],
 )
@@ -120,6 +122,8 @@ def test_a_folder_without_a_tokenizer_takes_ids(folder, tmp_path):
         ({"quantize": "q6_k"}, "only Q4_0 and Q8_0"),
         ({"cache_tokens": 0}, "cache_tokens must be 1 or more"),
         ({"devices": []}, "devices must be distinct"),
+        ({"cache_tokens": 10**13}, "Lower cache_tokens"),
+        ({"devices": "cpu"}, "got 'cpu'"),
         ({"devices": 99}, "there is no device"),
         ({"name": "./absent"}, "absent does not exist"),
         ({"name": None}, "a model is a name"),

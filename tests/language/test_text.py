@@ -54,6 +54,14 @@ def test_sentence_pieces_merge_by_score_fall_back_to_bytes_and_keep_their_space(
     assert pieces(tokenizer, [7]) == ["b", ""]
 
 
+@pytest.mark.parametrize("cut", [0, 1])
+def test_a_space_follows_a_prompt_that_ends_in_bytes(cut):
+    tokens = ["▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    tokenizer = of_gguf(model="llama", tokens=tokens).tokenizer
+    prompt = [0, *(1 + byte for byte in "日本語".encode())]
+    assert "".join(pieces(tokenizer, [0, 0], after=prompt[: len(prompt) - cut])) == " a a"
+
+
 @pytest.mark.parametrize(
     ("own", "ids"),
     [
@@ -117,6 +125,12 @@ def test_a_turn_ends_at_the_tokenizers_end(tmp_path, words, name):
     text = json.dumps({"eos_token": {"content": "<|endoftext|>"}}, indent=1)
     (tmp_path / name).write_text(text, "utf-8-sig", newline="\r\n")
     assert (words().ends, words().turn_ends) == (set(), {END})
+
+
+def test_a_token_that_only_the_configuration_lists(tmp_path, words):
+    listed = {"added_tokens_decoder": {"257": {"content": "<x>", "special": True}}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(listed))
+    assert words().encode("<x>") == [257] and words().special_ids(["a", "<x>"]) == {257}
 
 
 def test_any_failure_of_a_download_is_one_line(monkeypatch):

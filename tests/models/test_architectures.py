@@ -4,6 +4,7 @@ import json
 import pickle
 
 import gguf
+import jax
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
@@ -11,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import maxjax
 from maxjax import DType, models, nn
 from maxjax.driver import CPU
+from maxjax.ops._tuned.native.library import choose_kernels
 from tests.models.tiny_gpt2 import torch, transformers
 from tests.models.tiny_llama import (
     BLOCKS,
@@ -61,6 +63,24 @@ def test_devices_share_one_program_whether_or_not_the_sizes_divide(tmp_path, cou
     model = models.load(tmp_path, devices=[CPU(i) for i in range(1, count + 1)])
     assert largest_difference(model, reference, LENGTHS[::2]) < 1e-3
     assert "is 1 XLA program" in model.explain()
+    with pytest.raises(IndexError, match="257"):
+        model.module(np.array([[257]]))
+
+
+@pytest.mark.skipif(not choose_kernels()[0] or jax.default_backend() != "cpu", reason="no kernels")
+@pytest.mark.parametrize(
+    ("count", "used", "normalizes"), [(128, 8, True), (16, 3, False), (8, 2, True)]
+)
+def test_experts_give_the_same_bits_in_any_company(tmp_path, count, used, normalizes):
+    options = {"num_experts": count, "num_experts_per_tok": used, "norm_topk_prob": normalizes}
+    save_tiny_llama(tmp_path, "qwen3_moe", **BLOCKS | {"hidden_size": 128}, **EXPERTS | options)
+    prompts, choices = (
+        [[n, 2, n] for n in range(20)],
+        {"temperature": 3, "seed": 1, "logprobs": True},
+    )
+    model = models.load(tmp_path, quantize="q4_0", cache_tokens=640)
+    alone = [model.generate([prompt], 12, **choices)[0] for prompt in prompts[:4]]
+    assert model.generate(prompts, 12, **choices)[:4] == alone
 
 
 def test_without_the_kernels(tmp_path, monkeypatch):

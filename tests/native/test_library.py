@@ -155,9 +155,11 @@ def test_a_handler_refuses_what_would_take_it_out_of_bounds(name, shape, operand
         jax.jit(call)(*jax.device_put(operands, jax.devices("cpu")[0])).block_until_ready()
 
 
-@pytest.mark.parametrize(("page", "want"), [(0, 5), (1, np.nan), (-1, np.nan)])
-def test_lengths_and_pages_out_of_range_read_nothing_outside(page, want):
-    spans, table, part = np.int32([[7, 99, *ALL]]), np.int32([[page]]), ALL[0]
+@pytest.mark.parametrize(
+    ("page", "part", "want"), [(0, 0, 5), (1, 0, np.nan), (-1, 0, np.nan), (0, 1, np.nan)]
+)
+def test_lengths_and_pages_out_of_range_read_nothing_outside(page, part, want):
+    spans, table, part = np.int32([[7, 99, *ALL]]), np.int32([[page]]), np.int32(part)
     call = functools.partial(
         call_handler, "attend", library.choose_kernels()[0], HEADS.shape, **AXES
     )

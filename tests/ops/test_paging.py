@@ -155,7 +155,17 @@ def test_mistakes(call, message):
         call()
 
 
-def test_under_jit_a_missing_page_reads_as_nan():
+def test_under_jit_a_bad_read_is_nan_and_a_bad_write_is_dropped():
+    def stored(pool, at):
+        F.paged_store(pool, ROWS + 1, *ONE, at=at)
+        return pool
+
+    assert not np.asarray(jax.jit(stored)(Tensor(POOL), 3)).any()
+    attend = jax.jit(
+        lambda **options: F.paged_attention(ROWS, POOL, POOL, *ONE, keys_at=0, **options)
+    )
+    assert np.isnan(attend(values_at=3)).all()
+    assert np.isnan(attend(values_at=1, bias=np.zeros(2, "f4"))).all()
     attend = jax.jit(functools.partial(F.paged_attention, keys_at=0, values_at=1))
     assert np.isnan(attend(ROWS, POOL, POOL, np.int32([[2]]), *ONE[1:])).all()
 

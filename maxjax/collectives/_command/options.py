@@ -94,6 +94,8 @@ class _Foreign(argparse.Action):
         values: object,
         flag: object = None,
     ) -> None:
+        if values == ("1" if "-N" in self.option_strings else "0"):  # what it does by default
+            return
         parser.error(f"{flag} is a flag of nccl-tests that has no meaning here: {self.const}")
 
 

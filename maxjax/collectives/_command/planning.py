@@ -2,13 +2,14 @@
 
 import argparse
 import itertools
+import zlib
 from collections.abc import Sequence
 
 from maxjax.collectives._command import memory, values
 from maxjax.collectives._command.job import from_all_processes
 from maxjax.collectives._command.operations import COLLECTIVES, COPIES
 from maxjax.collectives._command.trials import Trial
-from maxjax.collectives._command.variables import Group
+from maxjax.collectives._command.variables import MIN_BW, Group
 from maxjax.collectives._launch import Devices
 from maxjax.errors import ArgumentError, DeviceError
 
@@ -25,6 +26,18 @@ def groups_of(options: argparse.Namespace, devices: Devices) -> tuple[Group, ...
             "Export them to every machine, as with mpirun -x."
         )
     return options.split.groups(len(devices))
+
+
+def check_agreement(options: argparse.Namespace, trials: Sequence[Trial]) -> None:
+    """Processes that disagree would wait for each other, or come to different verdicts."""
+    schedule = options.iters, options.agg_iters, options.warmup_iters, options.check
+    for what, own in {
+        f"{MIN_BW}, as with mpirun -x": options.min_bw,
+        "--min-busbw": options.min_busbw,
+        "operations, sizes, -n, -m, -w and -c": (schedule, list(map(str, trials))),
+    }.items():
+        if len(set(from_all_processes(zlib.crc32(repr(own).encode()) // 2))) > 1:
+            raise ArgumentError(f"every process needs the same {what}.")
 
 
 def _trials(

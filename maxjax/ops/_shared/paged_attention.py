@@ -129,7 +129,7 @@ def _block_width(capacity: int, elements_per_key: int) -> int:
 def _bias_of(bias: Array, rows: Array, length: int, at: Array, heads: int) -> Array:
     """Returns `[tiles, height, heads, keys]`. The clipped indices repeat an axis of size 1."""
     samples, steps = jnp.divmod(rows, length)
-    found = jnp.take(bias, at, 3, mode="clip").at[samples, :, steps].get(mode="clip")
+    found = jnp.take(bias, at, 3, mode="fill").at[samples, :, steps].get(mode="clip")
     return jnp.broadcast_to(found, (*rows.shape, heads, at.shape[0]))
 
 

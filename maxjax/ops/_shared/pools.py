@@ -18,7 +18,7 @@ class Pool(NamedTuple):
         pages: `[pages, *parts, page size, heads, dim]`. Without a table, each sequence is one
             page, and they are `[sequences * heads, dim, capacity]`, as in `nn.KVCache`.
         table: `[sequences, pages]`, the pages of each in order.
-        part: A flat index into the axes `parts`, such as a layer.
+        part: A flat index into the axes `parts`, such as a layer, or -1 for a bad one.
     """
 
     pages: Stored
@@ -41,6 +41,7 @@ class Pool(NamedTuple):
         count, *parts, size, _, _ = self.pages.shape
         entries = self.table.astype(jnp.int32).at[owners, positions // size]
         pages = entries.get(mode="fill", fill_value=-1)
+        is_used &= self.part is None or self.part >= 0
         pages = jnp.where(is_used & (pages >= 0) & (positions >= 0), pages, count)
         within = () if self.part is None else jnp.unravel_index(self.part, parts)
         return pages, *within, positions % size

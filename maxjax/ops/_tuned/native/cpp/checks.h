@@ -144,9 +144,15 @@ struct Pages {
   Size count, parts, size;
 };
 
-inline Pages pages_of(Size all, Size parts, Size size) {
+inline Size number_in(const Buffer& x) {
+  return *static_cast<const std::int32_t*>(data_of(x, ffi::S32, {}));
+}
+
+// If a call asks for a part that does not exist, it finds no page.
+inline Pages pages_of(Size all, Size parts, Size size, std::initializer_list<Size> wanted) {
   require(parts > 0 && all % parts == 0 && size > 0, "a pool is not whole pages");
-  return {all / parts, parts, size};
+  const bool exist = std::min(wanted) >= 0 && std::max(wanted) < parts;
+  return {exist ? all / parts : 0, parts, size};
 }
 
 // `spans` has each sequence's first row, count of rows, first position and count of keys. These and
@@ -175,8 +181,7 @@ inline std::vector<Sequence> sequences_of(const Buffer& spans, const Buffer& tab
 
 // Returns which part of each page a call works on.
 inline Size part_of(const Buffer& part, const Pages& pages) {
-  const auto* given = static_cast<const std::int32_t*>(data_of(part, ffi::S32, {}));
-  return std::clamp<Size>(*given, 0, pages.parts - 1);
+  return std::clamp<Size>(number_in(part), 0, pages.parts - 1);
 }
 
 // The pages, the time, the heads and the dim of an operand of attention.

@@ -108,7 +108,8 @@ ffi::Error attend(ffi::ThreadPool pool, Size set, Buffer query, Buffer keys, Buf
     const Size all = key.sizes[0], key_heads = key.sizes[2];
     float* out = floats_of(*y, {batch, length, heads, value_width});
     if (y->element_count() == 0) return;
-    const Pages pages = pages_of(all, parts, key.sizes[1]);
+    const Pages pages =
+        pages_of(all, parts, key.sizes[1], {number_in(key_part), number_in(value_part)});
     require(key_heads > 0 && heads % key_heads == 0, "the heads are not whole groups");
     require(window >= 0 && chunk > 0, "a window or a chunk is out of range");
     Heads mask{};
@@ -148,7 +149,7 @@ ffi::Error append(ffi::ThreadPool pool, Size set, Buffer old, Buffer tokens, Buf
     const View view = view_of(old, numbers);
     const auto [all, page_size, heads, width] = view.sizes;
     const auto [page_stride, time_stride, head_stride, dim_stride] = view.strides;
-    const Pages pages = pages_of(all, parts, page_size);
+    const Pages pages = pages_of(all, parts, page_size, {number_in(part)});
     const auto bytes = Size(ffi::ByteWidth(old.element_type()));
     require(bytes == 2 || bytes == 4, "a cache holds 16 or 32 bits");
     require(y->untyped_data() == old.untyped_data(), "a cache is updated in place");
