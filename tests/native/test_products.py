@@ -123,11 +123,11 @@ def test_quantized_weights(kernels, encoding):
     rng = np.random.default_rng(0)
     data, matrix = blocks(encoding, 83, 768)
     x, weight = spoiled(normal(rng, 151, 768)), Tensor(data)
-    parts = [x, x[:0], *x[:8, None], x[7:9], x[:3], x[:7]]
+    parts = [x, x[:0], *x[:8, None], x[7:9], x[:3], x[:7], x[:14], x[:16]]
     calls = [(lambda x: F.qmatmul(encoding, None, x, weight), [part]) for part in parts]
     whole, *others = run_all(calls, "product")
     assert_near(whole, wide(x) @ wide(matrix).T, 1e-4)
-    np.testing.assert_array_equal(np.concatenate(others), whole[np.r_[:8, 7:9, :3, :7]])
+    np.testing.assert_array_equal(np.concatenate(others), whole[np.r_[:8, 7:9, :3, :7, :14, :16]])
     np.testing.assert_array_equal(weight, data)
 
 

@@ -29,7 +29,10 @@ struct Record {
     return word(first + j / 2) >> (Words{} + shift) & mask * 0x1010101U;
   }
   [[nodiscard]] INLINE Words nibbles(int first, int j) const {
-    return word(first + j % 8 / 2) >> (j / 8 * 4 + j % 2 * 8) & 0xf000f;
+    using Unsigned = std::uint16_t __attribute__((vector_size(sizeof(Words))));
+    const Unsigned pairs = bits_as<Unsigned>(word(first + j % 8 / 2));
+    const int shift = j / 8 * 4 + j % 2 * 8;
+    return bits_as<Words>(shift == 12 ? pairs >> 12 : pairs >> shift & 15);
   }
 };
 
@@ -45,6 +48,8 @@ struct Format {
   static constexpr Size kRecordBytes = kBlockSizes[int(kEncoding)].bytes * kPanel;
   static constexpr int kZero = kZeroCode, kParts = kPartCount;
   static constexpr bool kHasMinimum = kHalfCount == 2;
+  // So many tiles read the blocks for themselves at less cost than that of one expanded copy.
+  static constexpr int kDirectTiles = 3;
   using View = Record<kHalfCount>;
   static INLINE Floats scale(const View& x, int /*part*/) { return x.half(0); }
   static INLINE Floats minimum(const View& x) { return x.half(1); }
@@ -58,6 +63,7 @@ struct FourBits : Format<kEncoding, kHalves, kZero> {
 // The first word has the fifth bit of each code.
 template <Encoding kEncoding, int kHalves, int kZero>
 struct FiveBits : Format<kEncoding, kHalves, kZero> {
+  static constexpr int kDirectTiles = 1;
   static INLINE Words codes(const Record<kHalves>& x, int j) {
     const Words bits = x.word(0) >> (j / 8 * 16), paired = (bits & 0xffff) | bits >> 2 << 16;
     return x.nibbles(1, j) | (paired >> first_of_pair(j % 8) & 0x10001) << 4;
@@ -73,6 +79,7 @@ struct EightBits : Format<Encoding::kQ8_0, 1, 0> {
 // Three words hold a 6-bit scale and a 6-bit minimum for each of 8 groups.
 template <Encoding kEncoding, bool kHasFifthBit>
 struct SixBitFactors : Format<kEncoding, 2, 0> {
+  static constexpr int kDirectTiles = kHasFifthBit ? 1 : 2;
   static INLINE Floats factor(const Record<2>& x, int which) {
     const unsigned shift = x.group % 4 * 8;
     const Words own = x.word(which) >> shift;
@@ -89,6 +96,7 @@ struct SixBitFactors : Format<kEncoding, 2, 0> {
 
 // 32 words of low nibbles, 16 of high pairs of bits, and 4 of signed scales.
 struct SixBits : Format<Encoding::kQ6_K, 1, 32, 2> {
+  static constexpr int kDirectTiles = 1;
   static INLINE Floats scale(const View& x, int part) {
     const unsigned byte = 2 * x.group + part;
     return x.half(0) * to_floats(bits_as<Ints>(x.word(48 + byte / 4) << (24 - byte % 4 * 8)) >> 24);

@@ -13,8 +13,6 @@ constexpr int kDotRows = kSumRegisters == 12 ? 5 : 6;
 constexpr int kDotPanels = panels_for(kDotRows);
 // How many groups of a panel the rows of a block go through before the next panel.
 constexpr Size kChunkGroups = kDotPanels > 1 ? 8 : 16;
-// Up to this many rows read the blocks each for itself.
-constexpr Size kLoneRows = 2;
 
 struct Records {
   const char* data;
@@ -71,22 +69,24 @@ INLINE void fetch_ahead(const char* record, int group, Size distance) {
   UNROLL for (Size line = 0; line < kShare; line += 64) { prefetch(first + line); }
 }
 
-// One row through the blocks of a few panels, at the speed of memory.
-template <class Format, int kPanels>
-__attribute__((noinline)) void row_tile(const RoundedGroup* x, Size blocks, Records records,
-                                        float* out) {
-  float sums[kPanels * kPanel] = {};
-  for (Size block = 0; block < blocks; ++block, x += Format::kGroups) {
+// A few rows through the blocks of a few panels, while memory brings the next ones.
+template <class Format, int kRows, int kPanels>
+__attribute__((noinline)) void direct_tile(const RoundedGroup* x, Size groups, Records records,
+                                           float* out, Size out_stride) {
+  constexpr Size kWidth = kPanels * kPanel;
+  float sums[kRows * kWidth] = {};
+  for (Size block = 0; block < groups / Format::kGroups; ++block, x += Format::kGroups) {
     // Unrolled, a block of 8 groups would outgrow the cache of decoded instructions.
     _Pragma("GCC unroll 1") for (int g = 0; g < Format::kGroups; ++g) {
       UNROLL for (int p = 0; p < kPanels; ++p) {
         fetch_ahead<Format>(records.data + p * records.stride + block * Format::kRecordBytes, g,
                             std::max<Size>(2048, Format::kRecordBytes));
       }
-      add_group<Format, 1, kPanels * kPanelVectors>(x + g, 0, records, block, g, sums, 0);
+      add_group<Format, kRows, kPanels * kPanelVectors>(x + g, groups, records, block, g, sums,
+                                                        kWidth);
     }
   }
-  std::copy_n(sums, kPanels * kPanel, out);
+  for (int r = 0; r < kRows; ++r) std::copy_n(sums + r * kWidth, kWidth, out + r * out_stride);
 }
 
 template <class Format, int kRows, int kPanels>
@@ -142,12 +142,15 @@ void sum_rounded(const RoundedGroup* x, Size groups, const Records& records, con
     return Records{records.data + p * records.stride, std::min(most, records.count - p),
                    records.stride};
   };
-  if (rows <= kLoneRows) {
+  if (const Size tiles = divide_up(rows, kDotRows); tiles <= Format::kDirectTiles) {
     return by_widths<kPanelVectors == 1 ? 2 : 1>(records.count, [&](auto width, Size p) {
-      for (Size r = 0; r < rows; ++r) {
-        row_tile<Format, decltype(width)::value>(x + r * groups, groups / Format::kGroups,
-                                                 from(p, width),
-                                                 block.sums + r * block.stride + p * kPanel);
+      for (Size t = 0; t < tiles; ++t) {
+        const Range own = Range{0, rows}.part(t, tiles);
+        with_constant<kDotRows>(own.size(), [&](auto height) {
+          direct_tile<Format, decltype(height)::value, decltype(width)::value>(
+              x + own.begin * groups, groups, from(p, width),
+              block.sums + own.begin * block.stride + p * kPanel, block.stride);
+        });
       }
     });
   }
