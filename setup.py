@@ -21,7 +21,7 @@ SOURCES = Path(*PACKAGE.split("."), "cpp")
 FLAGS = ["-std=c++17", "-g0", "-fvisibility=hidden", "-ffp-contract=fast", "-fno-math-errno"]
 USER_FLAGS = os.getenv("MAXJAX_CXXFLAGS", "").split()
 
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]  # the few that lack the last ignore it
 AVX512 = [*AVX2, "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mtune=skylake-avx512"]
 # GCC's generic tuning splits chains of multiply-adds, so a tile's shape would change its bits.
 X86_SETS = {

@@ -73,7 +73,7 @@ __attribute__((flatten, noinline)) inline void finish(const Block& block, const 
         apply(*step, row, place, count, x);
       }
       UNROLL for (Size i = 0; i < kWidth; i += kLanes) {
-        if (i % kPanel == 0) prefetch(address_of(out, ahead + place + i));
+        if (i % kPanel == 0) prefetch_to_write(address_of(out, ahead + place + i));
         if (i < count) store_up_to(out + place + i, count - i, x[i / kLanes]);
       }
     };

@@ -34,6 +34,7 @@ inline void normalize_row(const Norm& call, const float* x, float* out) {
   const float variance = mean_of(x, width, [&](Floats v) { return centred(v) * centred(v); });
   const float factor = 1 / std::sqrt(variance + call.epsilon);
   for (Size i = 0; i < width; i += kLanes) {
+    if (i % kPanel == 0) prefetch_to_write(address_of(out, 2 * width + i));
     Floats y =
         centred(load_up_to(x + i, width - i)) * factor * load_up_to(call.scale + i, width - i);
     if (call.shift) y += load_up_to(call.shift + i, width - i);

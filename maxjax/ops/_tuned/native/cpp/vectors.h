@@ -63,6 +63,11 @@ INLINE void prefetch(std::uintptr_t address) {
   __builtin_prefetch(bits_as<const void*>(address), 0, 2);
 }
 
+// A line that the other core has read must be taken from it before a store, which would wait.
+INLINE void prefetch_to_write(std::uintptr_t address) {
+  __builtin_prefetch(bits_as<const void*>(address), 1);
+}
+
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 INLINE Floats magnitude(Floats x) { return bits_as<Floats>(bits_as<Ints>(x) & 0x7fffffff); }
