@@ -30,7 +30,7 @@ struct Record {
   }
   [[nodiscard]] INLINE Words nibbles(int first, int j) const {
     using Unsigned = std::uint16_t __attribute__((vector_size(sizeof(Words))));
-    const Unsigned pairs = bits_as<Unsigned>(word(first + j % 8 / 2));
+    const auto pairs = bits_as<Unsigned>(word(first + j % 8 / 2));
     const int shift = j / 8 * 4 + j % 2 * 8;
     return bits_as<Words>(shift == 12 ? pairs >> 12 : pairs >> shift & 15);
   }
