@@ -103,7 +103,7 @@ def test_a_step_that_raises_fails_its_requests_and_no_later_one(model, monkeypat
 
 
 @pytest.mark.parametrize("how", ["close", "drop", "interrupt"])
-def test_a_request_that_is_given_up_frees_its_pages(model, monkeypatch, how):
+def test_a_request_that_is_given_up_frees_its_pages(model, monkeypatch, request, how):
     run, may_go_on, began = Stepper.run, threading.Event(), model.usage().steps
 
     def held_up(self, chunks):
@@ -117,6 +117,9 @@ def test_a_request_that_is_given_up_frees_its_pages(model, monkeypatch, how):
     if how == "interrupt":
         if threading.current_thread() is not threading.main_thread():
             pytest.skip("only the main thread gets signals")
+        # A shell starts its background jobs with Ctrl-C ignored.
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
         with pytest.raises(KeyboardInterrupt):
             model.generate([[7]], 400)
     else:
