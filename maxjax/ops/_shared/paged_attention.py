@@ -71,11 +71,12 @@ def _attend(
     # A GPU multiplies 16-bit floats as they are, if that rounds neither queries nor keys.
     is_narrow = query.dtype == keys.pages.dtype == values.pages.dtype
     factor = query.dtype if is_narrow and tensor_cores.is_half(query.dtype) else dtype
-    scale = dim**-0.5 if scoring.scale is None else scoring.scale
+    size = dim if is_static(dim) else jnp.asarray(dim, dtype)  # a symbolic size has no root
+    scale = size**-0.5 if scoring.scale is None else scoring.scale
     rows = query.reshape(math.prod(leading), key_heads, heads // key_heads, dim).astype(factor)
     height, at_once, turns = _tile_sizes(query.shape, batch)
     tiles = Tiles.of(*sequences[:2], rows.shape[0], height, at_once * turns)
-    width = _block_width(capacity, at_once * max(height * heads, key_heads * dim))
+    width = _block_width(capacity, at_once * jax.core.max_dim(height * heads, key_heads * dim))
 
     def of_tiles(owners: Array, own_rows: Array, is_used: Array) -> Array:
         firsts, counts, starts = (x[owners, None] for x in sequences)
