@@ -28,7 +28,8 @@ class Sampling:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if not (isinstance(value, numbers.Real) or (value is None and name[-2] == "_")):
+            is_left_out = value is None and name in ("top_k", "top_p", "min_p")
+            if not (isinstance(value, numbers.Real) or is_left_out):
                 raise UsageError(f"{name} must be a number, got {value!r}.")
         check_options(self.temperature, self.top_k, self.top_p, self.min_p)
         if not 0 < self.repetition_penalty < math.inf:
