@@ -21,7 +21,7 @@ from tests.attention import by_numpy, wide
 from tests.support import assert_same
 
 ON_GPU = jax.default_backend() == "gpu"
-FORWARD, BOTH, NEITHER = {"forward"}, {"forward", "backward"}, set()
+FORWARD, BOTH, NEITHER = ["forward"], ["backward", "forward"], []
 rng = np.random.default_rng(0)
 
 
@@ -79,7 +79,7 @@ def mapped(arrays, axes):
 def cudnn_calls(function, arrays):
     text = jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
     names = re.findall(r"__cudnn\$fmha\w*", text)
-    return {"backward" if name.endswith("Backward") else "forward" for name in names}
+    return sorted({"backward" if name.endswith("Backward") else "forward" for name in names})
 
 
 def check(function, arrays, want, calls, run=True):
