@@ -1,7 +1,6 @@
 """Models on inputs of ever new shapes, as real sentences and photographs give them."""
 
 import functools
-import gc
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -133,7 +132,5 @@ def _depths() -> Comparison:
 
     compiling(2)
     depths = {"maxjax": 320, "32 layers": 32}
-    gc.freeze()  # or each full collection would also visit all that the peers have imported
     samples = alternate({who: functools.partial(compiling, n) for who, n in depths.items()}, 5)
-    gc.unfreeze()
     return Comparison("compiling 320 transformer layers", samples, {"32 layers": 12})

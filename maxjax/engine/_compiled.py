@@ -1,6 +1,7 @@
 """The stage that is an XLA program: it chooses the sizes to compile for, and runs at them."""
 
 import collections
+import contextlib
 import functools
 import math
 import operator
@@ -28,6 +29,7 @@ from maxjax._types.device import DeviceRef, is_gpu, jax_device
 from maxjax._types.dim import evaluate, names_in
 from maxjax.engine import _edges
 from maxjax.engine._buckets import Buckets
+from maxjax.engine._garbage import collector_paused
 from maxjax.engine._stages import Slots
 from maxjax.engine._waste import Waste
 from maxjax.errors import MaxjaxError
@@ -247,8 +249,9 @@ class Compiled:
     def warm(self, variant: Variant) -> None:
         """Compiles a variant ahead of any call, and keeps it for the model's life."""
         if variant not in self._warm:
-            jitted = self._compiled(variant) if variant in self.variants else self._jit(variant)
-            self.lowered(variant, jitted).compile()
+            with collector_paused():
+                jitted = self._compiled(variant) if variant in self.variants else self._jit(variant)
+                self.lowered(variant, jitted).compile()
             self._warm[variant], self.variants[variant] = jitted, None
 
     def lowered(
@@ -275,13 +278,14 @@ class Compiled:
 
     def run(self, values: Slots, sizes: dict[str, int]) -> Report | None:
         route = self._route(*[sizes[name] for name in self.names])
-        compiled = self._warm.get(route.variant) or self._compiled(route.variant)
-        try:
-            return self._execute(compiled, route, values)
-        except MaxjaxError:  # raised while tracing
-            self.variants.pop(route.variant, None)
-            if not route.variant.padded:
-                raise
+        with contextlib.nullcontext() if route.variant in self.variants else collector_paused():
+            compiled = self._warm.get(route.variant) or self._compiled(route.variant)
+            try:
+                return self._execute(compiled, route, values)
+            except MaxjaxError:  # raised while tracing
+                self.variants.pop(route.variant, None)
+                if not route.variant.padded:
+                    raise
         self._refused.add(route.variant)  # a kernel may take a size and not its bucket
         self._route.cache_clear()
         return self.run(values, sizes)

@@ -15,6 +15,7 @@ from maxjax.custom._extensions import CustomExtensionsType, load_extensions
 from maxjax.engine._binding import Loading
 from maxjax.engine._buckets import BucketsLike
 from maxjax.engine._cache import keep_programs_in
+from maxjax.engine._garbage import collector_paused
 from maxjax.engine._inputs import check_solvable
 from maxjax.engine._model import Model
 from maxjax.engine._plan import Interface
@@ -98,12 +99,13 @@ class InferenceSession:
         if not isinstance(model, Graph):
             advice = "\nFor a Module, use module.compile(*input_types)." * hasattr(model, "forward")
             raise UsageError(f"load needs a Graph or a path, got {type(model).__name__}.{advice}")
-        graph = frozen(model)
-        check_solvable(graph.input_types)
-        options = Options.of(graph.program, buckets, self._check_indices)
-        sources = graph.constants | find_weights(graph, weights_registry or {})
-        interface = Interface(graph.name, graph.input_types, graph.output_types)
-        return Model(Loading(interface, graph.program, sources, options))
+        with collector_paused():
+            graph = frozen(model)
+            check_solvable(graph.input_types)
+            options = Options.of(graph.program, buckets, self._check_indices)
+            sources = graph.constants | find_weights(graph, weights_registry or {})
+            interface = Interface(graph.name, graph.input_types, graph.output_types)
+            return Model(Loading(interface, graph.program, sources, options))
 
     def _read(self, path: Path, buckets: BucketsLike) -> Model:
         from maxjax.engine._saving import reading  # it loads safetensors

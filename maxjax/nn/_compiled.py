@@ -17,6 +17,7 @@ from maxjax._types.tensor_type import TensorType, Type
 from maxjax.engine import InferenceSession, Model
 from maxjax.engine._buckets import BucketsLike
 from maxjax.engine._forms import encode_form
+from maxjax.engine._garbage import collector_paused
 from maxjax.engine._model import interface_of, run_traced, set_forms
 from maxjax.errors import UsageError
 from maxjax.nn._tree import Branch, take_apart
@@ -44,22 +45,8 @@ class CompiledModule:
         types: Sequence[Types],
         buckets: BucketsLike = True,
     ) -> None:
-        leaves, inputs = jax.tree.flatten(tuple(types), _is_tensor)
-        with Graph(name, input_types=map(_as_type, leaves)) as graph:
-            module = getattr(forward, "__self__", forward)
-            if isinstance(module, Branch):  # so that a saved model has its weights by name
-                names = {id(storage_of(x).value): path for path, x in take_apart(module)[0].items()}
-                current_graph_recorder("compile").names.update(names)
-            result = forward(
-                *jax.tree.unflatten(inputs, map(Tensor.from_graph_value, graph.inputs))
-            )
-            if type(result) is tuple or isinstance(result, Iterator):
-                result = list(result)
-            outputs, form = jax.tree.flatten(result, _is_tensor)
-            graph.output(*outputs)
-        model = InferenceSession().load(graph, buckets=buckets)
-        set_forms(model, inputs, form)
-        self._hold(model)
+        with collector_paused():
+            self._hold(_model_of(name, forward, types, buckets))
 
     def _hold(self, model: Model, is_loaded: bool = False) -> None:
         self._is_loaded = is_loaded
@@ -132,6 +119,25 @@ def load(
     compiled = CompiledModule.__new__(CompiledModule)
     compiled._hold(InferenceSession(devices).load(path, buckets=buckets), is_loaded=True)
     return compiled
+
+
+def _model_of(
+    name: str, forward: Callable[..., object], types: Sequence[Types], buckets: BucketsLike
+) -> Model:
+    leaves, inputs = jax.tree.flatten(tuple(types), _is_tensor)
+    with Graph(name, input_types=map(_as_type, leaves)) as graph:
+        module = getattr(forward, "__self__", forward)
+        if isinstance(module, Branch):  # so that a saved model has its weights by name
+            names = {id(storage_of(x).value): path for path, x in take_apart(module)[0].items()}
+            current_graph_recorder("compile").names.update(names)
+        result = forward(*jax.tree.unflatten(inputs, map(Tensor.from_graph_value, graph.inputs)))
+        if type(result) is tuple or isinstance(result, Iterator):
+            result = list(result)
+        outputs, form = jax.tree.flatten(result, _is_tensor)
+        graph.output(*outputs)
+    model = InferenceSession().load(graph, buckets=buckets)
+    set_forms(model, inputs, form)
+    return model
 
 
 def _is_tensor(node: object) -> bool:
