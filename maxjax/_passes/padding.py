@@ -69,15 +69,15 @@ def pad(program: Program, names: Collection[str]) -> Program:
     def rule(builder: Builder, node: Node) -> Sequence[Value] | None:
         if not isinstance(node.op.axes, Sized) or not set(names) & set(node.names):
             return None
-        statics = len(node.inputs), _Original(_without_ids(node))
+        statics = len(node.inputs), _Original(_types_only(node))
         return builder.keep(dataclasses.replace(node, op=_padded(node.op), statics=statics))
 
     return rewrite(program, rule)
 
 
-def _without_ids(node: Node) -> Node:
-    """Sets a node's value ids to 0, so that nodes which do the same work compare equal."""
-    inputs = tuple(x._replace(id=0) if type(x) is Value else x for x in node.inputs)
+def _types_only(node: Node) -> Node:
+    """Forgets which arrays a node takes and gives, so that nodes of the same work compare equal."""
+    inputs = tuple(Value(0, x.shape, x.dtype, node.device) for x in node.inputs)
     outputs = tuple(x._replace(id=0) for x in node.outputs)
     return dataclasses.replace(node, inputs=inputs, outputs=outputs)
 

@@ -11,10 +11,12 @@ from maxjax import functional as F
 from maxjax._graph.graph import frozen
 from maxjax._ir.printing import listing
 from maxjax._ir.program import Kind, Program
+from maxjax._ir.tracing import find_twins
 from maxjax._ir.verifying import verify
 from maxjax._passes.cutting import Count, cut
 from maxjax._passes.folding import fold_constants, fold_moves
 from maxjax._passes.outputs import copy_outputs
+from maxjax._passes.padding import pad
 from maxjax._passes.pruning import prune
 from maxjax.errors import CompileError
 from maxjax.graph import ops
@@ -187,3 +189,12 @@ def test_verify_refuses_a_malformed_program():
     ]:
         with pytest.raises(CompileError, match=problem):
             verify(Program(program.inputs, nodes, program.outputs))
+
+
+def test_padded_nodes_that_differ_only_in_a_literal_are_traced_once():
+    """Each layer of a decoder names its part of the cache by a literal."""
+
+    def forward(x):
+        return [F.concat([x, np.float32(tail)]) for tail in ([1], [2], [3, 4])]
+
+    assert find_twins(pad(program_of(forward, floats("n")), ["n"])) == (0, 0, None)
