@@ -85,9 +85,14 @@ class Config:
 
 
 class Options:
-    """The keys of a file, read by type. One that is null counts as absent."""
+    """The keys of a file, read by type. One that is null counts as absent.
 
-    def __init__(self, given: Mapping[str, object]) -> None:
+    Args:
+        source: What errors call the file.
+    """
+
+    def __init__(self, given: Mapping[str, object], source: str = "config.json") -> None:
+        self.source = source
         self.given = {name: value for name, value in given.items() if value is not None}
         self.read: set[str] = set()
 
@@ -98,10 +103,10 @@ class Options:
         """Without a default, the key must be there."""
         self.read.add(name)
         if (value := self.given.get(name, default)) is None:
-            raise ArgumentError(f"the model's configuration lacks {name}.")
+            raise ArgumentError(f"{self.source} lacks {name}.")
         if not isinstance(value, kind):
             raise ArgumentError(
-                f"the model's {name} is {value!r:.80}, which is no {kind.__name__}."
+                f"{self.source}'s {name} is {value!r:.80}, which is no {kind.__name__}."
             )
         return value
 
@@ -110,13 +115,17 @@ class Options:
 
     def size(self, name: str, default: int | None = None) -> int:
         if (size := self.get(name, int, default)) < 1:
-            raise ArgumentError(f"the model's {name} is {size}, but must be a positive integer.")
+            raise ArgumentError(
+                f"{self.source}'s {name} is {size}, but must be a positive integer."
+            )
         return size
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, object, default)
         if not (isinstance(value, int | float) and 0 < value < np.inf):
-            raise ArgumentError(f"the model's {name} is {value!r}, but must be a positive number.")
+            raise ArgumentError(
+                f"{self.source}'s {name} is {value!r}, but must be a positive number."
+            )
         return value
 
     def require(self, implemented: Mapping[str, object]) -> None:
@@ -125,7 +134,7 @@ class Options:
         for name, wanted in implemented.items():
             if (value := self.given.get(name, wanted)) != wanted:
                 raise UnsupportedError(
-                    f"the model's {name} is {value!r:.80}, but only {wanted!r} is implemented."
+                    f"{self.source}'s {name} is {value!r:.80}, but only {wanted!r} is implemented."
                 )
 
 

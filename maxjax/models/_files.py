@@ -16,6 +16,7 @@ from maxjax.errors import ArgumentError, UsageError
 _FILES = (
     "model*.safetensors*",
     "*config.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "modules.json",
     "special_tokens_map.json",
@@ -63,7 +64,10 @@ def read_file(path: Path, parse: Callable[[Path], _T]) -> _T:
 def read_json(path: Path, *, is_optional: bool = False) -> dict[str, object]:
     if is_optional and not path.exists():
         return {}
-    return read_file(path, lambda path: dict(**json.loads(path.read_bytes())))
+    given = read_file(path, lambda path: json.loads(path.read_bytes()))
+    if not isinstance(given, dict):
+        raise ArgumentError(f"cannot read {path}: it holds {given!r:.40}, and no JSON object.")
+    return given
 
 
 def read_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer:

@@ -105,7 +105,7 @@ def _stretch(keys: Options, layer_type: str | None) -> Options:
         )
     if any(isinstance(x, dict) for x in given.values()):
         raise UnsupportedError(
-            f"the model's rope_parameters are {given!r}, but must be one set for all layers."
+            f"config.json's rope_parameters are {given!r}, but must be one set for all layers."
         )
     longest = keys.size("max_position_embeddings")
     usual = {"rope_type": given.get("type") or "default", "rope_theta": base, _ORIGINAL: longest}
@@ -125,15 +125,15 @@ def _layer_types(kind: str, keys: Options) -> list[str]:
     period = keys.size("sliding_window_pattern", 6) if "gemma" in kind else len(layers) + 1
     usual = [_SLIDING if slides and i >= first and (i + 1) % period else _FULL for i in layers]
     if len(kinds := keys.get("layer_types", list, usual)) != len(layers):
-        raise ArgumentError(f"the model has {len(layers)} layers, but {len(kinds)} layer_types.")
+        raise ArgumentError(f"config.json has {len(layers)} layers, but {len(kinds)} layer_types.")
     for each in kinds:
         if each not in (_FULL, _SLIDING):
             raise UnsupportedError(
-                f"the model's layer_types has {each!r}, not {_FULL} or {_SLIDING}."
+                f"config.json's layer_types has {each!r}, not {_FULL} or {_SLIDING}."
             )
         if each == _SLIDING and not slides:
             raise ArgumentError(
-                f"the model's layer_types has {each!r}, but it uses no sliding_window."
+                f"config.json's layer_types has {each!r}, but it uses no sliding_window."
             )
     return kinds
 

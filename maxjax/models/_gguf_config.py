@@ -33,6 +33,7 @@ _IDLE_AT = {
     "attention.clamp_kqv": 0,
     "attention.max_alibi_bias": 0,
     "attention.scale": 0,
+    "expert_shared_feed_forward_length": 0,
     "rope.scaling.yarn_log_multiplier": 0,
     "use_parallel_residual": False,
 }
@@ -45,7 +46,9 @@ def read_config(metadata: Mapping[str, object], tensors: Mapping[str, StoredTens
     if "embed_tokens.weight" not in tensors:
         raise ArgumentError("the file has no token_embd.weight, so it is no language model.")
     prefix, is_gemma, has_experts = f"{kind}.", kind == "gemma3", kind == "qwen3moe"
-    keys = Options({x.removeprefix(prefix): y for x, y in metadata.items() if x.startswith(prefix)})
+    keys = Options(
+        {x.removeprefix(prefix): y for x, y in metadata.items() if x.startswith(prefix)}, "the file"
+    )
     width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
     count, context = keys.size("block_count"), keys.size("context_length")
     head_dim, stretch = keys.size("attention.key_length", width // heads), _stretch(keys, context)
@@ -100,7 +103,9 @@ def _stretch(keys: Options, context: int) -> Options:
     given = {theirs: keys.get(ours, object) for ours, theirs in _STRETCH.items() if ours in keys}
     usual = {"rope_type": "linear", "original_max_position_embeddings": context}
     is_none = given.get("rope_type") == "none"
-    return Options({} if is_none else usual | given | {"factor": given.get("factor") or 1})
+    return Options(
+        {} if is_none else usual | given | {"factor": given.get("factor") or 1}, keys.source
+    )
 
 
 def _rotary(

@@ -3,17 +3,14 @@
 import functools
 from collections.abc import Mapping
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as splitters
 
 from maxjax.errors import ArgumentError, UnsupportedError
 from maxjax.models._config import Options
+from maxjax.models._splitting import LLAMA3_WORDS, QWEN2_WORDS, into_bytes, piece_decoder
 
 _PREFIX = "tokenizer.ggml."
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 _TURN_ENDS = (
@@ -34,7 +31,8 @@ class TokenizerKeys(Options):
 
     def __init__(self, metadata: Mapping[str, object]) -> None:
         super().__init__(
-            {x.removeprefix(_PREFIX): y for x, y in metadata.items() if x.startswith(_PREFIX)}
+            {x.removeprefix(_PREFIX): y for x, y in metadata.items() if x.startswith(_PREFIX)},
+            "the file",
         )
 
     @functools.cached_property
@@ -100,17 +98,13 @@ class TokenizerKeys(Options):
         return tokenizer
 
     def _byte_pairs(self) -> Tokenizer:
-        def by(*patterns: str) -> list[splitters.PreTokenizer]:
-            splits = [splitters.Split(Regex(pattern), "isolated") for pattern in patterns]
-            return [*splits, splitters.ByteLevel(add_prefix_space=False, use_regex=False)]
-
         usual = splitters.ByteLevel(add_prefix_space=False)
-        known: dict[str, list[splitters.PreTokenizer]] = {
-            "default": by(r"[\p{P}$+<=>^~|]+", _GPT2_WORDS, r"\p{N}+", "[0-9]{3}"),
-            "gpt-2": [usual],
-            "smollm": [splitters.Digits(individual_digits=True), usual],
-            "llama-bpe": by(_WORDS % r"\p{N}{1,3}"),
-            "qwen2": by(_WORDS % r"\p{N}"),
+        known: dict[str, splitters.PreTokenizer] = {
+            "default": into_bytes(r"[\p{P}$+<=>^~|]+", _GPT2_WORDS, r"\p{N}+", "[0-9]{3}"),
+            "gpt-2": usual,
+            "smollm": splitters.Sequence([splitters.Digits(individual_digits=True), usual]),
+            "llama-bpe": into_bytes(LLAMA3_WORDS),
+            "qwen2": into_bytes(QWEN2_WORDS),
         }
         if (kind := self._splitter) not in known:
             raise UnsupportedError(
@@ -123,7 +117,7 @@ class TokenizerKeys(Options):
         tokenizer = Tokenizer(models.BPE(self._numbers, merges, ignore_merges=kind == "llama-bpe"))
         if kind == "qwen2":
             tokenizer.normalizer = normalizers.NFC()
-        tokenizer.pre_tokenizer = splitters.Sequence(known[kind])
+        tokenizer.pre_tokenizer = known[kind]
         tokenizer.decoder = decoders.ByteLevel()
         return tokenizer
 
@@ -141,6 +135,5 @@ class TokenizerKeys(Options):
         tokenizer.normalizer = normalizers.Sequence(
             [*[normalizers.Prepend("▁")] * spaced, normalizers.Replace(" ", "▁")]
         )
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", int(spaced))])
+        tokenizer.decoder = piece_decoder(spaced)
         return tokenizer

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import SupportsIndex, TypeAlias, cast
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from maxjax._dispatch import host
 from maxjax._kit.shapes import is_tensor
 from maxjax._types.arrays import ArrayLike
 from maxjax.errors import ArgumentError, UsageError
-from maxjax.models import _gguf_tokenizer
+from maxjax.models import _folder_tokenizer, _gguf_tokenizer
 from maxjax.models._chat import CHATML, ChatTemplate, Message
 from maxjax.models._config import Options
-from maxjax.models._files import read_file, read_json, read_tokenizer
+from maxjax.models._files import read_file, read_json
 
 Prompt: TypeAlias = str | Sequence[SupportsIndex] | Sequence[Message] | ArrayLike
 
@@ -40,19 +40,12 @@ class Vocabulary:
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Vocabulary":
-        rules = read_json(folder / "generation_config.json", is_optional=True)
-        if not (folder / "generation_config.json").exists():
-            rules = read_json(folder / "config.json")
-            rules = Options(rules).get("text_config", dict, {}) | Options(rules).given
-        given = Options(rules).get("eos_token_id", object, [])
-        if not all(type(x) is int for x in (given if isinstance(given, list) else [given])):
-            raise ArgumentError(f"the model's eos_token_id is {given!r}, which is no token's id.")
-        ends = frozenset(given if isinstance(given, list) else [cast(int, given)])
+        model = Options(read_json(folder / "config.json"))
+        ends = _end_tokens(folder, model)
         if not (folder / "tokenizer.json").exists():
             return cls(None, None, ends, ends)
         config = read_json(folder / "tokenizer_config.json", is_optional=True)
-        tokenizer, tokens = read_tokenizer(folder), _special_tokens(folder, config)
-        _add_tokens(tokenizer, Options(config).get("added_tokens_decoder", dict, {}))
+        tokenizer, tokens = _folder_tokenizer.read(folder, config, model)
         # generation_config.json often keeps the base model's end, and the tokenizer has the chat's.
         turn_end = tokenizer.token_to_id(tokens.get("eos_token", ""))
         source = _template_source(folder, config)
@@ -68,7 +61,7 @@ class Vocabulary:
             return cls(None, None, ends, ends)
         tokenizer = own.tokenizer()
         fallback = CHATML if tokenizer.token_to_id("<|im_start|>") is not None else ""
-        source = Options(metadata).get("tokenizer.chat_template", str, fallback)
+        source = Options(metadata, "the file").get("tokenizer.chat_template", str, fallback)
         tokens = {f"{role}_token": own.special_token(name) for role, name in _GGUF_ROLES.items()}
         ends = own.end_tokens(tokenizer)
         template = ChatTemplate(source, tokens) if source else None
@@ -117,26 +110,16 @@ def _valid(text: str) -> str:
     return text
 
 
-def _add_tokens(tokenizer: Tokenizer, listed: Mapping[str, Mapping[str, object]]) -> None:
-    """Adds the tokens that only tokenizer_config.json has."""
-    for _, given in sorted(listed.items(), key=lambda item: item[0].zfill(12)):
-        keys = Options(given)
-        if tokenizer.token_to_id(text := keys.get("content", str)) is None:
-            names = "single_word", "lstrip", "rstrip", "special"
-            flags = {name: keys.flag(name) for name in names}
-            is_normalized = keys.flag("normalized", not flags["special"])
-            tokenizer.add_tokens([AddedToken(text, normalized=is_normalized, **flags)])
-
-
-def _special_tokens(folder: Path, config: Mapping[str, object]) -> dict[str, str]:
-    """Returns the text of each token that has a role, such as `eos_token`."""
-    if "added_tokens_decoder" not in config:  # before that, tokens had a file of their own
-        config = {**config, **read_json(folder / "special_tokens_map.json", is_optional=True)}
-    tokens = {role: token for role, token in config.items() if role.endswith("_token")}
-    if isinstance(extra := config.get("extra_special_tokens"), dict):
-        tokens |= extra
-    texts = {role: x.get("content") if isinstance(x, dict) else x for role, x in tokens.items()}
-    return {role: text for role, text in texts.items() if isinstance(text, str)}
+def _end_tokens(folder: Path, model: Options) -> frozenset[int]:
+    if (path := folder / "generation_config.json").exists():
+        rules = Options(read_json(path), path.name)
+    else:
+        rules = Options(model.get("text_config", dict, {}) | model.given)
+    given = rules.get("eos_token_id", object, [])
+    ends = given if isinstance(given, list) else [given]
+    if not all(type(x) is int for x in ends):
+        raise ArgumentError(f"{rules.source}'s eos_token_id is {given!r}, which is no token's id.")
+    return frozenset(ends)
 
 
 def _template_source(folder: Path, config: Mapping[str, object]) -> str | None:

@@ -7,6 +7,7 @@ import llama
 import pytest
 
 from maxjax import models
+from maxjax.models._vocabulary import Vocabulary
 from tests.models.tiny_gguf import save_gguf
 from tests.models.tiny_gpt2 import torch, transformers
 from tests.models.tiny_llama import largest_difference, reference_in
@@ -25,6 +26,12 @@ def assert_greedy_tokens_agree(model, reference, folder):
         want = reference.generate(torch.tensor([ids]), max_new_tokens=40, do_sample=False)
         assert result.tokens == want[0, len(ids) :].tolist()
         assert result.text == tokenizer.decode(result.tokens, skip_special_tokens=True)
+
+
+def test_text_is_split_as_in_transformers():
+    folder, text = models.locate(llama.DEFAULT_MODEL), "Steps:\n\n1. Add  2½ cups<|im_end|>"
+    want = transformers.AutoTokenizer.from_pretrained(folder).encode(text)
+    assert Vocabulary.of_folder(folder).encode(text) == want
 
 
 def test_safetensors():
