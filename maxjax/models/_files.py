@@ -1,5 +1,6 @@
 """Finds a model's files, and reads those of a folder that are no weights."""
 
+import functools
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import huggingface_hub
+from huggingface_hub.utils import tqdm
 from tokenizers import Tokenizer
 
 from maxjax._checkpoints.files import MissingFileError
@@ -26,6 +28,12 @@ _FILES = (
 _T = TypeVar("_T")
 
 
+class _Bar(tqdm):
+    """Shows on a terminal only. The hub's own count of files shows anywhere."""
+
+    __init__ = functools.partialmethod(tqdm.__init__, disable=None)
+
+
 def locate(name: str | os.PathLike[str], *, files: Sequence[str] = _FILES) -> Path:
     """Returns a local folder or file as it is, and otherwise downloads a Hugging Face model once.
 
@@ -41,11 +49,19 @@ def locate(name: str | os.PathLike[str], *, files: Sequence[str] = _FILES) -> Pa
     if not isinstance(name, str) or path.suffix == ".gguf" or path.is_absolute() or name[0] == ".":
         raise MissingFileError(f"{path} does not exist.")
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files)))
+        folder = huggingface_hub.snapshot_download(
+            name, allow_patterns=list(files), tqdm_class=_Bar
+        )
     except Exception as error:  # the hub lets those of its HTTP library through
         raise MissingFileError(
             f"the model {name!r} is no folder, and could not be downloaded: {first_line(error)}"
         ) from error
+    if not any(Path(folder).glob("*")):
+        raise MissingFileError(
+            f"the model {name!r} has none of {', '.join(files)}.\n"
+            "If it has GGUF files, download one and pass its path."
+        )
+    return Path(folder)
 
 
 def first_line(error: BaseException) -> str:
