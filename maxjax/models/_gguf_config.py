@@ -63,10 +63,8 @@ def read_config(metadata: Mapping[str, object], tensors: Mapping[str, StoredTens
         keys.require({"attention.sliding_window": 0})
     if not has_experts:
         keys.require({"expert_count": 0, "expert_used_count": 0})
-    units, used = (
-        keys.size("feed_forward_length"),
-        keys.size("expert_used_count") if has_experts else 0,
-    )
+    units = keys.size("feed_forward_length")
+    used = keys.size("expert_used_count") if has_experts else 0
     has_cap = is_gemma and keys.get("final_logit_softcapping", object, 0)
     config = Config(
         architecture=_ARCHITECTURES[kind],

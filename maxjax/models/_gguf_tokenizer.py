@@ -8,7 +8,13 @@ from tokenizers import pre_tokenizers as splitters
 
 from maxjax.errors import ArgumentError, UnsupportedError
 from maxjax.models._config import Options
-from maxjax.models._splitting import LLAMA3_WORDS, QWEN2_WORDS, into_bytes, piece_decoder
+from maxjax.models._splitting import (
+    LLAMA3_WORDS,
+    QWEN2_WORDS,
+    TEKKEN_WORDS,
+    into_bytes,
+    piece_decoder,
+)
 
 _PREFIX = "tokenizer.ggml."
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -24,6 +30,8 @@ _ALIASES = {
     "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
     "qwen2": "deepseek-r1-qwen kormo f2llmv2 megrez stablelm2",
 }
+# These take a word that is a token whole, and by default put a token before the text.
+_WHOLE_WORDS = "llama-bpe", "tekken"
 
 
 class TokenizerKeys(Options):
@@ -66,7 +74,7 @@ class TokenizerKeys(Options):
 
     def start_tokens(self) -> list[int]:
         """Returns what llama.cpp puts before any prompt, that of a chat too."""
-        usual = self._is_sentence_piece or self._splitter == "llama-bpe"
+        usual = self._is_sentence_piece or self._splitter in _WHOLE_WORDS
         first = self.flag("add_bos_token", usual) and self.special_token("bos")
         return [self._numbers[first]] if first else []
 
@@ -105,6 +113,7 @@ class TokenizerKeys(Options):
             "smollm": splitters.Sequence([splitters.Digits(individual_digits=True), usual]),
             "llama-bpe": into_bytes(LLAMA3_WORDS),
             "qwen2": into_bytes(QWEN2_WORDS),
+            "tekken": into_bytes(TEKKEN_WORDS),
         }
         if (kind := self._splitter) not in known:
             raise UnsupportedError(
@@ -114,7 +123,7 @@ class TokenizerKeys(Options):
         for pair in merges:
             if len(pair) != 2 or not all(x in self._numbers for x in (*pair, "".join(pair))):
                 raise ArgumentError(f"the file's merge {' '.join(pair)!r} is not of its tokens.")
-        tokenizer = Tokenizer(models.BPE(self._numbers, merges, ignore_merges=kind == "llama-bpe"))
+        tokenizer = Tokenizer(models.BPE(self._numbers, merges, ignore_merges=kind in _WHOLE_WORDS))
         if kind == "qwen2":
             tokenizer.normalizer = normalizers.NFC()
         tokenizer.pre_tokenizer = known[kind]

@@ -54,10 +54,8 @@ def load(
     """
     if dtype is not None and DType(dtype) not in FLOATS:
         raise DTypeError(f"dtype must be float32, bfloat16 or float16, got {DType(dtype).name}.")
-    floats, encoding = (
-        None if dtype is None else DType(dtype),
-        None if quantize is None else writable(quantize),
-    )
+    floats = None if dtype is None else DType(dtype)
+    encoding = None if quantize is None else writable(quantize)
     tokens = None if cache_tokens is None else count("load", "cache_tokens", cache_tokens, 1)
     places, path = _devices(devices), locate(name)
     checkpoint, file = _opened(path)
@@ -69,7 +67,8 @@ def load(
 
 
 def _opened(path: Path) -> tuple[_checkpoint.Checkpoint, GGUFWeights | None]:
-    if path.is_dir() and ((path / "config.json").exists() or not any(path.glob("*.gguf"))):
+    # A GGUF file often comes with a config.json, of which llama.cpp reads nothing.
+    if path.is_dir() and (any(path.glob("*.safetensors")) or not any(path.glob("*.gguf"))):
         return _checkpoint.from_folder(path), None
     if path.suffix == ".json" or not isinstance(file := load_weights(path), GGUFWeights):
         raise UsageError(f"{path} is no GGUF file.\nFor safetensors, pass the folder.")

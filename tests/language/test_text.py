@@ -68,6 +68,7 @@ def test_a_space_follows_a_prompt_that_ends_in_bytes(cut):
         ({"pre": "llama-v3"}, [4, 2, 0]),
         ({"pre": "deepseek-r1-qwen"}, [0, 0, 0, 0]),
         ({"pre": "phi-2", "add_eos_token": True}, [3, 5]),
+        ({"pre": "tekken"}, [4, 0, 0, 0, 0]),
         ({}, [2, 0]),
     ],
 )
@@ -131,6 +132,30 @@ def test_a_token_that_only_the_configuration_lists(tmp_path, words):
     listed = {"added_tokens_decoder": {"257": {"content": "<x>", "special": True}}}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(listed))
     assert words().encode("<x>") == [257] and words().special_ids(["a", "<x>"]) == {257}
+
+
+def test_tekken_splits_before_a_capital_and_takes_a_word_whole():
+    keys = {"tokens": ["a", "B", "aB", "Baa"], "merges": ["a B"], "add_bos_token": False}
+    assert of_gguf(model="gpt2", pre="tekken", **keys).encode("aBaa") == [0, 3]
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_a_download_shows_progress_on_a_terminal_only(tmp_path, monkeypatch, capsys, is_terminal):
+    def download(name, allow_patterns, tqdm_class):
+        list(tqdm_class(range(3), desc="Fetching"))
+        return tmp_path
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
+    (tmp_path / "config.json").touch()
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    assert models.locate("some/model") == tmp_path
+    assert ("Fetching" in capsys.readouterr().err) == is_terminal
+
+
+def test_a_repository_with_nothing_to_download(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: tmp_path / "absent")
+    with pytest.raises(MaxjaxError, match=r"'some/model' has none of .*\nIf it has GGUF files"):
+        models.load("some/model")
 
 
 def test_any_failure_of_a_download_is_one_line(monkeypatch):

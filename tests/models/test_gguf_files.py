@@ -102,4 +102,12 @@ def test_what_nothing_reads_is_refused(tmp_path):
     for name in ("blk.0.attn_norm.bias", "blk.1.ffn_up.weight", "token_embd.scale"):
         with pytest.raises(MaxjaxError, match=f"not applied: '{name}'"):
             loaded(tmp_path, model, edit=lambda x, name=name: x.update({name: np.float32([2])}))
-    loaded(tmp_path, model, keys={"rope.dimension_count": 8, "expert_count": 0, "vocab_size": 257})
+    idle = {"expert_count": 0, "expert_shared_feed_forward_length": 0, "vocab_size": 257}
+    loaded(tmp_path, model, keys={"rope.dimension_count": 8, **idle})
+
+
+def test_a_folder_with_a_gguf_file_beside_a_configuration(tmp_path):
+    model = one_layer(tmp_path)
+    save_gguf(tmp_path / "a.gguf", model, byte_tokenizer(), gguf.GGMLQuantizationType.F32)
+    (tmp_path / "model.safetensors").unlink()
+    assert largest_difference(models.load(tmp_path), model, count=1) < 1e-3
