@@ -169,10 +169,8 @@ def _shares(
 
 def _cut(axis: int, size: int, number: int, whole: np.ndarray) -> np.ndarray:
     """Returns a share along an axis, filled out by zeros. A block of zero bytes is zeros too."""
-    share, widths = (
-        np.split(whole, [number * size, (number + 1) * size], axis)[1],
-        [(0, 0)] * whole.ndim,
-    )
+    share = np.split(whole, [number * size, (number + 1) * size], axis)[1]
+    widths = [(0, 0)] * whole.ndim
     widths[axis] = 0, size - share.shape[axis]
     return np.pad(share, widths)
 

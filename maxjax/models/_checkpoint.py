@@ -124,14 +124,10 @@ def _with_stacked_experts(tensors: Mapping[str, StoredTensor]) -> dict[str, Stor
         if match := _ONE_EXPERT.fullmatch(name):
             stacks.setdefault(f"{match[1]}.{match[3]}", {})[int(match[2])] = x
         elif name.endswith(".experts.gate_up_proj") and len(x.shape) == 3:
+            shape = x.shape[0], x.shape[1] // 2, x.shape[2]
             for half, part in enumerate(("gate", "up")):
-                shape, pick = (
-                    (x.shape[0], x.shape[1] // 2, x.shape[2]),
-                    functools.partial(_half, half),
-                )
-                result[name.replace("gate_up_proj", f"{part}_proj.weight")] = changed(
-                    x, shape, pick
-                )
+                own = name.replace("gate_up_proj", f"{part}_proj.weight")
+                result[own] = changed(x, shape, functools.partial(_half, half))
         else:
             result[name + ".weight" * name.endswith(".experts.down_proj")] = x
     return result | {name: _stacked(name, own) for name, own in stacks.items()}

@@ -11,7 +11,7 @@ from maxjax._kit.shapes import show
 from maxjax._types.arrays import ArrayLike
 from maxjax._types.device import DeviceRef
 from maxjax.dtype import DType, DTypeLike
-from maxjax.errors import ShapeError
+from maxjax.errors import DeviceError, ShapeError
 from maxjax.models._config import Config
 from maxjax.models._layers import Cache, Context, GemmaLayer, Layer, linear, norm
 from maxjax.tensor import Tensor
@@ -46,6 +46,7 @@ class _NoCache:
 
 
 def _as_tokens(tokens: ArrayLike, device: DeviceRef) -> Tensor:
+    tokens = np.array(tokens) if isinstance(tokens, Sequence) else tokens  # or they would be floats
     if len(shape := shape_of(tokens)) != 2:
         raise ShapeError(f"tokens must be [batch, length], got shape {show(shape)}.")
     return tokens if isinstance(tokens, Tensor) else Tensor(tokens, device=device)
@@ -120,6 +121,12 @@ class SplitDecoder(nn.Module[..., Tensor]):
         return _new_cache(self.parts, capacity, batch)
 
     def forward(self, tokens: ArrayLike, cache: Cache | None = None) -> Tensor:
+        if len(set(self.devices)) < len(self.parts):
+            raise DeviceError(
+                "a split model's parts must be on distinct devices, which JAX's transforms and "
+                "pickle do not keep.\nTo train it, load it without devices=. After unpickling, "
+                "call to(device) on each of its parts."
+            )
         cache = cache or _NoCache()
         copies = F.distributed_broadcast(_as_tokens(tokens, self.devices[0]), self.devices)
         contexts = [Context(x, cache) for x in copies]

@@ -99,10 +99,8 @@ def _stretch(keys: Options, layer_type: str | None) -> Options:
     if layer_type == _FULL:
         given, base = Options(newer).get(_FULL, dict, {}) | older, keys.number("rope_theta", 1e6)
     elif layer_type == _SLIDING:
-        given, base = (
-            Options(newer).get(_SLIDING, dict, {}),
-            keys.number("rope_local_base_freq", 1e4),
-        )
+        given = Options(newer).get(_SLIDING, dict, {})
+        base = keys.number("rope_local_base_freq", 1e4)
     if any(isinstance(x, dict) for x in given.values()):
         raise UnsupportedError(
             f"config.json's rope_parameters are {given!r}, but must be one set for all layers."

@@ -2,15 +2,16 @@
 
 import numbers
 import threading
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Self, SupportsIndex, TypeAlias
 
+import jax
 import numpy as np
 from tokenizers import Tokenizer
 
 from maxjax._dispatch import host
 from maxjax._dispatch.define import named_in_errors
-from maxjax._dispatch.handles import described, storage_of
+from maxjax._dispatch.handles import storage_of
 from maxjax._kit.shapes import is_tensor
 from maxjax.errors import (
     ArgumentError,
@@ -33,9 +34,8 @@ from maxjax.models._vocabulary import Prompt, Vocabulary, is_chat
 from maxjax.nn._checks import count
 from maxjax.nn._tree import take_apart
 
-_Each: TypeAlias = (
-    SupportsIndex | Sequence[SupportsIndex | None] | None
-)  # one, or one for each prompt
+# One, or one for each prompt.
+_Each: TypeAlias = SupportsIndex | Sequence[SupportsIndex | None] | None
 
 
 class Stream(Iterator[str]):
@@ -159,16 +159,7 @@ class LanguageModel:
             ValueError: At once, and before any work, if a prompt or an option is bad or cannot fit.
             GenerationError: If some prompts fail, once the others have ended. It has their results.
         """
-        is_listed = isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | dict)
-        listed = list(prompts) if is_listed else []
-        if (
-            not is_listed
-            or is_chat(listed)
-            or any(isinstance(x, numbers.Number) for x in listed[:1])
-        ):
-            raise UsageError(
-                f"prompts must be a list of prompts, got {prompts!r:.60}.\nFor one, pass [prompt]."
-            )
+        listed = _listed(prompts)
         sampling = Sampling(repetition_penalty, temperature, top_k, top_p, min_p)
         options, requests = (sampling, self._stops(stop), logprobs), []
         limits, seeds = _each("max_new_tokens", max_new_tokens, listed), _each("seed", seed, listed)
@@ -205,13 +196,9 @@ class LanguageModel:
         return Stream(self._current(), request)
 
     def _stops(self, stop: str | Iterable[str] | None) -> list[str]:
-        stops = (
-            []
-            if stop is None
-            else [stop]
-            if isinstance(stop, str) or not isinstance(stop, Iterable)
-            else list(stop)
-        )
+        if stop is None:
+            return []
+        stops = [stop] if isinstance(stop, str) or not isinstance(stop, Iterable) else list(stop)
         if not all(isinstance(x, str) and x for x in stops):
             raise UsageError(f"stop must be strings that are not empty, got {stop!r:.80}.")
         if stops:
@@ -227,11 +214,8 @@ class LanguageModel:
         stops: Sequence[str],
         logprobs: bool,
     ) -> Request:
-        tokens, words, is_answer = (
-            self._vocabulary.encode(prompt),
-            self._vocabulary,
-            is_chat(prompt),
-        )
+        words = self._vocabulary
+        tokens, is_answer = words.encode(prompt), is_chat(prompt)
         if not tokens:
             raise ArgumentError("the prompt is empty.")
         for token in (x for x in (min(tokens), max(tokens)) if not 0 <= x < self.config.vocabulary):
@@ -281,11 +265,22 @@ class LanguageModel:
         return f"LanguageModel({self.config!r}, max_tokens={self.max_tokens})"
 
 
+def _listed(prompts: Sequence[Prompt]) -> list[Prompt]:
+    """Refuses one prompt alone, a tokenizer's mapping of columns, and a set, which has no order."""
+    if isinstance(prompts, Iterable) and not isinstance(prompts, str | bytes | Mapping | Set):
+        listed = list(prompts)
+        if not any(isinstance(x, Mapping | numbers.Number) for x in listed[:1]):
+            return listed
+    raise UsageError(
+        f"prompts must be a list of prompts, got {prompts!r:.60}.\nFor one, pass [prompt]."
+    )
+
+
 def _each(name: str, given: _Each, prompts: Sequence[object]) -> Sequence[SupportsIndex | None]:
-    if is_tensor(given) and not isinstance(described(given).dtype, np.dtype):
+    if isinstance(given, jax.Array) and not isinstance(given.dtype, np.dtype):
         raise UsageError(f"{name} must be an int, or one for each prompt, got a key of JAX's.")
     given = host.as_numpy(given).tolist() if is_tensor(given) else given
-    if not isinstance(given, Sequence):
+    if isinstance(given, str) or not isinstance(given, Sequence):
         return [given] * len(prompts)
     if len(given) != len(prompts):
         raise ArgumentError(f"{name} has {len(given)} items, but there are {len(prompts)} prompts.")

@@ -37,7 +37,7 @@ class Sampling:
                 f"repetition_penalty must be finite and above 0, got {self.repetition_penalty}."
             )
 
-    @np.errstate(over="ignore", invalid="ignore")
+    @np.errstate(all="ignore")
     def choose(self, logits: np.ndarray, text: Sequence[int], rng: np.random.Generator) -> int:
         """`text` has the prompt and the tokens so far. The largest logit must be finite."""
         if (penalty := np.float32(self.repetition_penalty)) != 1:

@@ -1,5 +1,6 @@
 """A model's tokenizer, chat template and end tokens, and how a prompt becomes token ids."""
 
+import contextlib
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -91,13 +92,13 @@ class Vocabulary:
             ids = tokenizer.encode(text, add_special_tokens=False).ids
             return ids if ids[: len(self.start)] == list(self.start) else [*self.start, *ids]
         items = host.as_numpy(prompt).tolist() if is_tensor(prompt) else prompt
-        is_listed = isinstance(items, Sequence) and not isinstance(items, bytes | bytearray)
-        if not (is_listed and all(isinstance(x, SupportsIndex) for x in cast(list[object], items))):
-            raise UsageError(
-                "a prompt is a string, a list of token ids or a list of chat messages, "
-                f"got {prompt!r:.80}."
-            )
-        return list(map(operator.index, cast(list[int], items)))
+        if isinstance(items, Sequence) and not isinstance(items, bytes | bytearray):
+            with contextlib.suppress(TypeError):
+                return list(map(operator.index, cast(Sequence[SupportsIndex], items)))
+        raise UsageError(
+            "a prompt is a string, a list of token ids or a list of chat messages, "
+            f"got {prompt!r:.80}."
+        )
 
 
 def is_chat(prompt: object) -> bool:
@@ -119,7 +120,7 @@ def _end_tokens(folder: Path, model: Options) -> frozenset[int]:
     ends = given if isinstance(given, list) else [given]
     if not all(type(x) is int for x in ends):
         raise ArgumentError(f"{rules.source}'s eos_token_id is {given!r}, which is no token's id.")
-    return frozenset(ends)
+    return frozenset(cast(list[int], ends))
 
 
 def _template_source(folder: Path, config: Mapping[str, object]) -> str | None:

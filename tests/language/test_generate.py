@@ -1,13 +1,17 @@
 """What a call of a language model returns, and what it refuses."""
 
+import collections
 import json
+import pickle
 import shutil
 
 import jax
 import numpy as np
 import pytest
+import scipy.special
 
-from maxjax import MaxjaxError, models
+from maxjax import MaxjaxError, TensorType, models
+from maxjax.driver import CPU
 from tests.language import tiny
 from tests.language.tiny import assert_right, prompt_of
 
@@ -64,6 +68,15 @@ def test_the_narrowest_draws_are_greedy(model, options):
     assert_right([7], result)
 
 
+@pytest.mark.torch
+def test_prompts_and_counts_from_torch(model):
+    import torch
+
+    results = model.generate(torch.tensor([[7], [8]]), torch.tensor([2, 1]), logprobs=True)
+    assert [len(x.tokens) for x in results] == [2, 1]
+    assert_right([7], results[0])
+
+
 def test_a_text_goes_on_until_the_pool_is_full(folder):
     (result,) = models.load(folder, cache_tokens=21).generate([prompt_of(18)], logprobs=True)
     assert (len(result.tokens), result.finish_reason) == (4, "length")
@@ -76,6 +89,10 @@ def test_a_text_goes_on_until_the_pool_is_full(folder):
         ("Hi", {}, r"pass \[prompt\]"),
         ([1, 2], {}, r"pass \[prompt\]"),
         ([{"role": "user", "content": ""}], {}, r"pass \[prompt\]"),
+        (collections.UserDict(input_ids=[[1]]), {}, "must be a list of prompts"),
+        (frozenset("ab"), {}, "must be a list of prompts"),
+        ([[np.array([1, 2])]], {}, "a prompt is a string"),
+        (["a"], {"seed": "42"}, "seed must be an int"),
         (["a", ""], {}, "prompt 1: the prompt is empty"),
         (["\udcff"], {}, "not valid UTF-8"),
         ([[1.5]], {}, "a prompt is a string"),
@@ -132,6 +149,68 @@ def test_a_folder_without_a_tokenizer_takes_ids(folder, tmp_path):
 def test_a_bad_load(folder, options, message):
     with pytest.raises(MaxjaxError, match=message):
         models.load(**{"name": folder} | options)
+
+
+def test_files_that_were_saved_on_windows(tmp_path):
+    tiny.save(tmp_path)
+    (tmp_path / "model.safetensors").rename(tmp_path / "shard.safetensors")
+    first = int(
+        tiny.logprobs(ids := tiny.byte_tokenizer().encode("é\nb<|endoftext|>").ids)[-1].argmax()
+    )
+    files = {
+        "config.json": tiny.CONFIG,
+        "generation_config.json": {"eos_token_id": first},
+        "model.safetensors.index.json": {
+            "weight_map": {f"{name}.weight": "shard.safetensors" for name in tiny.WEIGHTS}
+        },
+        "tokenizer.json": json.loads(tiny.byte_tokenizer().to_str()),
+        "tokenizer_config.json": {"eos_token": "<|endoftext|>"},
+    }
+    texts = {name: json.dumps(x, indent=1, ensure_ascii=False) for name, x in files.items()}
+    texts["chat_template.jinja"] = "é\n{{ messages[0].content }}{{ eos_token }}\n"
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text, "utf-8-sig", newline="\r\n")
+    model, chat = models.load(tmp_path), [{"role": "user", "content": "b"}]
+    assert model.encode(chat) == ids and model.generate([chat], 2)[0].tokens == [first]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("config.json", '{"a": 1,}', "config.json: Expecting property name"),
+        ("config.json", '{"model_type": "llama"}', "config.json lacks hidden_size"),
+        ("generation_config.json", '{"eos_token_id": "2"}', "generation_config.json's eos_token"),
+        (
+            "tokenizer_config.json",
+            "[]",
+            r"tokenizer_config.json: it holds \[\], and no JSON object",
+        ),
+    ],
+)
+def test_a_bad_file_is_named(tmp_path, name, text, message):
+    (tiny.save(tmp_path) / name).write_text(text)
+    with pytest.raises(MaxjaxError, match=message):
+        models.load(tmp_path)
+
+
+def test_a_split_module_says_why_it_cannot_be_transformed(folder):
+    module, tokens = models.load(folder, devices=[CPU(0), CPU(1)]).module, [[7, 8]]
+    with pytest.raises(MaxjaxError, match="load it without devices="):
+        jax.jit(lambda module: module(tokens))(module)
+    module = pickle.loads(pickle.dumps(module))
+    with pytest.raises(MaxjaxError, match=r"call to\(device\) on each of its parts"):
+        module(tokens)
+    for number, part in enumerate(module.parts):
+        part.to(CPU(number))
+    logits = module.compile(TensorType("int64", [1, 2]))(np.array(tokens))
+    got = scipy.special.log_softmax(np.asarray(logits)[0], -1)
+    np.testing.assert_allclose(got, tiny.logprobs(tokens[0]), atol=1e-3)
+
+
+def test_the_module_takes_lists_of_ids(model):
+    logits = jax.jit(lambda module: module([[7, 8]]))(model.module)
+    got = scipy.special.log_softmax(np.asarray(logits)[0], -1)
+    np.testing.assert_allclose(got, tiny.logprobs([7, 8]), atol=1e-3)
 
 
 def test_a_changed_module_is_used_from_then_on(folder):
