@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 _CONTEXT = 8  # tokens: the bytes of an unfinished character, and of a whole one before it
+_UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 
 
 def _context(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[int]:
@@ -13,9 +13,10 @@ def _context(tokenizer: Tokenizer, tokens: Sequence[int]) -> list[int]:
     last = list(tokens[-_CONTEXT:])
     for end in range(len(last), 0, -1):
         for start in reversed(range(end)):
-            text = tokenizer.decode(last[start:end])
-            if text and not text.endswith("\N{REPLACEMENT CHARACTER}"):
-                return last[start:end]
+            own = last[start:end]
+            # A lone space decodes to nothing, as a special token does, but not the second time.
+            if tokenizer.decode(own * 2) and not tokenizer.decode(own).endswith(_UNFINISHED):
+                return own
     return []
 
 
@@ -40,24 +41,26 @@ class TextStream:
         self.text, self.has_stopped = "", False
         self._undecoded: list[int] = []
         self._unsure = ""
-        self._stream = DecodeStream(_context(tokenizer, after), skip_special_tokens=True)
+        self._before = _context(tokenizer, after)
 
     def add(self, token: int) -> str:
         """Returns the text that a token makes certain, which may be empty."""
         self._undecoded.append(token)
-        try:
-            piece = self._stream.step(self._tokenizer, token) or ""
-        except Exception:  # a stray byte has changed text that is given; there is no narrower class
-            piece = self._tokenizer.decode(self._undecoded)
-            self._stream = DecodeStream([token], skip_special_tokens=True)
-        if piece:
-            self._undecoded.clear()
+        if not (piece := self._decoded()) or piece.endswith(_UNFINISHED):
+            return ""
+        self._before, self._undecoded = self._undecoded, []
         return self._give(piece, may_go_on=True)
 
     def finish(self) -> str:
         """Returns all that was held back."""
-        rest, self._undecoded = self._tokenizer.decode(self._undecoded), []
+        rest, self._undecoded = self._decoded(), []
         return self._give(rest, may_go_on=False)
+
+    def _decoded(self) -> str:
+        decode = self._tokenizer.decode
+        before, whole = decode(self._before), decode(self._before + self._undecoded)
+        # With SentencePiece a stray byte spoils the bytes before it, which are given already.
+        return whole[len(before) :] if whole.startswith(before) else decode(self._undecoded)
 
     def _give(self, piece: str, may_go_on: bool) -> str:
         if self.has_stopped:

@@ -54,6 +54,21 @@ def test_sentence_pieces_merge_by_score_fall_back_to_bytes_and_keep_their_space(
     assert pieces(tokenizer, [7]) == ["b", ""]
 
 
+@pytest.mark.parametrize(
+    ("prompt", "tokens", "text"),
+    [
+        ([1], [2], " a"),
+        ([2], [3], " \ufffd"),
+        ([2], [1, 1, 4], "  \ufffd"),
+        ([], [1, 3], " \ufffd"),
+    ],
+)
+def test_no_space_is_lost_after_a_lone_space_or_at_the_end(prompt, tokens, text):
+    known = ["<s>", "▁", "▁a", "▁\ufffd", "<0xE7>"]
+    tokenizer = of_gguf(model="llama", tokens=known, token_type=[3, 1, 1, 1, 6]).tokenizer
+    assert "".join(pieces(tokenizer, tokens, after=[0, *prompt])) == text
+
+
 @pytest.mark.parametrize("cut", [0, 1])
 def test_a_space_follows_a_prompt_that_ends_in_bytes(cut):
     tokens = ["▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
