@@ -3,17 +3,20 @@
 import functools
 from collections.abc import Mapping
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
+from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, processors
 from tokenizers import pre_tokenizers as splitters
 
 from maxjax.errors import ArgumentError, UnsupportedError
 from maxjax.models._config import Options
+from maxjax.models._splitting import (
+    LLAMA3_WORDS,
+    QWEN2_WORDS,
+    TEKKEN_WORDS,
+    into_bytes,
+    piece_decoder,
+)
 
 _PREFIX = "tokenizer.ggml."
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 _TURN_ENDS = (
@@ -27,6 +30,8 @@ _ALIASES = {
     "llama-bpe": "llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano",
     "qwen2": "deepseek-r1-qwen kormo f2llmv2 megrez stablelm2",
 }
+# These take a word that is a token whole, and by default put a token before the text.
+_WHOLE_WORDS = "llama-bpe", "tekken"
 
 
 class TokenizerKeys(Options):
@@ -34,7 +39,8 @@ class TokenizerKeys(Options):
 
     def __init__(self, metadata: Mapping[str, object]) -> None:
         super().__init__(
-            {x.removeprefix(_PREFIX): y for x, y in metadata.items() if x.startswith(_PREFIX)}
+            {x.removeprefix(_PREFIX): y for x, y in metadata.items() if x.startswith(_PREFIX)},
+            "the file",
         )
 
     @functools.cached_property
@@ -68,7 +74,7 @@ class TokenizerKeys(Options):
 
     def start_tokens(self) -> list[int]:
         """Returns what llama.cpp puts before any prompt, that of a chat too."""
-        usual = self._is_sentence_piece or self._splitter == "llama-bpe"
+        usual = self._is_sentence_piece or self._splitter in _WHOLE_WORDS
         first = self.flag("add_bos_token", usual) and self.special_token("bos")
         return [self._numbers[first]] if first else []
 
@@ -100,17 +106,14 @@ class TokenizerKeys(Options):
         return tokenizer
 
     def _byte_pairs(self) -> Tokenizer:
-        def by(*patterns: str) -> list[splitters.PreTokenizer]:
-            splits = [splitters.Split(Regex(pattern), "isolated") for pattern in patterns]
-            return [*splits, splitters.ByteLevel(add_prefix_space=False, use_regex=False)]
-
         usual = splitters.ByteLevel(add_prefix_space=False)
-        known: dict[str, list[splitters.PreTokenizer]] = {
-            "default": by(r"[\p{P}$+<=>^~|]+", _GPT2_WORDS, r"\p{N}+", "[0-9]{3}"),
-            "gpt-2": [usual],
-            "smollm": [splitters.Digits(individual_digits=True), usual],
-            "llama-bpe": by(_WORDS % r"\p{N}{1,3}"),
-            "qwen2": by(_WORDS % r"\p{N}"),
+        known: dict[str, splitters.PreTokenizer] = {
+            "default": into_bytes(r"[\p{P}$+<=>^~|]+", _GPT2_WORDS, r"\p{N}+", "[0-9]{3}"),
+            "gpt-2": usual,
+            "smollm": splitters.Sequence([splitters.Digits(individual_digits=True), usual]),
+            "llama-bpe": into_bytes(LLAMA3_WORDS),
+            "qwen2": into_bytes(QWEN2_WORDS),
+            "tekken": into_bytes(TEKKEN_WORDS),
         }
         if (kind := self._splitter) not in known:
             raise UnsupportedError(
@@ -120,10 +123,10 @@ class TokenizerKeys(Options):
         for pair in merges:
             if len(pair) != 2 or not all(x in self._numbers for x in (*pair, "".join(pair))):
                 raise ArgumentError(f"the file's merge {' '.join(pair)!r} is not of its tokens.")
-        tokenizer = Tokenizer(models.BPE(self._numbers, merges, ignore_merges=kind == "llama-bpe"))
+        tokenizer = Tokenizer(models.BPE(self._numbers, merges, ignore_merges=kind in _WHOLE_WORDS))
         if kind == "qwen2":
             tokenizer.normalizer = normalizers.NFC()
-        tokenizer.pre_tokenizer = splitters.Sequence(known[kind])
+        tokenizer.pre_tokenizer = known[kind]
         tokenizer.decoder = decoders.ByteLevel()
         return tokenizer
 
@@ -141,6 +144,5 @@ class TokenizerKeys(Options):
         tokenizer.normalizer = normalizers.Sequence(
             [*[normalizers.Prepend("▁")] * spaced, normalizers.Replace(" ", "▁")]
         )
-        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-        tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", int(spaced))])
+        tokenizer.decoder = piece_decoder(spaced)
         return tokenizer
