@@ -62,13 +62,18 @@ test-gpu:
 	$(PYTHON) -m tests.gpu $(GPU_FLAGS)
 
 # Compiles for an H100, without one. Beside the plugin, JAX would look for a driver at each start.
+test-gpu-compile: export JAX_PLATFORMS := cpu
+test-gpu-compile: export JAX_SKIP_CUDA_CONSTRAINTS_CHECK := 1
 test-gpu-compile: $(COMPILER_VENV)/.installed
-	JAX_PLATFORMS=cpu JAX_SKIP_CUDA_CONSTRAINTS_CHECK=1 \
-		$(COMPILER_VENV)/bin/pytest -q $(PYTEST_FLAGS) tests/gpu_compile
+	$(COMPILER_VENV)/bin/pytest -q $(PYTEST_FLAGS) tests/gpu_compile
+	MAXJAX_TEST_CUDNN=1 LD_LIBRARY_PATH=$(COMPILER_VENV)/cudnn/nvidia/cudnn/lib \
+		$(COMPILER_VENV)/bin/pytest -q $(PYTEST_FLAGS) tests/ops/test_cudnn.py
 
+# cuDNN lies apart, since `dry_run` must do without it.
 $(COMPILER_VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	MAXJAX_BUILD=off $(@D)/bin/python -m pip install --quiet --no-compile --editable ".[dry-run,models]" pytest scipy
+	$(@D)/bin/python -m pip install --quiet --no-deps --upgrade --target $(@D)/cudnn nvidia-cudnn-cu13
 	touch $@
 
 lint: $(VENV)/.dev lint-cpp

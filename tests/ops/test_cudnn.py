@@ -1,10 +1,12 @@
 """16-bit attention under each transform: run through cuDNN on a GPU, and else lowered for it.
 
 Without a GPU the values still pass through the same rules, with XLA in cuDNN's place.
+`make test-gpu-compile` lowers through JAX's binding of cuDNN, and `make test` through a stand-in.
 """
 
 import functools
 import itertools
+import os
 import re
 from unittest import mock
 
@@ -21,21 +23,26 @@ from tests.attention import by_numpy, wide
 from tests.support import assert_same
 
 ON_GPU = jax.default_backend() == "gpu"
+HAS_CUDNN = ON_GPU or "MAXJAX_TEST_CUDNN" in os.environ
 FORWARD, BOTH, NEITHER = ["forward"], ["backward", "forward"], []
 rng = np.random.default_rng(0)
+_ORIGINAL = jax.nn.dot_product_attention
+
+
+def _stand_in(*arrays, implementation, **options):
+    """JAX's other implementation, under a name that a lowered program keeps."""
+    with jax.named_scope("__cudnn$fmha"):
+        return _ORIGINAL(*arrays, **options)
 
 
 @pytest.fixture(autouse=True, scope="module")
 def _an_h100():
-    if ON_GPU:
-        yield
-        return
-    binding = "jax._src.cudnn.fused_attention_stablehlo"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(f"{binding}.check_cudnn_version", lambda: 91200)
-        patch.setattr(f"{binding}.check_compute_capability", lambda _: True)
-        patch.setattr(cudnn, "accelerator_count", lambda: 1)
-        patch.setattr(cudnn, "accelerator_architecture_name", lambda: "sm_90")
+        if not HAS_CUDNN:
+            patch.setattr(jax.nn, "dot_product_attention", _stand_in)
+        if not ON_GPU:
+            patch.setattr(cudnn, "accelerator_count", lambda: 1)
+            patch.setattr(cudnn, "accelerator_architecture_name", lambda: "sm_90")
         yield
     jax.clear_caches()
 
@@ -77,9 +84,9 @@ def mapped(arrays, axes):
 
 
 def cudnn_calls(function, arrays):
-    text = jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",)).as_text()
-    names = re.findall(r"__cudnn\$fmha\w*", text)
-    return sorted({"backward" if name.endswith("Backward") else "forward" for name in names})
+    lowered = jax.jit(function).trace(*arrays).lower(lowering_platforms=("cuda",))
+    names = re.findall(r"[\w(]*__cudnn\$fmha\w*", lowered.as_text(debug_info=not HAS_CUDNN))
+    return sorted({"backward" if re.search("Backward|transpose", x) else "forward" for x in names})
 
 
 def check(function, arrays, want, calls, run=True):
@@ -128,10 +135,7 @@ def test_cudnn_gives_the_result_and_the_gradients(mask, dtype, is_causal):
 )
 def test_what_cudnn_is_handed_means_the_same(mask, length, key_length, is_causal, monkeypatch):
     """JAX's other implementation takes the same arguments. A key that no query sees is NaN."""
-    original = jax.nn.dot_product_attention
-    monkeypatch.setattr(
-        jax.nn, "dot_product_attention", lambda *xs, implementation, **kw: original(*xs, **kw)
-    )
+    monkeypatch.setattr(jax.nn, "dot_product_attention", _stand_in)
     masks = [x[..., :length, :key_length] for x in _MASKS[mask]]
     arrays = [*operands(length=length, key_length=key_length), *masks]
     want = by_numpy(*arrays, is_causal=is_causal)[0]
@@ -234,8 +238,8 @@ def test_operands_that_jit_partitions_go_to_xla(axis_type):
 @pytest.mark.parametrize(
     ("sizes", "calls"),
     [
-        ({"dim": 12}, NEITHER),
-        ({"dim": 136}, FORWARD),
+        *[({"dim": 12}, NEITHER)] * HAS_CUDNN,  # it is the binding that refuses this size
+        ({"dim": 136}, NEITHER if HAS_CUDNN and not ON_GPU else FORWARD),  # and this, with no H100
         ({"length": 1}, BOTH),
         ({"length": 8, "key_length": 3}, BOTH),
         ({"key_length": 1}, NEITHER),
