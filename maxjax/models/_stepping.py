@@ -18,6 +18,7 @@ from maxjax._types.dim import Dim
 from maxjax._types.tensor_type import BufferType, TensorType, Type
 from maxjax.dtype import DType
 from maxjax.engine import InferenceSession
+from maxjax.engine._garbage import collector_paused
 from maxjax.errors import ArgumentError
 from maxjax.models._config import Config
 from maxjax.models._decoder import Decoder, SplitDecoder
@@ -149,7 +150,8 @@ class Stepper:
         # A GPU computes the padding anyway, and cropping the logits there would cost a second wait.
         self._fills_batch = self._devices[0].is_gpu()
         session = InferenceSession(self._devices, check_indices=False)
-        self.model = session.load(step_graph(module, pool), buckets=BUCKETS)
+        with collector_paused():
+            self.model = session.load(step_graph(module, pool), buckets=BUCKETS)
         self._pools = list(map(self._new_pool, self._devices))
 
     def _new_pool(self, device: DeviceRef) -> Tensor:
