@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
-from maxjax import DType, Tensor
+from maxjax import DType, Graph, Tensor, TensorType
+from maxjax import functional as F
 from maxjax.experimental.nn.common_layers import mlp, rotary_embedding
-from maxjax.graph import TensorValue, nn
+from maxjax.graph import TensorValue, Weight, nn
 from maxjax.graph.nn import rotary_embedding as rotary
 from maxjax.graph.weights import WeightData
-from tests.porting.layers import CPU, F32, assert_close, filled, normal, run
+from tests.porting.layers import CPU, DEVICES, F32, assert_close, filled, normal, run
 
 pytestmark = pytest.mark.bulk
 
@@ -238,6 +239,35 @@ def test_one_rotary_embedding_serves_two_graphs():
     layer, x = nn.RotaryEmbedding(32, 2, 1.0, 3, _freqs_cis=table), normal(1, 6, 2, 16)
     for _ in range(2):
         assert_close(run(layer, {}, x)[0], turned(x, POSITIONS * W))
+
+
+def test_a_subclass_computes_its_table_once_unless_it_reads_a_weight():
+    class Divided(nn.RotaryEmbedding):
+        def _compute_inv_freqs(self):
+            return super()._compute_inv_freqs() / self.factor
+
+    layer, x = Divided(16, 1, 100.0, 10), normal(1, 6, 2, 16)
+    for layer.factor, is_recorded in [(2, False), (Weight("factor", F32, [], CPU), True)]:
+        graph = Graph("rope", layer, [TensorType(F32, x.shape, CPU)])
+        assert ("embed" in str(graph)) == is_recorded
+        (got,) = run(lambda x: layer(x, 3), {"factor": np.array(2, "f4")}, x)
+        assert_close(got, turned(x, POSITIONS * W / 2))
+
+
+def test_a_subclass_of_common_layers_keeps_a_table_on_its_own_device():
+    class Kept(rotary_embedding.RotaryEmbedding):
+        def freqs_cis_base(self):
+            if self._freqs_cis is None:
+                angles = F.outer(F.arange(0, 20, device=self.device), self._compute_inv_freqs())
+                self._freqs_cis = F.stack([F.cos(angles), F.sin(angles)], -1)
+            return self._freqs_cis
+
+    rope, x = Kept(16, 1, 100.0, 10, DEVICES[1], None, False), normal(1, 6, 2, 16)
+    compiled = rope.compile(TensorType(F32, x.shape, DEVICES[1]))
+    for layer in (compiled, rope):
+        got = layer(Tensor(x).to(DEVICES[1])).to_numpy()
+        assert_close(got, turned(x, (POSITIONS - 3) * W, 1, False))
+    assert list(rope.parameters) == [] and "is 1 XLA program" in compiled.model.explain()
 
 
 def test_common_layers():

@@ -1,8 +1,9 @@
 """Rotary tables that are computed from settings, for graph layers and `common_layers` alike."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,13 +13,15 @@ from maxjax._dispatch.handles import shape_of
 from maxjax._graph.recorder import GraphRecorder
 from maxjax._graph.value import TensorValue, as_value
 from maxjax._types.defaults import setting
-from maxjax._types.device import DeviceRef
+from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.dim import DimLike
 from maxjax.dtype import DType
-from maxjax.errors import ArgumentError
+from maxjax.errors import ArgumentError, MaxjaxError
 from maxjax.nn.rope._stretching import index_of, magnitude, yarn
 from maxjax.nn.rope.rope import _frequencies
 from maxjax.ops.rotary import embed, rotate_from
+
+_T = TypeVar("_T")
 
 
 @dataclass
@@ -30,6 +33,16 @@ class YarnScalingParams:
     beta_slow: float
     original_max_position_embeddings: int
     truncate: bool
+
+
+def _at_once(make: Callable[[], _T]) -> _T:
+    """Computes a table now, where it can be. If it were recorded, every run would compute it."""
+    try:
+        with setting(mode.current, mode.tensors()):
+            return make()
+    except MaxjaxError:  # a subclass reads a weight, say; a mistake is raised again below
+        pass
+    return mode.giving_tensors(make)
 
 
 class Rotary:
@@ -51,6 +64,9 @@ class Rotary:
     def _own_kind(self, tensor: Any) -> Any:
         return tensor
 
+    def _table_device(self) -> DeviceLike:
+        return DeviceRef.CPU()
+
     def _frequencies(self) -> np.ndarray:
         return _frequencies(self.head_dim, self.theta)
 
@@ -61,24 +77,21 @@ class Rotary:
         """Returns the `head_dim / 2` frequencies, in float32. Subclasses may override it."""
         frequencies = self._frequencies().astype(np.float32)
         return self._own_kind(
-            mode.giving_tensors(F.constant, frequencies, DType.float32, DeviceRef.CPU())
+            mode.giving_tensors(F.constant, frequencies, DType.float32, self._table_device())
         )
 
     def freqs_cis_base(self) -> Any:
         """Returns the cosine and sine of each position's angles: `[positions, head_dim / 2, 2]`."""
-        table = self._freqs_cis
-        if table is None and type(self)._compute_inv_freqs is Rotary._compute_inv_freqs:
-            with setting(mode.current, mode.tensors()):  # now, and not in each run
-                table = self._table(self._compute_inv_freqs())
-        elif table is None:
-            table = mode.giving_tensors(self._table, self._compute_inv_freqs())
+        if (table := self._freqs_cis) is None:
+            table = _at_once(lambda: self._table(self._compute_inv_freqs()))
         return self._own_kind(mode.giving_tensors(F.constant, table))
 
     def _merged_table(self) -> TensorValue:
         """A graph gets one table, however many layers ask for it."""
 
         def merged() -> TensorValue:
-            return as_value(self.freqs_cis_base().flatten(1))
+            table = mode.giving_tensors(F.constant, _at_once(self.freqs_cis_base))
+            return as_value(table.flatten(1))
 
         recorder = mode.current_recorder()
         if recorder and isinstance(recorder.root, GraphRecorder):

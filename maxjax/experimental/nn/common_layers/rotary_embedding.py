@@ -52,6 +52,9 @@ class RotaryEmbedding(Rotary, Module[..., Any]):
     def _freqs_cis(self, table: Tensor | None) -> None:
         self._given = _Table(table)
 
+    def _table_device(self) -> DeviceLike:
+        return self.device
+
     @property
     def freqs_cis(self) -> Tensor:
         """`freqs_cis_base()` on the module's device, with its last two axes merged."""
