@@ -242,7 +242,7 @@ def test_mixtures_of_experts(layout, devices, is_first):
     options = {"has_shared_experts": True, "shared_experts_dim": 6, "dtype": F32}
     options |= {"gate_up_format": layout, "has_bias": True} if layout else {}
     layer = (StackedMoE if layout else nn.MoE)(
-        DEVICES[:devices], 8, 5, k, 4, gate, apply_router_weight_first=is_first, **options
+        DEVICES[:devices], 8, 5, k, 5, gate, apply_router_weight_first=is_first, **options
     )
     layer.load_state_dict(state := draw_state(layer))
     assert state["gate.gate_score.weight"].dtype == jnp.bfloat16
@@ -250,7 +250,7 @@ def test_mixtures_of_experts(layout, devices, is_first):
     def in_parts(x):
         layer.sharding_strategy = ShardingStrategy.tensor_parallel(devices)
         shards = layer.shard(layer.devices)
-        assert [(own.moe_dim, own.shared_experts_dim) for own in shards] == [(2, 3)] * 2
+        assert [(own.moe_dim, own.shared_experts_dim) for own in shards] == [(3, 3), (2, 3)]
         return nn.Allreduce(devices)([own(x.to(own.devices[0])) for own in shards])[0]
 
     x = normal(7, 8)
@@ -263,6 +263,27 @@ def test_mixtures_of_experts(layout, devices, is_first):
     model = load(in_parts if devices > 1 else layer, state, x)
     assert_close(model(x)[0].to_numpy(), expected)
     assert "is 1 XLA program" in model.explain()
+
+
+UNEVEN = {
+    "mlp": lambda: nn.MLP(F32, None, 256, 1025, DEVICES[:2]),
+    "experts": lambda: nn.MoE(DEVICES[:2], 256, 2, 1, 513, dtype=F32),
+    "stacked": lambda: StackedMoE(DEVICES[:2], 256, 2, 1, 513, nn.MoEGate, F32, has_bias=True),
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", UNEVEN)
+def test_large_layers_are_one_program_though_their_units_do_not_divide(name):
+    layer = UNEVEN[name]()
+    layer.sharding_strategy = ShardingStrategy.tensor_parallel(2)
+    shards, total = layer.shard(layer.devices), nn.Allreduce(2)
+
+    def forward(x):
+        xs = total([x.to(device) for device in layer.devices])
+        return total([shard(x) for shard, x in zip(shards, xs, strict=True)])
+
+    assert "is 1 XLA program" in load(forward, layer.state_dict(), normal(1, 256)).explain()
 
 
 def divided(layer, strategy):
@@ -283,9 +304,6 @@ MISTAKES = {
     "ep_size must be 1": lambda: nn.MoE([CPU], 8, 4, 2, 8, ep_size=2),
     "only be sharded by tensor_parallel": lambda: divided(nn.MoE([CPU], 8, 4, 2, 8), ROWS),
     "only be sharded by replicate": lambda: divided(nn.MoEGate([CPU], 8, 4, 2, F32), TWO),
-    "do not divide moe_dim": lambda: divided(
-        StackedMoE([CPU], 8, 4, 2, 5, nn.MoEGate, F32, GateUpFormat.INTERLEAVED), TWO
-    ),
 }
 
 

@@ -122,6 +122,22 @@ def test_a_bias_on_one_shard_leaves_a_large_layer_one_program():
     assert "is 1 XLA program" in model.explain()
 
 
+def test_each_shard_of_an_uneven_mlp_has_its_own_units():
+    layer = nn.MLP(F32, None, 4, 5, DEVICES[:3], has_bias=True, activation_function="tanh")
+    layer.sharding_strategy = S.tensor_parallel(3)
+    shards, w, x = layer.shard(layer.devices), filled(layer), normal(4)
+
+    def forward(x):
+        assert [own.up_proj.weight.shape for own in shards] == [[2, 4], [2, 4], [1, 4]]
+        return [own(x.to(own.devices[0])) for own in shards]
+
+    gate, up = (w[f"{p}_proj.weight"] @ x + w[f"{p}_proj.bias"] for p in ("gate", "up"))
+    terms = np.array_split(w["down_proj.weight"] * np.tanh(gate) * up, 3, 1)
+    expected = np.array([own.sum(1) for own in terms])
+    expected[0] += w["down_proj.bias"]
+    assert_close(run(forward, w, x), expected)
+
+
 class Parallel(nn.Module):
     def __init__(self, devices, vocabulary):
         self.embed = nn.VocabParallelEmbedding(vocabulary, 4, F32, devices)
@@ -154,5 +170,4 @@ def test_parallel_layers(count, vocabulary):
     assert "head.weight" not in w and len(results) == count
     for result in results:
         assert_close(result.to_numpy(), expected)
-    if vocabulary % count == 0:
-        assert "is 1 XLA program" in model.explain()
+    assert "is 1 XLA program" in model.explain()

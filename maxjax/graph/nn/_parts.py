@@ -1,10 +1,13 @@
 """What the layers share: naming their weights, placing values, and making shards."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from maxjax import functional as F
+from maxjax._graph.sharding import _compute_shard_range
 from maxjax._graph.value import TensorValue, on_values
 from maxjax._graph.weight import ShardingStrategy, Weight
 from maxjax._types.device import DeviceLike, DeviceRef
@@ -79,6 +82,32 @@ def shard_of(layer: _M, device: DeviceRef, **members: object) -> _M:
             delattr(shard, name)
         setattr(shard, name, member)
     return shard
+
+
+def equal_parts(n: int, axis: int, sections: int = 1, unit: int = 1) -> ShardingStrategy:
+    """Divides each section of an axis in whole units. Zeros go before the parts that are short.
+
+    Devices share a program only if their parts are equal.
+    """
+    return ShardingStrategy(n, partial(_equal_part, axis=axis, sections=sections, unit=unit))
+
+
+def _equal_part(weight: Weight, i: int, n: int, axis: int, sections: int, unit: int) -> TensorValue:
+    def between(start: int, stop: int) -> TensorValue:
+        return weight[*[slice(None)] * axis, start * unit : stop * unit]
+
+    units, pieces = int(weight.shape[axis]) // sections // unit, []
+    for first in range(0, sections * units, units):
+        start, stop = (first + bound for bound in _compute_shard_range(units, i, n))
+        if units % n:
+            pieces.append(zeros_in_place_of(between(stop - math.ceil(units / n), start)))
+        pieces.append(between(start, stop))
+    return on_values(F.concat)(pieces, axis) if len(pieces) > 1 else pieces[0]
+
+
+def zeros_in_place_of(weight: TensorValue) -> TensorValue:
+    """They depend on the weight, so they reach their device at load, and not in each run."""
+    return on_values(F.where)(False, weight, 0)
 
 
 class Replicable(Module, Shardable):

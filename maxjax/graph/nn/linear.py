@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from maxjax import functional as F
-from maxjax._graph.sharding import _compute_shard_range
 from maxjax._graph.value import TensorValue, on_values
 from maxjax._graph.weight import ShardingStrategy, Weight, _Shard
 from maxjax._types.device import DeviceLike, DeviceRef
@@ -21,9 +20,11 @@ from maxjax.graph.nn._parts import (
     check_no_quant_config,
     device_list,
     devices_to_shard,
+    equal_parts,
     named,
     shard_of,
     value_on,
+    zeros_in_place_of,
 )
 from maxjax.graph.nn.activation import activation_function_from_name
 from maxjax.graph.nn.layer import Module, Shardable
@@ -36,11 +37,6 @@ __all__ = ["MLP", "ColumnParallelLinear", "GPTQLinear", "Linear"]
 def _divides_columns(strategy: ShardingStrategy) -> bool:
     axis = getattr(strategy.shard, "keywords", {}).get("axis")  # of axiswise or gate_up
     return strategy.is_colwise or strategy.is_head_aware_colwise or axis in (1, -1)
-
-
-def _zeros_in_place_of(bias: Weight, i: int, n: int) -> TensorValue:
-    """They depend on the weight, so they reach their device at load, and not in each run."""
-    return on_values(F.where)(False, bias, 0)
 
 
 def _part_of_bias(
@@ -60,7 +56,7 @@ def _part_of_bias(
             "Linear: a bias cannot follow a strategy that divides both rows and columns.\n"
             "Leave it out, and add it once the parts are summed."
         )
-    return bias if i == 0 else _zeros_in_place_of(bias, i, n)
+    return bias if i == 0 else zeros_in_place_of(bias)
 
 
 class Linear(Module, Shardable):
@@ -149,7 +145,7 @@ class Linear(Module, Shardable):
         if strategy and self.bias is not None:
             holders = 1 if _divides_columns(strategy) else len(refs)
             biases[:holders] = self.bias.shard(refs[:holders])
-            blank = ShardingStrategy(len(refs), _zeros_in_place_of)
+            blank = ShardingStrategy(len(refs), lambda bias, i, n: zeros_in_place_of(bias))
             for i in range(holders, len(refs)):
                 zeros[i] = _Shard(self.bias, blank, i, refs[i])
         return [
@@ -158,10 +154,14 @@ class Linear(Module, Shardable):
         ]
 
 
-def _overlapping_rows(weight: Weight, i: int, n: int) -> TensorValue:
-    rows = int(weight.shape[0])
-    _, end = _compute_shard_range(rows, i, n)
-    return weight[end - math.ceil(rows / n) : end]
+def _equal_shards(layer: Linear, axis: int, devices: Sequence[DeviceRef]) -> list[Linear]:
+    """Returns shards of one shape, to compute with in place of those that the layer shows."""
+    shown = layer.sharding_strategy
+    assert shown is not None
+    layer.sharding_strategy = equal_parts(len(devices), axis)
+    shards = layer.shard(devices)
+    layer.sharding_strategy = shown
+    return shards
 
 
 class ColumnParallelLinear(Linear):
@@ -191,13 +191,10 @@ class ColumnParallelLinear(Linear):
             if self.bias is not None:
                 raise ArgumentError("ColumnParallelLinear: a tied weight cannot have a bias.")
             self.set_shared_weight("weight", tied_weight)
-        # Devices share a program only if their parts are equal, so the shorter ones repeat a row.
-        self._equal_parts: list[Linear] = []
-        if int(self.weight.shape[0]) % self.num_devices:
-            self.sharding_strategy = ShardingStrategy(self.num_devices, _overlapping_rows)
-            self._equal_parts = self.shard(self.devices)
         self.sharding_strategy = ShardingStrategy.rowwise(self.num_devices)
         self.distributed_linear_layers = self.shard(self.devices)
+        is_uneven = int(self.weight.shape[0]) % self.num_devices
+        self._equal_parts = _equal_shards(self, 0, self.devices) if is_uneven else []
 
     def shard(self, devices: Iterable[DeviceLike]) -> list[Linear]:  # type: ignore[override]
         """Returns a plain `Linear` for each device."""
@@ -215,9 +212,9 @@ class ColumnParallelLinear(Linear):
         layers = self._equal_parts or self.distributed_linear_layers
         parts = [layer(own) for layer, own in zip(layers, x, strict=True)]
         wholes = across_devices(F.allgather, parts, signal_buffers, -1)
-        return list(map(self._without_repeats, wholes)) if self._equal_parts else wholes
+        return list(map(self._without_padding, wholes)) if self._equal_parts else wholes
 
-    def _without_repeats(self, joined: TensorValue) -> TensorValue:
+    def _without_padding(self, joined: TensorValue) -> TensorValue:
         n, rows = self.num_devices, int(self.weight.shape[0])
         size = math.ceil(rows / n)
         kept = (
@@ -241,6 +238,7 @@ class MLP(Module, Shardable):
     """
 
     _strategy: ShardingStrategy | None = None
+    _equal_parts: Sequence[Linear] = ()  # of a shard, if the devices do not divide the units
 
     def __init__(
         self,
@@ -277,8 +275,12 @@ class MLP(Module, Shardable):
             self.down_proj = linear(feed_forward_length, hidden_dim)
             self.up_proj = linear(hidden_dim, feed_forward_length)
 
+    def _projections(self) -> Sequence[Linear]:
+        return self._equal_parts or (self.gate_proj, self.down_proj, self.up_proj)
+
     def __call__(self, x: Any) -> TensorValue:
-        return self.down_proj(self.activation_function(self.gate_proj(x)) * self.up_proj(x))
+        gate, down, up = self._projections()
+        return down(self.activation_function(gate(x)) * up(x))
 
     @property
     def sharding_strategy(self) -> ShardingStrategy | None:
@@ -299,9 +301,15 @@ class MLP(Module, Shardable):
 
     def shard(self, devices: Iterable[DeviceLike]) -> list[Self]:
         """Returns an MLP for each device."""
-        refs = devices_to_shard(self, devices)
-        parts = (layer.shard(refs) for layer in (self.gate_proj, self.down_proj, self.up_proj))
-        return [
+        refs, layers = devices_to_shard(self, devices), self._projections()
+        shards = [
             shard_of(self, device, gate_proj=gate, down_proj=down, up_proj=up)
-            for device, gate, down, up in zip(refs, *parts, strict=True)
+            for device, gate, down, up in zip(refs, *(x.shard(refs) for x in layers), strict=True)
         ]
+        units, n = self.feed_forward_length, len(refs)
+        is_divided = self._strategy == ShardingStrategy.tensor_parallel(n)
+        if is_divided and units % n and units > n and self.down_proj.weight.dtype.is_float():
+            parts = map(_equal_shards, layers, (0, 1, 0), [refs] * 3)
+            for shard, *own in zip(shards, *parts, strict=True):
+                shard._equal_parts = own
+        return shards

@@ -116,11 +116,12 @@ class MoE(Mixture):
                 self.shared_experts = self._new_mlp(mlp_cls, shared_experts_dim)
 
     def _apply_experts(self, rows: TensorValue, chosen: TensorValue) -> TensorValue:
-        def times(name: str, x: TensorValue) -> TensorValue:
-            stack = ops.stack([getattr(expert, name).weight for expert in self.experts])
+        def times(layers: Sequence[Linear], x: TensorValue) -> TensorValue:
+            stack = ops.stack([layer.weight for layer in layers])
             return ops.grouped_matmul(x, value_on(x.device, stack), chosen)
 
-        return times("down_proj", ops.silu(times("gate_proj", rows)) * times("up_proj", rows))
+        gate, down, up = zip(*(expert._projections() for expert in self.experts), strict=True)
+        return times(down, ops.silu(times(gate, rows)) * times(up, rows))
 
     def _divide_experts(self, strategy: ShardingStrategy) -> None:
         for expert in self.experts:

@@ -8,9 +8,8 @@ from maxjax._graph.value import TensorValue
 from maxjax._graph.weight import ShardingStrategy, Weight
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax.dtype import DType, DTypeLike
-from maxjax.errors import ArgumentError
 from maxjax.graph import ops
-from maxjax.graph.nn._parts import devices_to_shard, shard_of, value_on
+from maxjax.graph.nn._parts import devices_to_shard, equal_parts, shard_of, value_on
 from maxjax.graph.nn.linear import MLP
 from maxjax.graph.nn.moe._mixing import Mixture
 from maxjax.graph.nn.moe.moe import MoEGate
@@ -97,15 +96,11 @@ class StackedMoE(Mixture):
 
     def _divide_experts(self, strategy: ShardingStrategy) -> None:
         n, is_interleaved = strategy.num_devices, self.gate_up_format is GateUpFormat.INTERLEAVED
-        if is_interleaved and self.moe_dim % n:
-            raise ArgumentError(
-                f"{type(self).__name__}: {n} devices do not divide moe_dim, {self.moe_dim}."
-            )
-        columns = ShardingStrategy.axiswise if is_interleaved else ShardingStrategy.gate_up
-        self._gate_up_weight.sharding_strategy = columns(axis=2, num_devices=n)
-        self._down_weight.sharding_strategy = ShardingStrategy.axiswise(1, n)
+        pairs = {"unit": 2} if is_interleaved else {"sections": 2}
+        self._gate_up_weight.sharding_strategy = equal_parts(n, 2, **pairs)
+        self._down_weight.sharding_strategy = equal_parts(n, 1)
         if self.has_bias:
-            self._gate_up_bias.sharding_strategy = columns(axis=1, num_devices=n)
+            self._gate_up_bias.sharding_strategy = equal_parts(n, 1, **pairs)
             self._down_bias.sharding_strategy = ShardingStrategy(n, _equal_share)
 
     def _create_sharded_instance(
