@@ -122,6 +122,7 @@ def test_some_logits_of_each_sequence_and_hidden_states(devices, hidden):
     for result, wanted in zip(results, expected, strict=True):
         assert_close(result, wanted)
     assert results[2].dtype == np.int64
+    assert "is 2 XLA programs" in model.explain()  # the first only reads the count
 
 
 @pytest.mark.exhaustive

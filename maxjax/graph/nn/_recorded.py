@@ -1,4 +1,4 @@
-"""Looks at what the current graph has recorded, to spare each layer a transfer or a repeat."""
+"""Looks at what the current graph has recorded, to spare a model a transfer, a repeat or a cut."""
 
 from collections.abc import Callable, Hashable
 
@@ -62,3 +62,17 @@ def once(make: Callable[[], TensorValue], *operands: Handle, key: Hashable) -> T
         return make()
     recipes = ((values[-1], frozenset(x.dtype for x in values)) for values in histories)
     return recorder.graph._once(once, make, (key, *recipes))
+
+
+def at_the_start(make: Callable[[], TensorValue], operand: TensorValue) -> TensorValue:
+    """Records `make` before all other calls, if the one `operand` that it reads is an input.
+
+    A size that depends on data cuts a program where it is computed. At the start, that is harmless.
+    """
+    recorder, source = _graph_recorder(), described(operand)
+    if recorder is None or not isinstance(source, Symbol) or source in recorder.makers:
+        return make()
+    earlier = len(recorder.calls)
+    result = make()
+    recorder.calls[:] = recorder.calls[earlier:] + recorder.calls[:earlier]
+    return result

@@ -7,8 +7,10 @@ from typing import TypeAlias
 from maxjax._dispatch.recorder import unnamed_size
 from maxjax._graph.value import TensorValue
 from maxjax._types.device import DeviceRef
+from maxjax._types.dim import Dim
 from maxjax.dtype import DType
 from maxjax.graph import ops
+from maxjax.graph.nn._recorded import at_the_start
 from maxjax.graph.nn.kv_cache import KVCacheParams, PagedCacheValues
 from maxjax.graph.nn.layer import LayerList, Module
 from maxjax.graph.nn.rotary_embedding import RotaryEmbedding
@@ -61,6 +63,13 @@ def _scaled(x: TensorValue, factor: float) -> TensorValue:
     return x if factor == 1 else x * factor
 
 
+def _first_as_dim(counts: TensorValue) -> Dim:
+    def measure() -> TensorValue:
+        return ops.range(0, counts[0], 1, unnamed_size(), dtype=DType.int64, device=counts.device)
+
+    return at_the_start(measure, counts).shape[0]
+
+
 class Outputs:
     """Makes a model's results of its last hidden states, of which each device has a copy."""
 
@@ -92,11 +101,10 @@ class Outputs:
         if wanted is ReturnLogits.ALL:
             results += logits(states), offsets[0]
         elif wanted is ReturnLogits.VARIABLE:
-            n, first = return_n_logits[0], states[0].device
-            steps = ops.range(n, 0, -1, unnamed_size(), dtype=DType.int64, device=n.device)
+            n, first = _first_as_dim(return_n_logits), states[0].device
+            steps = [ops.range(n, 0, -1, n, dtype=DType.int64, device=x.device) for x in states]
             counts = ops.range(0, offsets[0].shape[0], dtype=DType.int64, device=first)
-            rows = before_ends([steps.to(x.device) for x in states])
-            results += logits(rows), counts * n.to(first)
+            results += logits(before_ends(steps)), counts * ops.constant(n, DType.int64, first)
         if (hidden := ReturnHiddenStates(self.return_hidden_states)) is ReturnHiddenStates.LAST:
             results.append(last[0])
         elif hidden is ReturnHiddenStates.ALL_NORMALIZED:
