@@ -113,7 +113,7 @@ def zeros_in_place_of(weight: TensorValue) -> TensorValue:
 class Replicable(Module, Shardable):
     """A layer of which each device can have a whole copy."""
 
-    _strategy: ShardingStrategy | None = None
+    _sharding_strategy: ShardingStrategy | None = None
 
     def _own_weights(self) -> dict[str, Weight]:
         return {name: x for name, x in vars(self).items() if isinstance(x, Weight)}
@@ -121,13 +121,13 @@ class Replicable(Module, Shardable):
     @property
     def sharding_strategy(self) -> ShardingStrategy | None:
         """None at first. It can be set only to `replicate`."""
-        return self._strategy
+        return self._sharding_strategy
 
     @sharding_strategy.setter
     def sharding_strategy(self, strategy: ShardingStrategy) -> None:
         if not strategy.is_replicate:
             raise ArgumentError(f"{type(self).__name__} can only be sharded by replicate.")
-        self._strategy = strategy
+        self._sharding_strategy = strategy
         for weight in self._own_weights().values():
             weight.sharding_strategy = strategy
 

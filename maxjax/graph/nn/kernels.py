@@ -86,7 +86,7 @@ def rms_norm_key_cache(
     Args:
         gamma: In the cache's dtype. A shorter one normalizes only the leading channels.
         rms_norm_cols: The length of `gamma`. It is needed if that is less than a head.
-        per_head_norm: If false, all of a token's heads are normalized as one row.
+        per_head_norm: If false, all of a token's heads on this device are normalized as one row.
     """
     cache = LayerCache(kv_collection, layer_idx, input_row_offsets)
     gamma = value_on(cache.device, checked("gamma", gamma, 1, cache.dtype))

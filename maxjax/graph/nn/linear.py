@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from maxjax import functional as F
-from maxjax._graph.value import TensorValue, on_values
+from maxjax._graph.value import TensorValue, TensorValueLike, on_values
 from maxjax._graph.weight import ShardingStrategy, Weight, _Shard
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.dim import DimLike
@@ -18,6 +18,7 @@ from maxjax.graph.nn._parts import (
     across_devices,
     as_input,
     check_no_quant_config,
+    check_one_each,
     device_list,
     devices_to_shard,
     equal_parts,
@@ -103,7 +104,7 @@ class Linear(Module, Shardable):
             dtype = dtype if quantization_encoding is None else DType.float32
             self.bias = Weight(named(name, "bias"), dtype, [out_dim], device)
 
-    def __call__(self, x: Any) -> TensorValue:
+    def __call__(self, x: TensorValueLike) -> TensorValue:
         x, encoding = as_input(x), getattr(self.weight, "quantization_encoding", None)
         weight = value_on(x.device, self.weight)
         if encoding is None:
@@ -207,8 +208,7 @@ class ColumnParallelLinear(Linear):
         self, x: Sequence[TensorValue], signal_buffers: object = None
     ) -> list[TensorValue]:
         """Takes a value on each device, and returns the whole result on each."""
-        if not isinstance(x, Sequence) or len(x) != self.num_devices:
-            raise ArgumentError(f"ColumnParallelLinear takes a list of {self.num_devices} values.")
+        check_one_each(self, self.devices, x=x)
         layers = self._equal_parts or self.distributed_linear_layers
         parts = [layer(own) for layer, own in zip(layers, x, strict=True)]
         wholes = across_devices(F.allgather, parts, signal_buffers, -1)
@@ -227,6 +227,12 @@ class GPTQLinear(LeftOut):
     """Left out: it raises when it is called."""
 
 
+def _can_be_evened(weight: Weight, n: int) -> bool:
+    """Quantized blocks cannot take a unit more, and a single unit would seem not to be divided."""
+    units = int(weight.shape[0])
+    return units % n > 0 and units > 1 and weight.dtype.is_float()
+
+
 class MLP(Module, Shardable):
     """Computes `down_proj(activation(gate_proj(x)) * up_proj(x))`.
 
@@ -237,8 +243,8 @@ class MLP(Module, Shardable):
         is_sharding: Make no layers, because the caller assigns them.
     """
 
-    _strategy: ShardingStrategy | None = None
-    _equal_parts: Sequence[Linear] = ()  # of a shard, if the devices do not divide the units
+    _equal_parts: Sequence[Linear]
+    _sharding_strategy: ShardingStrategy | None = None
 
     def __init__(
         self,
@@ -275,17 +281,14 @@ class MLP(Module, Shardable):
             self.down_proj = linear(feed_forward_length, hidden_dim)
             self.up_proj = linear(hidden_dim, feed_forward_length)
 
-    def _projections(self) -> Sequence[Linear]:
-        return self._equal_parts or (self.gate_proj, self.down_proj, self.up_proj)
-
-    def __call__(self, x: Any) -> TensorValue:
-        gate, down, up = self._projections()
+    def __call__(self, x: TensorValueLike) -> TensorValue:
+        gate, down, up = projections(self)
         return down(self.activation_function(gate(x)) * up(x))
 
     @property
     def sharding_strategy(self) -> ShardingStrategy | None:
         """`replicate`, or `tensor_parallel`, after which the shards' results are to be summed."""
-        return self._strategy
+        return self._sharding_strategy
 
     @sharding_strategy.setter
     def sharding_strategy(self, strategy: ShardingStrategy) -> None:
@@ -295,21 +298,25 @@ class MLP(Module, Shardable):
             narrowing = ShardingStrategy.columnwise(strategy.num_devices)
         elif not strategy.is_replicate:
             raise ArgumentError("MLP can only be sharded by replicate or tensor_parallel.")
-        self._strategy = strategy
+        self._sharding_strategy = strategy
         self.gate_proj.sharding_strategy = self.up_proj.sharding_strategy = widening
         self.down_proj.sharding_strategy = narrowing
 
     def shard(self, devices: Iterable[DeviceLike]) -> list[Self]:
         """Returns an MLP for each device."""
-        refs, layers = devices_to_shard(self, devices), self._projections()
+        refs, layers = devices_to_shard(self, devices), projections(self)
         shards = [
             shard_of(self, device, gate_proj=gate, down_proj=down, up_proj=up)
             for device, gate, down, up in zip(refs, *(x.shard(refs) for x in layers), strict=True)
         ]
-        units, n = self.feed_forward_length, len(refs)
-        is_divided = self._strategy == ShardingStrategy.tensor_parallel(n)
-        if is_divided and units % n and units > n and self.down_proj.weight.dtype.is_float():
+        is_divided = self.sharding_strategy == ShardingStrategy.tensor_parallel(len(refs))
+        if is_divided and _can_be_evened(self.up_proj.weight, len(refs)):
             parts = map(_equal_shards, layers, (0, 1, 0), [refs] * 3)
             for shard, *own in zip(shards, *parts, strict=True):
                 shard._equal_parts = own
         return shards
+
+
+def projections(mlp: MLP) -> Sequence[Linear]:
+    """Returns the gate, down and up layers to compute with. An uneven shard's are padded."""
+    return vars(mlp).get("_equal_parts") or (mlp.gate_proj, mlp.down_proj, mlp.up_proj)

@@ -65,7 +65,7 @@ class AttentionWithRope(Attending, Module, Shardable):
         use_qk_norm: Normalize each head before its rotation, by `q_norm.weight` or `k_norm.weight`.
     """
 
-    _strategy: ShardingStrategy | None = None
+    _sharding_strategy: ShardingStrategy | None = None
     quant_config = None
 
     def __init__(
@@ -147,7 +147,7 @@ class AttentionWithRope(Attending, Module, Shardable):
     @property
     def sharding_strategy(self) -> ShardingStrategy | None:
         """`replicate`, or `tensor_parallel`, after which the shards' results are to be summed."""
-        return self._strategy
+        return self._sharding_strategy
 
     @sharding_strategy.setter
     def sharding_strategy(self, strategy: ShardingStrategy) -> None:
@@ -163,7 +163,7 @@ class AttentionWithRope(Attending, Module, Shardable):
             divided["o_proj"] = ShardingStrategy.head_aware_columnwise(n, self.n_heads, width)
         elif not strategy.is_replicate:
             raise ArgumentError(f"{owner} can only be sharded by replicate or tensor_parallel.")
-        self._strategy = strategy
+        self._sharding_strategy = strategy
         for name, member in self._members().items():
             member.sharding_strategy = divided.get(name, ShardingStrategy.replicate(n))
 

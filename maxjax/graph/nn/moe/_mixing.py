@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Mixture(Module, Shardable):
     """A subclass holds the experts' weights, and says how they are applied and divided."""
 
-    _strategy: ShardingStrategy | None = None
+    _sharding_strategy: ShardingStrategy | None = None
     quant_config = None
     shared_experts: MLP
 
@@ -92,19 +92,19 @@ class Mixture(Module, Shardable):
     @property
     def sharding_strategy(self) -> ShardingStrategy | None:
         """Only `tensor_parallel`, which divides each expert. The caller sums the shards."""
-        return self._strategy
+        return self._sharding_strategy
 
     @sharding_strategy.setter
     def sharding_strategy(self, strategy: ShardingStrategy) -> None:
         if not strategy.is_tensor_parallel:
             raise ArgumentError(f"{type(self).__name__} can only be sharded by tensor_parallel.")
         self._divide_experts(strategy)
-        self._strategy = strategy
+        self._sharding_strategy = strategy
         self.gate.sharding_strategy = ShardingStrategy.replicate(strategy.num_devices)
         if self.has_shared_experts:
             self.shared_experts.sharding_strategy = strategy
 
     def _widths_of_shard(self, i: int) -> tuple[int, int]:
         """Returns a shard's `moe_dim` and `shared_experts_dim`."""
-        n = self._strategy.num_devices if self._strategy else 1
+        n = self.sharding_strategy.num_devices if self.sharding_strategy else 1
         return len(range(i, self.moe_dim, n)), len(range(i, self.shared_experts_dim, n))

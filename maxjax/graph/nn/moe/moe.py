@@ -12,7 +12,7 @@ from maxjax.graph import ops
 from maxjax.graph.nn._left_out import LeftOut
 from maxjax.graph.nn._parts import device_list, devices_to_shard, shard_of, value_on
 from maxjax.graph.nn.layer import LayerList, Module, Shardable
-from maxjax.graph.nn.linear import MLP, Linear
+from maxjax.graph.nn.linear import MLP, Linear, projections
 from maxjax.graph.nn.moe._mixing import Mixture
 
 __all__ = ["MoE", "MoEGate", "MoEQuantized"]
@@ -120,7 +120,7 @@ class MoE(Mixture):
             stack = ops.stack([layer.weight for layer in layers])
             return ops.grouped_matmul(x, value_on(x.device, stack), chosen)
 
-        gate, down, up = zip(*(expert._projections() for expert in self.experts), strict=True)
+        gate, down, up = zip(*map(projections, self.experts), strict=True)
         return times(down, ops.silu(times(gate, rows)) * times(up, rows))
 
     def _divide_experts(self, strategy: ShardingStrategy) -> None:
