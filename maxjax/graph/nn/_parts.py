@@ -4,11 +4,11 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Self, TypeVar, cast, overload
 
 from maxjax import functional as F
 from maxjax._graph.sharding import _compute_shard_range
-from maxjax._graph.value import TensorValue, on_values
+from maxjax._graph.value import TensorValue, TensorValueLike, on_values
 from maxjax._graph.weight import ShardingStrategy, Weight
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax.errors import ArgumentError, UnsupportedError, UsageError
@@ -21,13 +21,18 @@ def named(layer_name: str | None, name: str) -> str:
     return f"{layer_name}.{name}" if layer_name else name
 
 
-def value_on(device: DeviceLike, x: Any) -> Any:
+@overload
+def value_on(device: DeviceLike, x: None) -> None: ...
+@overload
+def value_on(device: DeviceLike, x: TensorValueLike) -> TensorValue: ...
+def value_on(device: DeviceLike, x: TensorValueLike | None) -> TensorValue | None:
     """Returns a value or a weight on a device, and None for None."""
     return None if x is None else on_values(F.transfer_to)(x, device)
 
 
-def as_input(x: Any) -> TensorValue:
-    return x if isinstance(x, TensorValue) else TensorValue(x)
+def as_input(x: object) -> TensorValue:
+    """Returns a value, or raises if `x` cannot be one."""
+    return x if isinstance(x, TensorValue) else TensorValue(cast(TensorValueLike, x))
 
 
 def across_devices(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Generic, TypeVar, cast
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from maxjax import functional as F
 from maxjax._dispatch import mode
 from maxjax._dispatch.handles import shape_of
 from maxjax._graph.recorder import GraphRecorder
-from maxjax._graph.value import TensorValue, as_value
+from maxjax._graph.value import TensorValue, TensorValueLike, as_value
+from maxjax._tensor.operators import Operators
 from maxjax._types.defaults import setting
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.dim import DimLike
@@ -20,8 +21,9 @@ from maxjax.errors import ArgumentError, MaxjaxError
 from maxjax.nn.rope._stretching import index_of, magnitude, yarn
 from maxjax.nn.rope.rope import _frequencies
 from maxjax.ops.rotary import embed, rotate_from
+from maxjax.tensor import Tensor
 
-_T = TypeVar("_T")
+_V = TypeVar("_V", bound=Operators)  # what a graph layer gives, or a module
 
 
 @dataclass
@@ -35,7 +37,7 @@ class YarnScalingParams:
     truncate: bool
 
 
-def _at_once(make: Callable[[], _T]) -> _T:
+def _at_once(make: Callable[[], Operators]) -> Operators:
     """Computes a table now, where it can be. If it were recorded, every run would compute it."""
     try:
         with setting(mode.current, mode.tensors()):
@@ -45,7 +47,7 @@ def _at_once(make: Callable[[], _T]) -> _T:
     return mode.giving_tensors(make)
 
 
-class Rotary:
+class Rotary(Generic[_V]):
     """The table, and the rotation by it. A subclass says what kind of tensor it gives."""
 
     dim: int
@@ -53,7 +55,7 @@ class Rotary:
     theta: float
     max_seq_len: int
     interleaved: bool
-    _freqs_cis: Any
+    _freqs_cis: TensorValueLike | None
 
     def _set_up(
         self, dim: int, n_heads: int, theta: float, max_seq_len: int, head_dim: int | None
@@ -61,8 +63,8 @@ class Rotary:
         self.dim, self.n_heads, self.theta, self.max_seq_len = dim, n_heads, theta, max_seq_len
         self.head_dim = dim // n_heads if head_dim is None else head_dim
 
-    def _own_kind(self, tensor: Any) -> Any:
-        return tensor
+    def _own_kind(self, tensor: Tensor) -> _V:
+        return cast(_V, tensor)
 
     def _table_device(self) -> DeviceLike:
         return DeviceRef.CPU()
@@ -70,19 +72,20 @@ class Rotary:
     def _frequencies(self) -> np.ndarray:
         return _frequencies(self.head_dim, self.theta)
 
-    def _table(self, frequencies: Any) -> Any:
+    def _table(self, frequencies: _V) -> Tensor:
         return embed(frequencies, 2 * self.max_seq_len)
 
-    def _compute_inv_freqs(self) -> Any:
+    def _compute_inv_freqs(self) -> _V:
         """Returns the `head_dim / 2` frequencies, in float32. Subclasses may override it."""
         frequencies = self._frequencies().astype(np.float32)
         return self._own_kind(
             mode.giving_tensors(F.constant, frequencies, DType.float32, self._table_device())
         )
 
-    def freqs_cis_base(self) -> Any:
+    def freqs_cis_base(self) -> _V:
         """Returns the cosine and sine of each position's angles: `[positions, head_dim / 2, 2]`."""
-        if (table := self._freqs_cis) is None:
+        table: Operators | TensorValueLike | None = self._freqs_cis
+        if table is None:
             table = _at_once(lambda: self._table(self._compute_inv_freqs()))
         return self._own_kind(mode.giving_tensors(F.constant, table))
 
@@ -102,17 +105,17 @@ class Rotary:
         """Returns the scale of attention's scores: `user_scale`, or `1 / sqrt(head_dim)`."""
         return self.head_dim**-0.5 if user_scale is None else user_scale
 
-    def _turn(self, x: Any, table: Any, start_pos: object, seq_len: DimLike | None) -> Any:
+    def _turn(self, x: _V, table: _V, start_pos: object, seq_len: DimLike | None) -> _V:
         if x.rank == 3:
             return self._turn(x.unsqueeze(0), table, start_pos, seq_len).squeeze(0)
         if seq_len is not None and x.rank == 4:
             x = x.rebind([x.shape[0], seq_len, *x.shape[2:]], "seq_len must be the length of x")
-        table = table.to(x.device).reshape([shape_of(table)[0], -1, 2])
+        table = table.to(x._device).reshape([shape_of(table)[0], -1, 2])
         start = 0 if start_pos is None else start_pos
         return self._own_kind(mode.giving_tensors(rotate_from, x, table, start, self.interleaved))
 
 
-class Yarn(Rotary):
+class Yarn(Rotary[_V]):
     """YaRN's frequencies and table. With `scaling_params`, the table has `max_seq_len` rows."""
 
     scaling_params: YarnScalingParams | None
@@ -123,7 +126,7 @@ class Yarn(Rotary):
         length = p.original_max_position_embeddings
         return max_yarn(self.head_dim, self.theta, length, p.factor, p.beta_fast, p.beta_slow)
 
-    def _table(self, frequencies: Any) -> Any:
+    def _table(self, frequencies: _V) -> Tensor:
         if self.scaling_params is None:
             return super()._table(frequencies)
         return embed(frequencies, self.max_seq_len) * magnitude(self.scaling_params.factor)

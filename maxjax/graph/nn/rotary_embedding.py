@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Generic, Self, TypeVar, overload
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from maxjax.graph.nn._rotary import Rotary, Yarn, YarnScalingParams, max_yarn
 from maxjax.graph.nn.layer import Module
 from maxjax.nn.rope._stretching import llama3, magnitude
 from maxjax.ops.rotary import embed
+from maxjax.tensor import Tensor
 
 __all__ = [
     "DeepseekYarnRopeScalingParams",
@@ -36,11 +37,15 @@ _P = TypeVar("_P")
 class _TableOfGraph:
     """As a cached property, with a value for each graph."""
 
-    def __get__(self, layer: "RotaryEmbedding | None", owner: type) -> Any:
+    @overload
+    def __get__(self, layer: None, owner: type) -> Self: ...
+    @overload
+    def __get__(self, layer: "RotaryEmbedding", owner: type) -> TensorValue: ...
+    def __get__(self, layer: "RotaryEmbedding | None", owner: type) -> Self | TensorValue:
         return self if layer is None else layer._merged_table()
 
 
-class RotaryEmbedding(Rotary, Module):
+class RotaryEmbedding(Rotary[TensorValue], Module):
     """Turns the pairs of a `[batch, length, heads, head_dim]` input by their position's angles.
 
     Subclasses may override `_compute_inv_freqs` or `freqs_cis_base`.
@@ -70,11 +75,14 @@ class RotaryEmbedding(Rotary, Module):
         self._set_up(dim, n_heads, theta, max_seq_len, head_dim)
         self._freqs_cis, self.interleaved = _freqs_cis, interleaved
 
-    def _own_kind(self, tensor: Any) -> TensorValue:
+    def _own_kind(self, tensor: Tensor) -> TensorValue:
         return as_value(tensor)
 
     def __call__(
-        self, x: Any, start_pos: TensorValueLike | None = None, seq_len: DimLike | None = None
+        self,
+        x: TensorValueLike,
+        start_pos: TensorValueLike | None = None,
+        seq_len: DimLike | None = None,
     ) -> TensorValue:
         """Rotates `x`, whose first position is `start_pos` and whose length is `seq_len`."""
         return self._turn(as_input(x), self.freqs_cis, start_pos, seq_len)
@@ -127,7 +135,7 @@ class Llama3RotaryEmbedding(_Scaled[Llama3RopeScalingParams]):
         return llama3(frequencies, p.orig_max_position, *turns, p.factor)
 
 
-class YarnRotaryEmbedding(Yarn, _Scaled[YarnScalingParams]):
+class YarnRotaryEmbedding(Yarn[TensorValue], _Scaled[YarnScalingParams]):
     """YaRN: slow frequencies are divided by `factor`, and the table is scaled up.
 
     With `scaling_params`, the table has `max_seq_len` positions.
@@ -160,7 +168,7 @@ class DeepseekYarnRotaryEmbedding(_Scaled[DeepseekYarnRopeScalingParams]):
         length, betas = p.original_max_position_embeddings, (p.beta_fast, p.beta_slow)
         return max_yarn(self.dim, self.theta, length, p.scaling_factor, *betas, slack=0.001)
 
-    def _table(self, frequencies: Any) -> Any:
+    def _table(self, frequencies: TensorValue) -> Tensor:
         p = self._params
         gain = magnitude(p.scaling_factor, p.mscale) / magnitude(p.scaling_factor, p.mscale_all_dim)
         return embed(frequencies, self.max_seq_len) * gain
@@ -184,7 +192,7 @@ class LongRoPEScalingParams:
 class LongRoPERotaryEmbedding(_Scaled[LongRoPEScalingParams]):
     """Divides the frequencies by `short_factor` in the original length, then by `long_factor`."""
 
-    def _table(self, frequencies: Any) -> Any:
+    def _table(self, frequencies: TensorValue) -> Tensor:
         if (p := self.scaling_params) is None:
             return super()._table(frequencies)
         if not len(p.short_factor) == len(p.long_factor) == self.head_dim // 2:

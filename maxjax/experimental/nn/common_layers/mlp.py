@@ -1,7 +1,5 @@
 """The gated feed-forward layer."""
 
-from typing import Any
-
 from maxjax.nn import Linear, Module
 from maxjax.nn._functions import activation_function_from_name
 from maxjax.tensor import Tensor
@@ -25,5 +23,5 @@ class MLP(Module[[Tensor], Tensor]):
         self.down_proj = Linear(feed_forward_length, hidden_dim, bias=bias)
         self.up_proj = Linear(hidden_dim, feed_forward_length, bias=bias)
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.activation_function(self.gate_proj(x)) * self.up_proj(x))

@@ -1,7 +1,7 @@
 """Rotary position embeddings that compute their own tables, and so have no parameters."""
 
-from typing import Any
-
+from maxjax._graph.value import TensorValueLike
+from maxjax._types.arrays import TensorLike
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.dim import DimLike
 from maxjax.graph.nn._rotary import Rotary, Yarn, YarnScalingParams
@@ -14,7 +14,7 @@ __all__ = ["RotaryEmbedding", "YarnRotaryEmbedding", "YarnScalingParams"]
 class _Table:
     """Holds a tensor where a module does not take it for a parameter."""
 
-    def __init__(self, tensor: Tensor | None) -> None:
+    def __init__(self, tensor: TensorValueLike | None) -> None:
         self.tensor = tensor
 
     def __eq__(self, other: object) -> bool:
@@ -24,7 +24,7 @@ class _Table:
         return id(self.tensor)
 
 
-class RotaryEmbedding(Rotary, Module[..., Any]):
+class RotaryEmbedding(Rotary[Tensor], Module[..., Tensor]):
     """As `graph.nn.RotaryEmbedding`, on Tensors. Run eagerly, each call computes the table."""
 
     def __init__(
@@ -45,11 +45,11 @@ class RotaryEmbedding(Rotary, Module[..., Any]):
             self.device = DeviceRef.from_device(device).to_device()
 
     @property
-    def _freqs_cis(self) -> Tensor | None:
+    def _freqs_cis(self) -> TensorValueLike | None:
         return self._given.tensor
 
     @_freqs_cis.setter
-    def _freqs_cis(self, table: Tensor | None) -> None:
+    def _freqs_cis(self, table: TensorValueLike | None) -> None:
         self._given = _Table(table)
 
     def _table_device(self) -> DeviceLike:
@@ -60,11 +60,13 @@ class RotaryEmbedding(Rotary, Module[..., Any]):
         """`freqs_cis_base()` on the module's device, with its last two axes merged."""
         return Tensor(self._merged_table()).to(self.device)
 
-    def forward(self, x: Tensor, start_pos: Any = None, seq_len: DimLike | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, start_pos: TensorLike | None = None, seq_len: DimLike | None = None
+    ) -> Tensor:
         return self._turn(x, self.freqs_cis, start_pos, seq_len)
 
 
-class YarnRotaryEmbedding(Yarn, RotaryEmbedding):
+class YarnRotaryEmbedding(Yarn[Tensor], RotaryEmbedding):
     """As `graph.nn.YarnRotaryEmbedding`, on Tensors."""
 
     def __init__(
