@@ -1,11 +1,14 @@
 """What the layers share: naming their weights, placing values, and making shards."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self, TypeVar
+from functools import partial
+from typing import Self, TypeVar, cast, overload
 
 from maxjax import functional as F
-from maxjax._graph.value import TensorValue, on_values
+from maxjax._graph.sharding import _compute_shard_range
+from maxjax._graph.value import TensorValue, TensorValueLike, on_values
 from maxjax._graph.weight import ShardingStrategy, Weight
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax.errors import ArgumentError, UnsupportedError, UsageError
@@ -18,13 +21,18 @@ def named(layer_name: str | None, name: str) -> str:
     return f"{layer_name}.{name}" if layer_name else name
 
 
-def value_on(device: DeviceLike, x: Any) -> Any:
+@overload
+def value_on(device: DeviceLike, x: None) -> None: ...
+@overload
+def value_on(device: DeviceLike, x: TensorValueLike) -> TensorValue: ...
+def value_on(device: DeviceLike, x: TensorValueLike | None) -> TensorValue | None:
     """Returns a value or a weight on a device, and None for None."""
     return None if x is None else on_values(F.transfer_to)(x, device)
 
 
-def as_input(x: Any) -> TensorValue:
-    return x if isinstance(x, TensorValue) else TensorValue(x)
+def as_input(x: object) -> TensorValue:
+    """Returns a value, or raises if `x` cannot be one."""
+    return x if isinstance(x, TensorValue) else TensorValue(cast(TensorValueLike, x))
 
 
 def across_devices(
@@ -81,10 +89,36 @@ def shard_of(layer: _M, device: DeviceRef, **members: object) -> _M:
     return shard
 
 
+def equal_parts(n: int, axis: int, sections: int = 1, unit: int = 1) -> ShardingStrategy:
+    """Divides each section of an axis in whole units. Zeros go before the parts that are short.
+
+    Devices share a program only if their parts are equal.
+    """
+    return ShardingStrategy(n, partial(_equal_part, axis=axis, sections=sections, unit=unit))
+
+
+def _equal_part(weight: Weight, i: int, n: int, axis: int, sections: int, unit: int) -> TensorValue:
+    def between(start: int, stop: int) -> TensorValue:
+        return weight[*[slice(None)] * axis, start * unit : stop * unit]
+
+    units, pieces = int(weight.shape[axis]) // sections // unit, []
+    for first in range(0, sections * units, units):
+        start, stop = (first + bound for bound in _compute_shard_range(units, i, n))
+        if units % n:
+            pieces.append(zeros_in_place_of(between(stop - math.ceil(units / n), start)))
+        pieces.append(between(start, stop))
+    return on_values(F.concat)(pieces, axis) if len(pieces) > 1 else pieces[0]
+
+
+def zeros_in_place_of(weight: TensorValue) -> TensorValue:
+    """They depend on the weight, so they reach their device at load, and not in each run."""
+    return on_values(F.where)(False, weight, 0)
+
+
 class Replicable(Module, Shardable):
     """A layer of which each device can have a whole copy."""
 
-    _strategy: ShardingStrategy | None = None
+    _sharding_strategy: ShardingStrategy | None = None
 
     def _own_weights(self) -> dict[str, Weight]:
         return {name: x for name, x in vars(self).items() if isinstance(x, Weight)}
@@ -92,13 +126,13 @@ class Replicable(Module, Shardable):
     @property
     def sharding_strategy(self) -> ShardingStrategy | None:
         """None at first. It can be set only to `replicate`."""
-        return self._strategy
+        return self._sharding_strategy
 
     @sharding_strategy.setter
     def sharding_strategy(self, strategy: ShardingStrategy) -> None:
         if not strategy.is_replicate:
             raise ArgumentError(f"{type(self).__name__} can only be sharded by replicate.")
-        self._strategy = strategy
+        self._sharding_strategy = strategy
         for weight in self._own_weights().values():
             weight.sharding_strategy = strategy
 

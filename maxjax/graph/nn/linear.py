@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Self
 
 from maxjax import functional as F
-from maxjax._graph.sharding import _compute_shard_range
-from maxjax._graph.value import TensorValue, on_values
+from maxjax._graph.value import TensorValue, TensorValueLike, on_values
 from maxjax._graph.weight import ShardingStrategy, Weight, _Shard
 from maxjax._types.device import DeviceLike, DeviceRef
 from maxjax._types.dim import DimLike
@@ -19,11 +18,14 @@ from maxjax.graph.nn._parts import (
     across_devices,
     as_input,
     check_no_quant_config,
+    check_one_each,
     device_list,
     devices_to_shard,
+    equal_parts,
     named,
     shard_of,
     value_on,
+    zeros_in_place_of,
 )
 from maxjax.graph.nn.activation import activation_function_from_name
 from maxjax.graph.nn.layer import Module, Shardable
@@ -36,11 +38,6 @@ __all__ = ["MLP", "ColumnParallelLinear", "GPTQLinear", "Linear"]
 def _divides_columns(strategy: ShardingStrategy) -> bool:
     axis = getattr(strategy.shard, "keywords", {}).get("axis")  # of axiswise or gate_up
     return strategy.is_colwise or strategy.is_head_aware_colwise or axis in (1, -1)
-
-
-def _zeros_in_place_of(bias: Weight, i: int, n: int) -> TensorValue:
-    """They depend on the weight, so they reach their device at load, and not in each run."""
-    return on_values(F.where)(False, bias, 0)
 
 
 def _part_of_bias(
@@ -60,7 +57,7 @@ def _part_of_bias(
             "Linear: a bias cannot follow a strategy that divides both rows and columns.\n"
             "Leave it out, and add it once the parts are summed."
         )
-    return bias if i == 0 else _zeros_in_place_of(bias, i, n)
+    return bias if i == 0 else zeros_in_place_of(bias)
 
 
 class Linear(Module, Shardable):
@@ -107,7 +104,7 @@ class Linear(Module, Shardable):
             dtype = dtype if quantization_encoding is None else DType.float32
             self.bias = Weight(named(name, "bias"), dtype, [out_dim], device)
 
-    def __call__(self, x: Any) -> TensorValue:
+    def __call__(self, x: TensorValueLike) -> TensorValue:
         x, encoding = as_input(x), getattr(self.weight, "quantization_encoding", None)
         weight = value_on(x.device, self.weight)
         if encoding is None:
@@ -149,7 +146,7 @@ class Linear(Module, Shardable):
         if strategy and self.bias is not None:
             holders = 1 if _divides_columns(strategy) else len(refs)
             biases[:holders] = self.bias.shard(refs[:holders])
-            blank = ShardingStrategy(len(refs), _zeros_in_place_of)
+            blank = ShardingStrategy(len(refs), lambda bias, i, n: zeros_in_place_of(bias))
             for i in range(holders, len(refs)):
                 zeros[i] = _Shard(self.bias, blank, i, refs[i])
         return [
@@ -158,10 +155,14 @@ class Linear(Module, Shardable):
         ]
 
 
-def _overlapping_rows(weight: Weight, i: int, n: int) -> TensorValue:
-    rows = int(weight.shape[0])
-    _, end = _compute_shard_range(rows, i, n)
-    return weight[end - math.ceil(rows / n) : end]
+def _equal_shards(layer: Linear, axis: int, devices: Sequence[DeviceRef]) -> list[Linear]:
+    """Returns shards of one shape, to compute with in place of those that the layer shows."""
+    shown = layer.sharding_strategy
+    assert shown is not None
+    layer.sharding_strategy = equal_parts(len(devices), axis)
+    shards = layer.shard(devices)
+    layer.sharding_strategy = shown
+    return shards
 
 
 class ColumnParallelLinear(Linear):
@@ -191,13 +192,10 @@ class ColumnParallelLinear(Linear):
             if self.bias is not None:
                 raise ArgumentError("ColumnParallelLinear: a tied weight cannot have a bias.")
             self.set_shared_weight("weight", tied_weight)
-        # Devices share a program only if their parts are equal, so the shorter ones repeat a row.
-        self._equal_parts: list[Linear] = []
-        if int(self.weight.shape[0]) % self.num_devices:
-            self.sharding_strategy = ShardingStrategy(self.num_devices, _overlapping_rows)
-            self._equal_parts = self.shard(self.devices)
         self.sharding_strategy = ShardingStrategy.rowwise(self.num_devices)
         self.distributed_linear_layers = self.shard(self.devices)
+        is_uneven = int(self.weight.shape[0]) % self.num_devices
+        self._equal_parts = _equal_shards(self, 0, self.devices) if is_uneven else []
 
     def shard(self, devices: Iterable[DeviceLike]) -> list[Linear]:  # type: ignore[override]
         """Returns a plain `Linear` for each device."""
@@ -210,14 +208,13 @@ class ColumnParallelLinear(Linear):
         self, x: Sequence[TensorValue], signal_buffers: object = None
     ) -> list[TensorValue]:
         """Takes a value on each device, and returns the whole result on each."""
-        if not isinstance(x, Sequence) or len(x) != self.num_devices:
-            raise ArgumentError(f"ColumnParallelLinear takes a list of {self.num_devices} values.")
+        check_one_each(self, self.devices, x=x)
         layers = self._equal_parts or self.distributed_linear_layers
         parts = [layer(own) for layer, own in zip(layers, x, strict=True)]
         wholes = across_devices(F.allgather, parts, signal_buffers, -1)
-        return list(map(self._without_repeats, wholes)) if self._equal_parts else wholes
+        return list(map(self._without_padding, wholes)) if self._equal_parts else wholes
 
-    def _without_repeats(self, joined: TensorValue) -> TensorValue:
+    def _without_padding(self, joined: TensorValue) -> TensorValue:
         n, rows = self.num_devices, int(self.weight.shape[0])
         size = math.ceil(rows / n)
         kept = (
@@ -230,6 +227,12 @@ class GPTQLinear(LeftOut):
     """Left out: it raises when it is called."""
 
 
+def _can_be_evened(weight: Weight, n: int) -> bool:
+    """Quantized blocks cannot take a unit more, and a single unit would seem not to be divided."""
+    units = int(weight.shape[0])
+    return units % n > 0 and units > 1 and weight.dtype.is_float()
+
+
 class MLP(Module, Shardable):
     """Computes `down_proj(activation(gate_proj(x)) * up_proj(x))`.
 
@@ -240,7 +243,8 @@ class MLP(Module, Shardable):
         is_sharding: Make no layers, because the caller assigns them.
     """
 
-    _strategy: ShardingStrategy | None = None
+    _equal_parts: Sequence[Linear]
+    _sharding_strategy: ShardingStrategy | None = None
 
     def __init__(
         self,
@@ -277,13 +281,14 @@ class MLP(Module, Shardable):
             self.down_proj = linear(feed_forward_length, hidden_dim)
             self.up_proj = linear(hidden_dim, feed_forward_length)
 
-    def __call__(self, x: Any) -> TensorValue:
-        return self.down_proj(self.activation_function(self.gate_proj(x)) * self.up_proj(x))
+    def __call__(self, x: TensorValueLike) -> TensorValue:
+        gate, down, up = projections(self)
+        return down(self.activation_function(gate(x)) * up(x))
 
     @property
     def sharding_strategy(self) -> ShardingStrategy | None:
         """`replicate`, or `tensor_parallel`, after which the shards' results are to be summed."""
-        return self._strategy
+        return self._sharding_strategy
 
     @sharding_strategy.setter
     def sharding_strategy(self, strategy: ShardingStrategy) -> None:
@@ -293,15 +298,25 @@ class MLP(Module, Shardable):
             narrowing = ShardingStrategy.columnwise(strategy.num_devices)
         elif not strategy.is_replicate:
             raise ArgumentError("MLP can only be sharded by replicate or tensor_parallel.")
-        self._strategy = strategy
+        self._sharding_strategy = strategy
         self.gate_proj.sharding_strategy = self.up_proj.sharding_strategy = widening
         self.down_proj.sharding_strategy = narrowing
 
     def shard(self, devices: Iterable[DeviceLike]) -> list[Self]:
         """Returns an MLP for each device."""
-        refs = devices_to_shard(self, devices)
-        parts = (layer.shard(refs) for layer in (self.gate_proj, self.down_proj, self.up_proj))
-        return [
+        refs, layers = devices_to_shard(self, devices), projections(self)
+        shards = [
             shard_of(self, device, gate_proj=gate, down_proj=down, up_proj=up)
-            for device, gate, down, up in zip(refs, *parts, strict=True)
+            for device, gate, down, up in zip(refs, *(x.shard(refs) for x in layers), strict=True)
         ]
+        is_divided = self.sharding_strategy == ShardingStrategy.tensor_parallel(len(refs))
+        if is_divided and _can_be_evened(self.up_proj.weight, len(refs)):
+            parts = map(_equal_shards, layers, (0, 1, 0), [refs] * 3)
+            for shard, *own in zip(shards, *parts, strict=True):
+                shard._equal_parts = own
+        return shards
+
+
+def projections(mlp: MLP) -> Sequence[Linear]:
+    """Returns the gate, down and up layers to compute with. An uneven shard's are padded."""
+    return vars(mlp).get("_equal_parts") or (mlp.gate_proj, mlp.down_proj, mlp.up_proj)
