@@ -79,7 +79,8 @@ def explain(
     nodes = (node for stage in stages for node in stage.program.walk())
     remarks = (node.op.remark(**node.arguments) for node in nodes if node.op.remark)
     lines += filter(None, dict.fromkeys(remarks))
-    lines += [f"Its devices do not share a program: {why_apart}."] if why_apart else []
+    if why_apart and len(stages) > 1:
+        lines.append(f"Its devices do not share a program: {why_apart}.")
     for number, stage in enumerate(stages):
         indent = "  " * (len(stages) > 1 or len(stage.devices) > 1)
         where = ", ".join(map(str, stage.devices))

@@ -17,6 +17,8 @@ _MAX_NAMES = {
     "maxjax.experimental": "max.experimental",
     "maxjax.kv_cache": "max.kv_cache",
 }
+# In MAX these are packages, and some models import the module inside.
+_INNER_NAMES = {"max.driver": "max.driver.driver", "max.dtype": "max.dtype.dtype"}
 
 # By the start of a name. The first that matches is used.
 _NEAREST = {
@@ -80,6 +82,8 @@ class _MaxImporter(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         own_name = str(_renamed(name, _OWN_NAMES))
         # The import gives whatever it finds here afterwards.
         sys.modules[name] = importlib.import_module(own_name)
+        if inner := _INNER_NAMES.get(name):
+            sys.modules[inner] = sys.modules[name]
         # Importing a submodule anew would put it in place of a function of the same name.
         for below, submodule in list(sys.modules.items()):
             if alias := _renamed(below, {own_name: name}):

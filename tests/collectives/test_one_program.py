@@ -167,6 +167,11 @@ def test_other_graphs_run_apart_and_say_why(middle, scale, reason):
     assert re.search(f"do not share a program: .*{reason}", model.explain())
 
 
+def test_one_program_is_not_said_to_be_apart():
+    model = maxjax.compile(lambda x: F.relu(x.to(DEVICES[1])), rows(DEVICES[0]))
+    assert "is 1 XLA program" in model.explain() and "do not share" not in model.explain()
+
+
 def test_a_merged_model_under_a_transform():
     def forward(x):
         return mlp(F.distributed_broadcast(x, DEVICES))[0]

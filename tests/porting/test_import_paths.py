@@ -69,6 +69,13 @@ def test_forms_of_import(alias):
     assert linear.Linear is maxjax.nn.Linear
 
 
+def test_the_modules_inside_two_of_maxs_packages(alias):
+    from max.driver.driver import Device
+    from max.dtype.dtype import DType
+
+    assert (Device, DType) == (maxjax.driver.Device, maxjax.DType)
+
+
 GRAPH_LAYERS = {
     "layer": "Layer LayerList Module Shardable add_layer_hook clear_hooks recursive_named_layers",
     "layer.layer": "Module",
