@@ -22,7 +22,7 @@ class Form(enum.Enum):
     DIRECT = "one collective, with elements of their own size"
     WIDENED = "one collective, with elements widened to 32 bits or more"
     GATHERED = "an all-gather and a local reduction"
-    SCATTERED = "an all-to-all and a local sum"
+    SCATTERED = "an all-to-all and a local reduction"
     IN_PARTS = "an all-to-all, a local reduction and an all-gather"
 
 

@@ -125,6 +125,24 @@ def test_every_reduction(run, dtype, ranks):
     ]
 
 
+@pytest.mark.parametrize(
+    ("via", "dtype"),
+    [
+        ("shard_map", "int8"),
+        pytest.param("pmap", "bfloat16", marks=pytest.mark.exhaustive),
+        pytest.param("list", "uint64", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_reduce_scatter_takes_every_reduction(run, via, dtype):
+    status, rows, text = run(f"reduce_scatter -b 1K -e 1K -o all -g 3 -d {dtype} --via {via}")
+    assert status == 0
+    assert [(row[0], row[3], row[8], row[12]) for row in rows] == [
+        ("1008", op, "0", "0") for op in ("sum", "prod", "min", "max", "avg")
+    ]
+    noted = re.findall(r"Note: (\w+) of .* is an all-to-all and a local reduction", text)
+    assert (noted, "all-gather" in text) == (["prod", "min", "max", "avg"], False)
+
+
 def test_every_rank_is_the_root_in_turn(run):
     status, rows, _ = run("reduce -b 1K -e 1K -g 3 -o max -r all")
     assert (status, [row[3:5] for row in rows]) == (0, [["max", root] for root in "012"])

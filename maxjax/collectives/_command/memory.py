@@ -22,7 +22,7 @@ def check_fits(trial: Trial) -> None:
     local = [trial.devices[rank] for rank in trial.local_ranks]
     # A rank holds its input, this result and the last, and XLA's 32-bit copies in and out.
     per_rank = 3 * trial.size + 2 * trial.size * max(4 // trial.dtype.itemsize, 1)
-    per_rank += trial.size * trial.group_size * (trial.op == "prod")  # it gathers
+    per_rank += trial.size * trial.group_size * trial.gathers_factors
     on_host = (2 * len(local) + 3) * trial.size  # the inputs, and the right answers
     if trial.devices[0].platform == "cpu":  # other processes may well be on this machine too
         needs = [("the host", on_host + per_rank * len(trial.ranks), _host_memory())]

@@ -16,7 +16,7 @@ REDUCTIONS = {
 class Operation(NamedTuple):
     """A *part* is one rank's share of a buffer that is divided among the ranks."""
 
-    reductions: tuple[str, ...] = ()
+    reduces: bool = False
     has_root: bool = False
     takes_part: bool = False  # its input is one part
     gives_part: bool = False  # its result is one part
@@ -30,9 +30,9 @@ class Operation(NamedTuple):
 
 
 COLLECTIVES = {
-    "all_reduce": Operation(tuple(REDUCTIONS)),
+    "all_reduce": Operation(reduces=True),
     "all_gather": Operation(takes_part=True),
-    "reduce_scatter": Operation(("sum",), gives_part=True),
+    "reduce_scatter": Operation(reduces=True, gives_part=True),
     "broadcast": Operation(
         has_root=True,
         note="broadcast runs as an all-reduce, so each link carries 2(n-1)/n times the bytes "
@@ -41,7 +41,7 @@ COLLECTIVES = {
     "all_to_all": Operation(swaps_parts=True),
     "sendrecv": Operation(),
     "reduce": Operation(
-        tuple(REDUCTIONS),
+        reduces=True,
         has_root=True,
         only_root_receives=True,
         note="reduce runs as an all-reduce, so each link carries 2(n-1)/n times the bytes that "

@@ -137,7 +137,7 @@ def _parser() -> argparse.ArgumentParser:
     listed = ", ".join(names)
     add("-d", "--datatype", choices=names, default="float", metavar="DTYPE", help=listed)
     ops = [*REDUCTIONS, "all"]
-    add("-o", "--op", type=_unaliased, choices=ops, default="sum", help="for all_reduce and reduce")
+    add("-o", "--op", type=_unaliased, choices=ops, default="sum", help="the reduction (default sum)")
     add("-r", "--root", type=_root, default=0, help="the root within a group, or all (default 0)")
     add("--duration", type=_not_negative, metavar="SECONDS", help="repeat, and report the spread")
     add("--via", choices=ROUTES, default="shard_map", help="how it is called (default shard_map)")
@@ -236,8 +236,6 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
         parser.error(f"-b must not exceed -e, got {first} and {last}")
     if options.tolerance is not None and not options.baseline:
         parser.error("--tolerance needs --baseline")
-    if options.op != "sum" and options.collective == "reduce_scatter":
-        parser.error("reduce_scatter only sums: -o is for all_reduce and reduce")
     has_one_size = options.collective in ("pairs", "host")
     if has_one_size and options.datatype == "all":
         parser.error(f"{options.collective} takes one dtype")

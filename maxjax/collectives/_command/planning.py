@@ -58,7 +58,7 @@ def _trials(
         ends = itertools.product(ranks, COPIES)
         return [Trial(way, via, devices, ((rank,),), dtypes[0], sizes[-1]) for rank, way in ends]
     operation = COLLECTIVES[name]
-    ops = options.ops if len(operation.reductions) > 1 else ["sum"]
+    ops = options.ops if operation.reduces else ["sum"]
     roots = range(len(groups[0])) if options.root == "all" else [options.root]
     choices = dtypes, ops, roots if operation.has_root else [0], sizes, (False, True)
     return [

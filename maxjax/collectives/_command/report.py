@@ -34,7 +34,7 @@ def notes(trials: Sequence[Trial]) -> list[str]:
     applies = {
         first.operation.note: bool(first.operation.note),
         "prod runs as an all-gather and a broadcast, which send more than busbw counts.": any(
-            trial.op == "prod" for trial in trials
+            trial.gathers_factors for trial in trials
         ),
         "the list form cannot donate, so in place it copies its result into the buffer.": (
             first.via == "list" and not first.is_transfer
@@ -44,10 +44,10 @@ def notes(trials: Sequence[Trial]) -> list[str]:
 
 
 def _forms(trials: Sequence[Trial]) -> Iterator[str]:
-    """Says how each reduction of narrow numbers runs, which depends on its size."""
+    """Says how each reduction runs, unless it is plain. That may depend on its size."""
     sizes: dict[tuple[str, str, Form], list[int]] = {}
     for trial in trials:
-        if trial.form is not Form.DIRECT and trial.op != "prod":
+        if trial.form is not Form.DIRECT and not trial.gathers_factors:
             sizes.setdefault((trial.op, trial.dtype.name, trial.form), []).append(trial.size)
     for (op, dtype, form), own in sizes.items():
         yield f"{op} of {dtype}, from {min(own)} to {max(own)} bytes, is {form.value}."

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from maxjax import collectives
 from maxjax.collectives._command.trials import Trial
 from maxjax.collectives._launch import AXIS, Devices, joined, shards
+from maxjax.ops import reductions
 
 _GROUPS = "groups"
 
@@ -32,6 +33,8 @@ class Route(NamedTuple):
 
 def _function(trial: Trial, root: int) -> Callable[..., list[Array]]:
     """Returns the public function of a list that a trial calls."""
+    if trial.reduces_its_own_part:
+        return collectives.all_to_all
     if trial.op != "sum":
         return functools.partial(collectives.allreduce, op=trial.op.replace("avg", "mean"))
     if trial.collective == "sendrecv":
@@ -62,6 +65,9 @@ def _kept(trial: Trial, buffer: Array, received: Array, position: Array) -> Arra
     """Returns what a rank is left with. In place, that is its buffer with the result in it."""
     if trial.collective == "scatter":
         received = received.reshape(trial.parts, -1)[trial.root]
+    if trial.reduces_its_own_part:
+        reduce = getattr(reductions, trial.op.replace("avg", "mean"))
+        received = reduce(received.reshape(trial.parts, -1), axis=0, keepdims=False)
     if trial.operation.only_root_receives:
         return jnp.where(position == trial.root, received, buffer if trial.in_place else 0)
     if trial.in_place and trial.operation.gives_part:
@@ -154,7 +160,8 @@ def _list_route(trial: Trial, devices: Devices, local: Devices) -> Route:
         functools.partial(_kept, trial), donate_argnums=_donated(trial), keep_unused=True
     )
     slices = trial.in_place and trial.operation.takes_part
-    stores = trial.in_place or trial.collective in ("reduce", "gather", "scatter")
+    selects = trial.collective in ("reduce", "gather", "scatter")
+    stores = trial.in_place or selects or trial.reduces_its_own_part
 
     def run(buffers: Buffers) -> Buffers:
         inputs = list(map(sent, buffers, positions)) if slices else buffers

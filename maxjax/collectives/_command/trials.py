@@ -38,7 +38,7 @@ class Trial:
         if self.is_copy:
             ends = "host", f"rank {self.ranks[0]}"
             return "copy {} -> {}".format(*(ends if self.collective == "to_device" else ends[::-1]))
-        op = f" ({self.op})" if len(self.operation.reductions) > 1 else ""
+        op = f" ({self.op})" if self.operation.reduces else ""
         root = f" with root {self.root}" if self.operation.has_root else ""
         placement = " in place" if self.in_place else ""
         return f"{self.collective}{op} of {self.size} bytes of {self.dtype}{root}{placement}"
@@ -97,7 +97,7 @@ class Trial:
             "size": self.size,
             "count": self.count,
             "type": self.dtype.name,
-            "redop": self.op if self.operation.reductions else "none",
+            "redop": self.op if self.operation.reduces else "none",
             "root": self.root if self.operation.has_root else -1,
         }
         if self.is_copy:
@@ -111,9 +111,20 @@ class Trial:
         return [self.link] if self.link else [(i, (i + 1) % count) for i in range(count)]
 
     @property
+    def reduces_its_own_part(self) -> bool:
+        """XLA's reduce-scatter only sums. An all-to-all sends as much, and brings every term."""
+        return self.operation.gives_part and self.op != "sum"
+
+    @property
+    def gathers_factors(self) -> bool:
+        return self.op == "prod" and not self.reduces_its_own_part
+
+    @property
     def form(self) -> Form:
-        if not self.operation.reductions:
+        if not self.operation.reduces:
             return Form.DIRECT
+        if self.reduces_its_own_part:
+            return Form.SCATTERED
         reduction = f"allreduce_{'mean' if self.op == 'avg' else self.op}"
         name = self.collective if self.collective == "reduce_scatter" else reduction
         return form_of(name, self.dtype, self.count * self.parts, self.group_size)

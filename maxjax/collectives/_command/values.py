@@ -25,7 +25,7 @@ def _exact(dtype: np.dtype) -> int:
 
 def _largest_value(trial: Trial) -> int:
     """The largest input for which every partial result is exact, in any order."""
-    if not trial.operation.reductions or trial.op in ("min", "max"):
+    if not trial.operation.reduces or trial.op in ("min", "max"):
         return _exact(trial.dtype)
     if trial.op == "prod":
         return 3
@@ -94,7 +94,7 @@ def _received(trial: Trial, group: Group, positions: list[int], seed: int) -> li
         sources = {target: source for source, target in trial.pairs}
         nothing = np.zeros(trial.count, trial.dtype)
         return [sent_by(sources[i]) if i in sources else nothing for i in positions]
-    if operation.reductions:
+    if operation.reduces:
         whole = _reduced(trial, inputs)
     elif operation.takes_part:
         whole = np.concatenate(list(inputs))
