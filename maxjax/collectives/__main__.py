@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import itertools
+import os
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -51,9 +53,15 @@ def _status(options: argparse.Namespace) -> int:
         return 2
 
 
+def _cpus_asked_for() -> int:
+    flag = re.search(r"host_platform_device_count=(\d+)", os.environ.get("XLA_FLAGS", ""))
+    setting = jax.config.values["jax_num_cpu_devices"]
+    return int(flag[1]) if flag and setting < 0 else setting
+
+
 def _start(options: argparse.Namespace) -> Devices:
     """Starts JAX, and returns the devices of every process."""
-    if jax.config.values["jax_num_cpu_devices"] < (options.ngpus or 1):
+    if _cpus_asked_for() < (options.ngpus or 1):
         with contextlib.suppress(RuntimeError):  # JAX is running: make do with what it has
             jax.config.update("jax_num_cpu_devices", options.ngpus or _DEFAULT_CPUS)
     if job.is_job(options):

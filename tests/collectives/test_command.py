@@ -88,6 +88,18 @@ def test_inputs_differ_by_rank_position_and_iteration():
     assert (inputs.min(), inputs.max()) == (1, 256 / 8)
 
 
+@pytest.mark.parametrize("op", ["sum", "avg"])
+@pytest.mark.parametrize(("dtype", "exact"), [("bfloat16", 256), ("int8", 127)])
+def test_a_narrow_dtype_is_checked_on_more_ranks_than_it_can_count(dtype, exact, op):
+    ranks = tuple(range(300))
+    trial = Trial("all_reduce", "list", tuple(cpus()[:1]) * 300, (ranks,), np.dtype(dtype), 600, op)
+    inputs = np.array(values.buffers(trial, 0)).astype(np.int64)
+    assert inputs.sum(0).max() <= exact
+    assert inputs.any(0).all() and inputs.any(1).all()
+    want = getattr(inputs, op.replace("avg", "mean"))(0).astype(dtype)
+    assert next(values.expected(trial, 0)).tolist() == want.tolist()
+
+
 @pytest.mark.parametrize(
     ("name", "function", "via"),
     [
@@ -192,6 +204,15 @@ def test_a_file_of_an_earlier_release_is_a_baseline(run, clock, tmp_path, column
         clock.cost = lambda trial, seconds=out_of_place: 1.0 if trial.in_place else seconds
         status, _, text = run("broadcast -g 2 -b 1K -e 1K -c 0 --baseline", str(path))
         assert (status, "The baseline has 1 of 1 rows" in text) == (expected, True)
+
+
+def test_a_baseline_from_before_parts_were_aligned_is_compared(run, clock, tmp_path):
+    row = {"size": 1020, "count": 85, "type": "float32", "time_us": 500.0}
+    results = [{"collective": "all_gather", "rows": [row]}]
+    path = tmp_path / "before.json"
+    path.write_text(json.dumps({"platform": "cpu", "ranks": 3, "results": results}))
+    status, _, text = run("all_gather -g 3 -b 1K -e 1K -c 0 --baseline", str(path))
+    assert (status, "1008 bytes of float32 took 1000.0 us, 100% slower" in text) == (1, True)
 
 
 def test_duration_repeats_and_reports_the_spread(run, clock):

@@ -46,8 +46,6 @@ def test_the_mask_wins(monkeypatch):
         ("SPLIT", "/0x0", "all", "divides by zero"),
         ("SPLIT", "MOD 3", "all", "groups of unequal size: 1 and 2"),
         ("SPLIT", "MOD 2", "gather -r 2", "less than the 2 ranks of a group"),
-        ("SPLIT", "MOD 2", "all --via list", "Use --via shard_map"),
-        ("SPLIT", "MOD 2", "all --via pmap", "Use --via shard_map"),
         ("SPLIT", "MOD 4", "pairs", "2 devices or more in a group"),
         ("SPLIT_MASK", "AND 1", "all", "NCCL_TESTS_SPLIT_MASK must be a number"),
     ],
@@ -85,10 +83,27 @@ def test_pairs_keeps_within_the_groups(run, clock, monkeypatch):
     assert (status, timed) == (0, [[2], [3], [0], [1]])
 
 
+@pytest.mark.parametrize("via", ["pmap", "list"])
+def test_the_other_routes_run_a_program_for_each_group(run, monkeypatch, via):
+    monkeypatch.setenv("NCCL_TESTS_SPLIT", "MOD 2")
+    status, (row,), text = run(f"gather -b 64 -e 64 -r 1 --via {via}")
+    assert (status, row[:2], row[8], row[12]) == (0, ["64", "8"], "0", "0")
+    assert "Note: on CPUs the groups of a process take turns" in text
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("split", "size"), [("MOD 2", 3), ("DIV 2", 2), ("MOD 6", 1)])
-def test_every_operation_in_groups(run, monkeypatch, split, size):
+@pytest.mark.parametrize(
+    ("split", "size", "via"),
+    [
+        ("MOD 2", 3, "shard_map"),
+        ("DIV 2", 2, "shard_map"),
+        ("MOD 6", 1, "shard_map"),
+        ("DIV 2", 2, "pmap"),
+        ("MOD 2", 3, "list"),
+    ],
+)
+def test_every_operation_in_groups(run, monkeypatch, split, size, via):
     monkeypatch.setenv("NCCL_TESTS_SPLIT", split)
-    status, rows, _ = run("all -b 1000 -e 1000 -g 6 -r all -m 2 -d int64")
+    status, rows, _ = run(f"all -b 1000 -e 1000 -g 6 -r all -m 2 -d int64 --via {via}")
     assert (status, len(rows)) == (0, 5 + 4 * size)
     assert {(row[8], row[12]) for row in rows} == {("0", "0")}

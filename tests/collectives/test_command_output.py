@@ -128,7 +128,7 @@ def test_the_last_lines_do_not_hide_an_earlier_operation(run, clock, intercept, 
 
 @pytest.mark.parametrize("queues", [False, True])
 def test_m_operations_are_timed_as_one_and_divided(run, clock, monkeypatch, queues):
-    monkeypatch.setattr(measuring, "_can_queue", lambda trial: queues)
+    monkeypatch.setattr(Trial, "can_queue", queues)
     status, (row,), _ = run("sendrecv -g 1 -b 1K -e 1K -c 0 -w 1 -n 2 -m 5")
     assert (status, row[5], row[9]) == (0, "1000.00", "1000.00")
     iterations = 1 + 2 * (1 + queues)

@@ -97,6 +97,8 @@ def job_of(flags, second="maxjax.collectives"):
         ("DIV 2", "shard_map", [0, 0, 1, 1, 2, 2]),
         ("AND 0", "pmap", [0] * 6),
         ("AND 0", "list", [0] * 6),
+        ("DIV 2", "pmap", [0, 0, 1, 1, 2, 2]),
+        ("MOD 2", "list", [0, 1] * 3),
     ],
 )
 def test_every_operation_across_processes(split, via, groups):
@@ -105,6 +107,26 @@ def test_every_operation_across_processes(split, via, groups):
     output = parse(run_together(*commands, NCCL_TESTS_SPLIT=split)[0])
     assert [rank.group for rank in output.ranks] == groups
     assert [(row[8], row[12]) for row in output.rows] == [("0", "0")] * 9
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("split", "via"), [("MOD 2", "pmap"), ("DIV 3", "list")])
+def test_groups_that_only_shard_map_takes_are_refused(split, via):
+    own, other = job_of(f"{SMALL} -g 3 --via {via}")
+    with (
+        started(own, NCCL_TESTS_SPLIT=split) as first,
+        started(other, NCCL_TESTS_SPLIT=split) as second,
+    ):
+        for status, output in (ending(first), ending(second)):
+            assert (status, "Use --via shard_map" in output) == (2, True)
+
+
+@pytest.mark.exhaustive
+def test_the_devices_that_xla_flags_asks_for_are_all_tested(monkeypatch):
+    monkeypatch.delenv("JAX_NUM_CPU_DEVICES", raising=False)
+    flags = "--xla_force_host_platform_device_count=5"
+    (output,) = run_together("maxjax.collectives all_reduce -e 1K -n 1", XLA_FLAGS=flags)
+    assert len(parse(output).ranks) == 5
 
 
 @pytest.mark.exhaustive
@@ -121,6 +143,7 @@ def test_host_copies_in_every_process():
         ("", {"NCCL_TESTS_SPLIT": "MOD 2"}, "NCCL_TESTS_SPLIT"),
         ("", {"NCCL_TESTS_MIN_BW": "1000"}, "NCCL_TESTS_MIN_BW"),
         ("-e 2K -f 2", {}, "operations, sizes"),
+        ("--duration 5", {}, "--via, -a and --duration"),
     ],
 )
 def test_processes_must_agree(flags, variables, named):

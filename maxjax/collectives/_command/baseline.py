@@ -42,8 +42,11 @@ def read(path: Path, trials: Iterable[Trial], groups: Iterable[Group]) -> dict[T
                 f"--baseline {path} ran on {setup[0]} {setup[1]} ranks, and this run has "
                 f"{ours[0]} {ours[1]} ranks."
             )
-        if time := times.get(_key(trial.name, trial.columns(), trial.in_place)):
-            found[trial] = time
+        element = trial.parts * trial.dtype.itemsize  # earlier releases rounded sizes only to this
+        for size in (max(trial.requested // element, 1) * element, trial.size):
+            key = _key(trial.name, trial.columns() | {"size": size}, trial.in_place)
+            if key in times:
+                found[trial] = times[key]
     if saved_groups != list(map(list, groups)):
         raise ArgumentError(
             f"--baseline {path} ran in other groups than this run.\nUse the same NCCL_TESTS_SPLIT."

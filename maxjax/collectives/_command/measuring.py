@@ -29,11 +29,6 @@ class Schedule(NamedTuple):
     average: int
 
 
-def _can_queue(trial: Trial) -> bool:
-    # Queued CPU collectives deadlock before JAX 0.12, and each queued copy takes memory.
-    return trial.devices[0].platform != "cpu" and not trial.is_copy
-
-
 def _time_when_ready(arrays: Buffers) -> float:
     jax.block_until_ready(arrays)
     return time.perf_counter()
@@ -62,7 +57,7 @@ class _Runner:
 
     def microseconds(self, operations: int) -> np.ndarray:
         """Runs operations back to back, and returns each local rank's time for one."""
-        waits, seconds = not _can_queue(self.trial), np.zeros(len(self.groups))
+        waits, seconds = not self.trial.can_queue, np.zeros(len(self.groups))
         with progress.doing(f"waiting for the result of {self.trial}"):
             start = time.perf_counter()
             for remaining in reversed(range(operations)):
@@ -112,7 +107,7 @@ def measure(trial: Trial, route: Route, schedule: Schedule, checks: range) -> Ro
         runner.in_step(1 + warmups * operations)  # the first call compiles
         timed = [runner.in_step(operations) for _ in range(iterations)]
         singles = _of_all_ranks(np.column_stack(timed))
-        if _can_queue(trial):  # as in nccl-tests, the mean then has no wait between iterations
+        if trial.can_queue:  # as in nccl-tests, the mean then has no wait between iterations
             means = _of_all_ranks(runner.in_step(iterations * operations))
         else:
             means = singles.mean(1)

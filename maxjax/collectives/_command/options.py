@@ -137,7 +137,14 @@ def _parser() -> argparse.ArgumentParser:
     listed = ", ".join(names)
     add("-d", "--datatype", choices=names, default="float", metavar="DTYPE", help=listed)
     ops = [*REDUCTIONS, "all"]
-    add("-o", "--op", type=_unaliased, choices=ops, default="sum", help="the reduction (default sum)")
+    add(
+        "-o",
+        "--op",
+        type=_unaliased,
+        choices=ops,
+        default="sum",
+        help="the reduction (default sum)",
+    )
     add("-r", "--root", type=_root, default=0, help="the root within a group, or all (default 0)")
     add("--duration", type=_not_negative, metavar="SECONDS", help="repeat, and report the spread")
     add("--via", choices=ROUTES, default="shard_map", help="how it is called (default shard_map)")

@@ -1,11 +1,12 @@
 """Turns the flags into trials, and refuses those that cannot run."""
 
 import argparse
+import collections
 import itertools
 import zlib
 from collections.abc import Sequence
 
-from maxjax.collectives._command import memory, values
+from maxjax.collectives._command import memory
 from maxjax.collectives._command.job import from_all_processes
 from maxjax.collectives._command.operations import COLLECTIVES, COPIES
 from maxjax.collectives._command.trials import Trial
@@ -31,9 +32,11 @@ def groups_of(options: argparse.Namespace, devices: Devices) -> tuple[Group, ...
 def check_agreement(options: argparse.Namespace, trials: Sequence[Trial]) -> None:
     """Processes that disagree would wait for each other, or come to different verdicts."""
     schedule = options.iters, options.agg_iters, options.warmup_iters, options.check
+    manner = options.via, options.average, options.duration
     for what, own in {
         f"{MIN_BW}, as with mpirun -x": options.min_bw,
         "--min-busbw": options.min_busbw,
+        "--via, -a and --duration": manner,
         "operations, sizes, -n, -m, -w and -c": (schedule, list(map(str, trials))),
     }.items():
         if len(set(from_all_processes(zlib.crc32(repr(own).encode()) // 2))) > 1:
@@ -73,12 +76,20 @@ def _check_ranks(options: argparse.Namespace, groups: tuple[Group, ...]) -> None
         raise ArgumentError(f"-r must be less than the {size} ranks{each}, got {options.root}.")
     if options.collective == "pairs" and size < 2:
         raise DeviceError(f"pairs needs 2 devices or more{' in a group' if each else ''}.")
-    is_sweep = options.collective not in ("pairs", "host")
-    if is_sweep and options.via != "shard_map" and len(groups) > 1:
-        raise ArgumentError(
-            f"--via {options.via} cannot run the groups of {options.split.setting} at once.\n"
-            "Use --via shard_map."
-        )
+
+
+def _check_route(trial: Trial) -> None:
+    """Refuses groups that lie across the processes in a way that only `shard_map` takes."""
+    processes = {device.process_index for device in trial.devices}
+    for group in trial.groups if trial.has_several_programs else ():
+        shares = collections.Counter(trial.devices[rank].process_index for rank in group)
+        if trial.via == "list" and set(shares) != processes:
+            need = "a rank of each group in every process"
+        elif trial.via == "pmap" and len(set(shares.values())) > 1:
+            need = "as many ranks of a group in each process that has any"
+        else:
+            continue
+        raise ArgumentError(f"--via {trial.via} needs {need}.\nUse --via shard_map.")
 
 
 def plan(
@@ -89,7 +100,6 @@ def plan(
     for name in options.collectives:
         largest = _trials(name, options, devices, groups, options.sizes[-1:])
         for trial in {(trial.dtype, trial.op): trial for trial in largest}.values():
+            _check_route(trial)
             memory.check_fits(trial)
-            if options.check:
-                values.check_is_exact(trial)
     return [_trials(name, options, devices, groups, options.sizes) for name in options.collectives]

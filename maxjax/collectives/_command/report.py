@@ -39,6 +39,9 @@ def notes(trials: Sequence[Trial]) -> list[str]:
         "the list form cannot donate, so in place it copies its result into the buffer.": (
             first.via == "list" and not first.is_transfer
         ),
+        "on CPUs the groups of a process take turns, and the time is that of all of them.": (
+            first.has_several_programs and not first.can_queue
+        ),
     }
     return [*(note for note, is_so in applies.items() if is_so), *_forms(trials)]
 

@@ -1,8 +1,10 @@
 """How a trial is run: by `shard_map`, `pmap` or the list form, or as a host's copy."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +18,7 @@ from maxjax.collectives._launch import AXIS, Devices, joined, shards
 from maxjax.ops import reductions
 
 _GROUPS = "groups"
+_Item = TypeVar("_Item")
 
 Buffers = Sequence[Array | np.ndarray]  # one that spans the ranks, or one for each local rank
 
@@ -29,6 +32,7 @@ class Route(NamedTuple):
     load: Callable[[list[np.ndarray]], Buffers]
     run: Callable[[Buffers], Buffers]
     read: Callable[[Buffers], Buffers] = list
+    width: int = 1  # how many buffers it has
 
 
 def _function(trial: Trial, root: int) -> Callable[..., list[Array]]:
@@ -172,13 +176,43 @@ def _list_route(trial: Trial, devices: Devices, local: Devices) -> Route:
             received = function(inputs)
         return list(map(kept, buffers, received, positions)) if stores else received
 
-    return Route(functools.partial(_placed, trial, local), run)
+    return Route(functools.partial(_placed, trial, local), run, width=len(local))
 
 
 ROUTES = {"shard_map": _shard_map_route, "pmap": _pmap_route, "list": _list_route}
 
 
+def _cut(items: Iterable[_Item], lengths: Iterable[int]) -> list[list[_Item]]:
+    rest = iter(items)
+    return [list(itertools.islice(rest, length)) for length in lengths]
+
+
+def _group_by_group(trial: Trial) -> Route:
+    """Starts a program for each group. On GPUs none waits for the last, so all run at once."""
+    trials = [replace(trial, groups=(group,)) for group in filter(trial.local, trial.groups)]
+    routes = list(map(route, trials))
+    ranks, widths = [len(x.local_ranks) for x in trials], [x.width for x in routes]
+
+    def load(inputs: list[np.ndarray]) -> Buffers:
+        return [x for r, own in zip(routes, _cut(inputs, ranks), strict=True) for x in r.load(own)]
+
+    def run(buffers: Buffers) -> Buffers:
+        results: list[Array | np.ndarray] = []
+        for own_route, own in zip(routes, _cut(buffers, widths), strict=True):
+            results += own_route.run(own)
+            if not trial.can_queue:
+                jax.block_until_ready(results)
+        return results
+
+    def read(result: Buffers) -> Buffers:
+        return [x for r, own in zip(routes, _cut(result, widths), strict=True) for x in r.read(own)]
+
+    return Route(load, run, read, sum(widths))
+
+
 def route(trial: Trial) -> Route:
+    if trial.has_several_programs:
+        return _group_by_group(trial)
     devices = tuple(trial.devices[rank] for group in trial.groups for rank in group)
     local = tuple(trial.devices[rank] for rank in trial.local_ranks)
     if not local:  # another process's copy

@@ -57,6 +57,16 @@ class Trial:
         return bool(self.link) or self.is_copy
 
     @property
+    def has_several_programs(self) -> bool:
+        """Only `shard_map` can divide one program's devices into groups."""
+        return len(self.groups) > 1 and self.via != "shard_map"
+
+    @property
+    def can_queue(self) -> bool:
+        # Queued CPU collectives deadlock before JAX 0.12, and each queued copy takes memory.
+        return self.devices[0].platform != "cpu" and not self.is_copy
+
+    @property
     def name(self) -> str:
         return "pairs" if self.link else "host" if self.is_copy else self.collective
 

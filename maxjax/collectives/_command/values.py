@@ -11,7 +11,8 @@ from maxjax.collectives._command import progress
 from maxjax.collectives._command.operations import REDUCTIONS
 from maxjax.collectives._command.trials import Trial
 from maxjax.collectives._command.variables import Group
-from maxjax.errors import ArgumentError
+
+_LARGEST_FACTOR = 3
 
 
 def is_float(dtype: np.dtype) -> bool:
@@ -23,34 +24,35 @@ def _exact(dtype: np.dtype) -> int:
     return 2 ** (jnp.finfo(dtype).nmant + 1) if is_float(dtype) else np.iinfo(dtype).max
 
 
+def _terms(trial: Trial) -> int:
+    """How many ranks can give an element something to add or multiply, and leave it exact."""
+    if not trial.operation.reduces or trial.op in ("min", "max"):
+        return trial.group_size
+    exact = _exact(trial.dtype)
+    most = int(math.log(exact, _LARGEST_FACTOR)) if trial.op == "prod" else exact // 2
+    return min(trial.group_size, most)
+
+
 def _largest_value(trial: Trial) -> int:
     """The largest input for which every partial result is exact, in any order."""
     if not trial.operation.reduces or trial.op in ("min", "max"):
         return _exact(trial.dtype)
     if trial.op == "prod":
-        return 3
+        return _LARGEST_FACTOR
     # The rounding that a mean is allowed has to stay under 1.
-    return _exact(trial.dtype) // max(trial.group_size, 8 if trial.op == "avg" else 1)
-
-
-def check_is_exact(trial: Trial) -> None:
-    if _largest_value(trial) < 2:
-        raise ArgumentError(
-            f"{trial.dtype} cannot hold an exact sum over {trial.group_size} ranks.\n"
-            "Use a wider dtype, or -c 0."
-        )
+    return _exact(trial.dtype) // max(_terms(trial), 8 if trial.op == "avg" else 1)
 
 
 def input_of(trial: Trial, group: Group, position: int, seed: int) -> np.ndarray:
-    """Returns what a rank contributes. No element is zero."""
+    """Returns what a rank contributes. Where the dtype cannot hold all terms, ranks take turns."""
     progress.step()  # a check works out every rank's, which is slow in a large job
     length = trial.count * (1 if trial.operation.takes_part else trial.parts)
-    top = max(_largest_value(trial), 1)
+    top = _largest_value(trial)
     rng = np.random.default_rng([group[position], seed])
     values = rng.integers(1, top, length, np.min_scalar_type(top), endpoint=True)
-    if trial.op == "prod":  # the ranks take turns, so that an element has few factors
-        turns = (np.arange(length) + position) % len(group)
-        values[turns >= int(math.log(_exact(trial.dtype), top))] = 1
+    if (terms := _terms(trial)) < len(group):
+        rests = (np.arange(len(group)) + position) % len(group) >= terms
+        values[np.resize(rests, length)] = REDUCTIONS[trial.op].identity
     return values.astype(trial.dtype)
 
 
@@ -80,7 +82,7 @@ def _reduced(trial: Trial, inputs: Iterator[np.ndarray]) -> np.ndarray:
     whole, count = functools.reduce(REDUCTIONS[trial.op], inputs), trial.group_size
     if trial.op != "avg":
         return whole
-    mean = whole.astype(float) / count if is_float(trial.dtype) else whole // count
+    mean = whole.astype(float) / count if is_float(trial.dtype) else whole // np.uint32(count)
     return mean.astype(trial.dtype)
 
 
