@@ -1,11 +1,13 @@
 """Programs that could hang, so that the tests run them as processes with a timeout."""
 
+import itertools
 import os
 import runpy
 import signal
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -13,7 +15,7 @@ import pytest
 
 from maxjax import MaxjaxError, collectives
 from maxjax import functional as F
-from maxjax.collectives._command import measuring, routes
+from maxjax.collectives._command import job, measuring, progress, routes
 from tests.collectives.ranks import MODES, arrays_on, draws, in_a_graph, tensors_on
 
 
@@ -98,33 +100,49 @@ def faulty_command(*arguments):
     _run_command(arguments)
 
 
-def slow_command(when, *arguments):
-    """Runs the command in a process that is late to start each operation, or to finish it."""
-
-    def slow_route(trial, make=routes.route):
+def _after_each_operation(action):
+    def watched(trial, make=routes.route):
         route = make(trial)
+        return route._replace(run=lambda buffers: (route.run(buffers), action(trial))[0])
 
-        def run(buffers):
-            time.sleep(0.3 * (when == "start"))
-            result = jax.block_until_ready(route.run(buffers))
-            time.sleep(0.3 * (when == "finish" and trial.group_size > 1))
-            return result
+    routes.route = watched
 
-        return route._replace(run=run)
 
-    routes.route = slow_route
+def late_command(*arguments):
+    """Runs the command in a process that really sleeps in each operation, also when alone."""
+    _after_each_operation(lambda trial: time.sleep(0.3))
     _run_command(arguments)
 
 
-def stuck_command(how, *arguments):
-    """Runs the command, which never gets past its first trial."""
+def clocked_command(*arguments):
+    """Runs the command by a clock that no load can move: among others, process 1 is slow."""
+    clock = SimpleNamespace(now=0.0)
 
-    def stick(*_):
-        if how == "frozen":
-            os.kill(os.getpid(), signal.SIGSTOP)
-        time.sleep(600)
+    def tick(trial):
+        clock.now += 0.3 if jax.process_index() == 1 and trial.group_size > 1 else 0.001
 
-    measuring.measure = stick
+    measuring.time = SimpleNamespace(perf_counter=lambda: clock.now)
+    _after_each_operation(tick)
+    _run_command(arguments)
+
+
+def stuck_command(*arguments):
+    """Runs the command, with process 1 stuck in its first trial. Only from then on, time flies."""
+
+    def measure(*how, correct=measuring.measure):
+        progress.time = SimpleNamespace(monotonic=itertools.count(time.monotonic()).__next__)
+        progress._POLL = [0.04, 0][jax.process_index()]
+        time.sleep(600 * jax.process_index())
+        return correct(*how)
+
+    measuring.measure = measure
+    _run_command(arguments)
+
+
+def frozen_command(*arguments):
+    """Runs the command, whose worker stops with all its threads."""
+    job.time_out = lambda options: None
+    job.join = lambda options: os.kill(os.getpid(), signal.SIGSTOP)
     _run_command(arguments)
 
 

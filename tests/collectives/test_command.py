@@ -2,8 +2,8 @@ import itertools
 import json
 import re
 import socket
-import time
-from unittest import mock
+import threading
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 from maxjax import collectives
-from maxjax.collectives._command import job, values
+from maxjax.collectives._command import progress, values
 from maxjax.collectives._command.trials import Trial
 from tests.collectives.ranks import cpus
 
@@ -238,16 +238,27 @@ def test_a_crash_is_not_a_wrong_element(run, monkeypatch):
     assert run("all_reduce -e 1K")[0] == 2
 
 
-@pytest.mark.exhaustive
-def test_the_timeout_is_for_one_iteration_and_not_for_all(run, monkeypatch):
-    def slow(inputs, correct=collectives.allreduce_sum):
-        time.sleep(0.05)
-        return correct(inputs)
+def test_each_operation_restarts_the_timeout(run, intercept):
+    steps = []
+    intercept(lambda trial, result: steps.append(progress._steps[0]) or result)
+    assert run("all_reduce -e 1K -m 5 -c 0")[0] == 0
+    assert len(set(steps)) == len(steps) == 2 * (1 + 5)
 
-    monkeypatch.setattr(collectives, "allreduce_sum", slow)
-    monkeypatch.setattr(job, "time_out", time_out := mock.Mock())
-    assert run("all_reduce -e 1K --via list -n 1 -m 50 -c 0 -T 2")[0] == 0
-    assert not time_out.called
+
+def test_the_timeout_counts_from_the_last_step(monkeypatch):
+    seconds, stalled = [], threading.Event()
+
+    def a_second_later():
+        seconds.append(len(seconds))
+        if seconds[-1] <= 10:
+            progress.step()
+        return seconds[-1]
+
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=a_second_later))
+    monkeypatch.setattr(progress, "_POLL", 0)
+    with progress.watched(3, stalled.set):
+        assert stalled.wait(60)
+    assert seconds[-1] == 11 + 3
 
 
 def test_low_bandwidth_fails_even_unchecked(run):

@@ -4,15 +4,13 @@ import itertools
 import json
 import re
 import socket
+import threading
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
-from maxjax import collectives
-from maxjax.collectives._command import routes, values
+from maxjax.collectives._command import measuring, routes, values
 from maxjax.collectives._command.rows import Iterations
 from maxjax.collectives._command.trials import Trial
 from tests.collectives.output import parse
@@ -68,20 +66,32 @@ def test_a_rank_that_is_always_far_behind_is_named(run, clock, tmp_path, alone, 
     assert json.loads(path.read_text())["results"][0]["slow_ranks"] == named
 
 
-@pytest.mark.exhaustive
-def test_a_slow_group_is_named_among_those_of_one_process(run, monkeypatch, tmp_path):
-    def slow(inputs, axis_name, correct=collectives.allreduce_sum):
-        is_slow = (lax.axis_index(routes._GROUPS) == 1) & (lax.axis_index(axis_name) == 0)
-        x = lax.fori_loop(0, is_slow * 200_000, lambda _, x: jnp.cos(x), inputs[0])
-        return correct([x], axis_name=axis_name)
+def test_a_slow_group_is_named_among_those_of_one_process(run, clock, monkeypatch, tmp_path):
+    def ready(arrays, wait=measuring._time_when_ready):
+        is_slow = [x.devices() for x in arrays] == [{device} for device in cpus([1, 3])]
+        return wait(arrays) + is_slow * 0.1
 
-    monkeypatch.setattr(collectives, "allreduce_sum", slow)
+    monkeypatch.setattr(measuring, "_time_when_ready", ready)
     monkeypatch.setenv("NCCL_TESTS_SPLIT", "MOD 2")
     path = tmp_path / "results.json"
     status, _, text = run("all_reduce -b 1K -e 1K -c 0 -n 3 --json", str(path))
     assert status == 0
     assert re.findall(r"SLOW GROUP: (.*) takes", text) == [f"group 1 (ranks 1, 3 on {HOST})"]
     assert json.loads(path.read_text())["results"][0]["slow_groups"] == [1]
+
+
+def test_groups_are_waited_for_at_once(run, monkeypatch):
+    together, threads = threading.Barrier(2, timeout=60), set()
+
+    def ready(arrays, wait=measuring._time_when_ready):
+        threads.add(threading.current_thread())
+        together.wait()
+        return wait(arrays)
+
+    monkeypatch.setattr(measuring, "_time_when_ready", ready)
+    monkeypatch.setenv("NCCL_TESTS_SPLIT", "MOD 2")
+    assert run("all_reduce -b 1K -e 1K -c 0")[0] == 0
+    assert threading.current_thread() not in threads
 
 
 def test_host_names_the_device_that_stays_slow(run, clock, tmp_path):

@@ -83,10 +83,10 @@ def test_the_command_makes_its_devices_and_joins_a_job():
 SMALL = "all_reduce -b 1K -e 1K -g 1 -n 1 -w 0"
 
 
-def job_of(flags, second="maxjax.collectives"):
-    """Returns the command lines of two processes, of which the second may be another program."""
+def job_of(flags, first="maxjax.collectives", second=None):
+    """Returns the command lines of two processes, which by default run the same program."""
     flags += f" --timeout 120 --coordinator {free_address()} --num-processes 2 --process-id"
-    return f"maxjax.collectives {flags} 0", f"{second} {flags} 1"
+    return f"{first} {flags} 0", f"{second or first} {flags} 1"
 
 
 @pytest.mark.exhaustive
@@ -154,11 +154,15 @@ def test_processes_must_agree(flags, variables, named):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("when", ["start", "finish"])
-def test_a_slow_process_is_named(when, tmp_path):
+@pytest.mark.parametrize(
+    "programs",
+    [("maxjax.collectives", f"{PROGRAMS} late_command"), (f"{PROGRAMS} clocked_command",)],
+    ids=["also alone", "only among others"],
+)
+def test_a_slow_process_is_named(programs, tmp_path):
     path = tmp_path / "results.json"
     flags = f"{SMALL} -n 3 -c 0 -a 3 --json {path}"
-    output, _ = run_together(*job_of(flags, f"{PROGRAMS} slow_command {when}"))
+    output, _ = run_together(*job_of(flags, *programs))
     named = re.findall(r"SLOW RANK: rank (\d) \(process (\d), \S+ on (\S+)\)", output)
     assert named == [("1", "1", socket.gethostname())]
     (table,) = json.loads(path.read_text())["results"]
@@ -166,12 +170,12 @@ def test_a_slow_process_is_named(when, tmp_path):
     assert table["slow_ranks"] == [1]
     assert [process["process"] for process in row["processes"]] == [0, 1]
     assert row["time_us"] == max(process["time_us"] for process in row["processes"])
-    assert row["processes"][1]["p50"] >= 3e5
+    assert row["processes"][1]["p50"] > 0.299e6
 
 
 @pytest.mark.exhaustive
 def test_the_group_of_a_slow_process_is_named():
-    commands = job_of(f"{SMALL} -g 2 -n 3 -c 0", f"{PROGRAMS} slow_command finish")
+    commands = job_of(f"{SMALL} -g 2 -n 3 -c 0", f"{PROGRAMS} clocked_command")
     output, _ = run_together(*commands, NCCL_TESTS_SPLIT="DIV 2")
     named = re.findall(r"SLOW GROUP: (.*) takes", output)
     assert named == [f"group 1 (ranks 2, 3 on {socket.gethostname()})"]
@@ -215,11 +219,11 @@ def test_a_killed_process_is_named(victim):
 
 @pytest.mark.exhaustive
 def test_a_stuck_process_ends_an_open_mpi_5_job():
-    flags = f"{SMALL} --timeout 15 --cluster --coordinator {free_address()}"
+    flags = f"{SMALL} --timeout 120 --cluster --coordinator {free_address()}"
     job = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}
     with (
-        started(f"maxjax.collectives {flags}", **job, OMPI_COMM_WORLD_RANK="0") as first,
-        started(f"{PROGRAMS} stuck_command idle {flags}", **job, OMPI_COMM_WORLD_RANK="1") as stuck,
+        started(f"{PROGRAMS} stuck_command {flags}", **job, OMPI_COMM_WORLD_RANK="0") as first,
+        started(f"{PROGRAMS} stuck_command {flags}", **job, OMPI_COMM_WORLD_RANK="1") as stuck,
     ):
         (status, _), (other_status, output) = ending(first), ending(stuck)
     assert (status, other_status) == (2, 2)
@@ -229,8 +233,8 @@ def test_a_stuck_process_ends_an_open_mpi_5_job():
 @pytest.mark.exhaustive
 def test_a_worker_that_cannot_even_time_out_is_killed():
     job = {"SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
-    flags = f"{SMALL} --timeout 5 --cluster --coordinator {free_address()}"
-    with started(f"{PROGRAMS} stuck_command frozen {flags}", **job) as frozen:
+    flags = f"{SMALL} --timeout 1 --cluster --coordinator {free_address()}"
+    with started(f"{PROGRAMS} frozen_command {flags}", **job) as frozen:
         status, output = ending(frozen)
     assert (status, "is frozen" in output) == (2, True)
 
