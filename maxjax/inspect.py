@@ -97,7 +97,7 @@ def _main(arguments: Sequence[str] | None = None) -> None:
             lines = str(dry_run(options.file, options.target, **dict(options.size))).split("\n")
         else:
             lines = list(_describe(options.file.expanduser()))
-    except MaxjaxError as error:
+    except (MaxjaxError, ModuleNotFoundError) as error:  # the second names an extra
         sys.exit(re.sub(r"as in (\w+=8)", r"as in --size \1", str(error)))
     for line in lines:  # a file's names must not steer the terminal
         print(line if line.isprintable() else line.encode("unicode_escape").decode())

@@ -16,6 +16,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from maxjax._types.defaults import setting
 from maxjax._types.device import DeviceRef, stand_ins
+from maxjax._types.device_backends import check_backends
 from maxjax.errors import ArgumentError, DeviceError
 
 _KIB, _MIB = 2**10, 2**20
@@ -132,7 +133,9 @@ def _described(kind: str) -> Sequence[jax.Device]:
         ),
     )
     plugin = _installed_plugin()
-    jax.devices()  # JAX chooses its backends once, so the plugin cannot become one of them later
+    # JAX chooses its backends once, so the plugin cannot become one of them later.
+    with contextlib.suppress(DeviceError):  # compiling needs none, and a run will be told
+        check_backends()
     try:
         return describe().devices
     except NotImplementedError:  # the plugin has found no driver or libraries, and stepped aside

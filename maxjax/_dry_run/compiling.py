@@ -12,7 +12,8 @@ from maxjax._dry_run.cards import MOST_CARDS, Machine
 from maxjax._dry_run.memory import Data, bytes_of, on_fullest
 from maxjax._dry_run.report import Collective, DryRun
 from maxjax._dry_run.subjects import ModelLike, Subject, subject_of
-from maxjax._ir.program import Kind, Value
+from maxjax._ir.building import rewrite
+from maxjax._ir.program import Kind, Node, Value
 from maxjax._kit.signature import dims_in
 from maxjax._kit.target import Target
 from maxjax._types.device import DeviceRef
@@ -28,7 +29,8 @@ from maxjax.errors import ArgumentError, DeviceError, MaxjaxError, UnsupportedEr
 def dry_run(model: ModelLike, target: str, /, **sizes: SupportsIndex) -> DryRun:
     """Compiles a model for a GPU that need not be there, and reports what it would take.
 
-    It needs the extra `dry-run`. Nothing runs, so it proves no result and no speed.
+    It needs the extra `dry-run`. Nothing runs, so it proves no result and no speed. The model's
+    prints are left out.
 
     Args:
         model: What `maxjax.compile`, `Module.compile`, `maxjax.load`, a session or `models.load`
@@ -78,8 +80,14 @@ def _places(subject: Subject, machine: Machine) -> dict[DeviceRef, int]:
     return places
 
 
+def _prints(node: Node) -> bool:
+    """JAX compiles a call back into Python only for a real card, so a dry run leaves these out."""
+    return node.op.has_effect and not node.programs
+
+
 def _compile(subject: Subject, machine: Machine, target: str, sizes: dict[str, int]) -> DryRun:
-    places, (interface, program, options) = _places(subject, machine), subject[:3]
+    places, interface, options = _places(subject, machine), subject.interface, subject.options
+    program = rewrite(subject.program, lambda _, node: node.outputs if _prints(node) else None)
     texts, scratch, buckets = [], 0, dict(sizes)
     collectives: list[Collective] = []
     with machine.standing_in(places), jax.enable_x64(True):
@@ -97,10 +105,8 @@ def _compile(subject: Subject, machine: Machine, target: str, sizes: dict[str, i
             if isinstance(stage, Partitioned):
                 stage.stand_in(weights)
             variant = stage.variant_for(sizes)
-            compiled, own = (
-                _compiled(stage, variant),
-                dict(zip(stage.names, variant.sizes, strict=True)),
-            )
+            compiled = _compiled(stage, variant)
+            own = dict(zip(stage.names, variant.sizes, strict=True))
             texts.append(text := compiled.as_text() or "")
             collectives += hlo.collectives(text, len(stage.devices))
             scratch = max(scratch, compiled.memory_analysis().temp_size_in_bytes)  # type: ignore[union-attr]
@@ -132,7 +138,7 @@ def _compiled(stage: Compiled, variant: Variant) -> jax.stages.Compiled:
         if "Unknown backend" not in str(error):
             raise
         raise UnsupportedError(
-            "the model prints or calls back into Python, which only a real GPU can compile.\n"
+            "JAX code in the model calls back into Python, which only a real GPU can compile.\n"
             "Take that out for the dry run."
         ) from error
 

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,16 @@ _LAUNCHES_NOTHING = _CALLS_OTHERS | {
     *("parameter", "tuple"),
 }
 
+# How many times its operand a card sends, on a ring of n cards.
+_SENT: dict[str, Callable[[int], float]] = {
+    "all-reduce": lambda n: 2 * (n - 1) / n,
+    "all-gather": lambda n: n - 1,
+    "all-to-all": lambda n: (n - 1) / n,
+    "reduce-scatter": lambda n: (n - 1) / n,
+    "collective-broadcast": lambda n: 1,
+    "collective-permute": lambda n: 1,
+}
+
 
 class _Instruction(NamedTuple):
     opcode: str
@@ -38,22 +48,9 @@ def launches(text: str) -> int:
 def collectives(text: str, cards: int) -> Iterator[Collective]:
     for opcode, size, attributes in _instructions(text):
         kind = opcode.removesuffix("-start")
-        if _sent_share(kind, 2) is not None:
+        if kind in _SENT:
             group = _first_group(attributes, cards)
-            yield Collective(kind, round(size * (_sent_share(kind, len(group)) or 0)), group)
-
-
-def _sent_share(kind: str, count: int) -> float | None:
-    """Returns how many times its operand a card sends, on a ring of `count` cards."""
-    others = count - 1
-    return {
-        "all-reduce": 2 * others / count,
-        "all-gather": others,
-        "all-to-all": others / count,
-        "reduce-scatter": others / count,
-        "collective-broadcast": 1,
-        "collective-permute": 1,
-    }.get(kind)
+            yield Collective(kind, round(size * _SENT[kind](len(group))), group)
 
 
 def _instructions(text: str) -> Iterator[_Instruction]:

@@ -62,6 +62,8 @@ def subject_of(model: ModelLike, machine: Machine) -> Subject:
         if path.suffix == ".maxjax" or (path.is_file() and container.is_model(path)):
             interface, program, options, _ = reading.opened(path, [DeviceRef.CPU()], True)
             return Subject(interface, program, options)
+        if _has_only_a_configuration(path):
+            model = path / "config.json"
     elif not (models := sys.modules.get("maxjax.models")) or not isinstance(
         model, models.LanguageModel
     ):
@@ -71,6 +73,12 @@ def subject_of(model: ModelLike, machine: Machine) -> Subject:
             f"got {type(model).__name__}.{advice}"
         )
     return _of_language_model(model, machine)
+
+
+def _has_only_a_configuration(folder: Path) -> bool:
+    """A download without the weights may still bring a tokenizer, an index or a README."""
+    weights = (x for x in folder.rglob("*") if x.suffix in (".safetensors", ".gguf"))
+    return (folder / "config.json").is_file() and not any(weights)
 
 
 def _of_language_model(

@@ -13,7 +13,7 @@ import maxjax
 from maxjax import Graph, TensorType, inspect, models, nn
 from maxjax import functional as F
 from maxjax.driver import CPU
-from maxjax.graph import Weight
+from maxjax.graph import Weight, ops
 from tests.gpu_compile.h100 import KIB, MIB, compile_for_h100, on_card
 from tests.gpu_compile.text import factor_dtypes
 from tests.language import tiny
@@ -77,9 +77,27 @@ def test_padding_counts_and_what_is_released_does_not():
     assert compile_for_h100(to_and_fro, on_card("float32", MIB)).data_bytes == 3 * 4 * MIB
 
 
-def test_a_model_that_prints_is_refused_by_name():
-    with pytest.raises(ValueError, match="the model prints"):
-        compile_for_h100(lambda x: maxjax.graph.ops.print(x) or x, on_card("float32", 2))
+def test_prints_are_left_out(capsys):
+    def doubled(x):
+        ops.print(x)
+        return 2 * x
+
+    def forward(x):
+        ops.print("start")
+        return ops.while_loop([x], lambda x: x[0] < 100, doubled)
+
+    model = maxjax.compile(forward, TensorType("float32", [2]))
+    report = maxjax.dry_run(model, "h100")
+    assert report.data_bytes == 2 * 2 * 4 and " while(" in report.text
+    assert not capsys.readouterr().out
+    model(np.array([60, 1], "f4"))
+    assert capsys.readouterr().out == "start\ndebug_tensor = [60.  1.]\n"
+
+
+def test_a_callback_of_jax_is_refused_by_name():
+    sine = F.from_jax(lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct([2], "f4"), x))
+    with pytest.raises(ValueError, match="calls back into Python"):
+        compile_for_h100(sine, on_card("float32", 2))
 
 
 def test_cpus_are_taken_for_cards():
@@ -112,6 +130,15 @@ def test_a_large_language_model_from_its_configuration(tmp_path):
         maxjax.dry_run(tmp_path / "config.json", "h100", tokens=4096)
     with pytest.raises(ValueError, match=r"only a config\.json"):
         model.generate([[1]], 1)
+
+
+def test_a_folder_without_weights_may_hold_other_files(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_70B | {"num_hidden_layers": 1}))
+    for name in ("README.md", "tokenizer.json", "model.safetensors.index.json"):
+        (tmp_path / name).write_text("{}")
+    layer = 2 * 8192 * (8192 + 1024) + 3 * 8192 * 28672
+    want = 2 * (layer + 2 * 128256 * 8192 + 3 * 8192)
+    assert maxjax.dry_run(tmp_path, "h100").weight_bytes == want
 
 
 def test_a_loaded_model_is_built_anew_for_the_cards(tmp_path):
