@@ -1,8 +1,8 @@
 """The collectives as users call them."""
 
 import operator
+import typing
 from collections.abc import Hashable, Iterable
-from typing import Any
 
 import jax
 import numpy as np
@@ -251,12 +251,13 @@ def _check_not_mapped(inputs: list[object]) -> None:
 
 def device_or_none(x: object, name: str) -> DeviceRef | None:
     """Returns a tensor's device, or None if a JAX transform hides it."""
-    value: Any = described(x)
+    value = described(x)
     if isinstance(value, jax.core.Tracer):
         return traced_device(value)
     if is_sharded(value):
+        count = typing.cast(Array, value).sharding.num_devices
         raise DeviceError(
-            f"{name} must be on one device, but is on {value.sharding.num_devices}.\n"
+            f"{name} must be on one device, but is on {count}.\n"
             "For a sharded array, call this inside jax.shard_map with axis_name."
         )
     return location(value) or resolve_device()
@@ -274,7 +275,7 @@ def _inputs(inputs: object, signal_buffers: object) -> list[object]:
     return inputs
 
 
-def listed(argument: str, items: object) -> list[Any]:
+def listed(argument: str, items: object) -> list[object]:
     if is_tensor(items) or not isinstance(items, Iterable):
         raise UsageError(
             f"{argument} must be a list with an item per device, got {type(items).__name__}."
@@ -282,7 +283,7 @@ def listed(argument: str, items: object) -> list[Any]:
     return list(items)
 
 
-def integer(argument: str, value: Any) -> int:
+def integer(argument: str, value: object) -> int:
     if not is_static(value):
         raise ArgumentError(f"{argument} must be one int, got {value!r}.")
     return int(value)

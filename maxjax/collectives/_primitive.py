@@ -7,7 +7,6 @@ wherever the program runs.
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +81,9 @@ def _result_types(*inputs: ShapedArray, collective: Collective, devices: Places)
     ]
 
 
-def _jvp(primals: Any, tangents: Any, *, collective: Collective, devices: Places) -> object:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, collective: Collective, devices: Places
+) -> object:
     # Tangents and cotangents can be anywhere, so they are told where the primals are.
     devices = devices or _devices_of(primals)
     results = exchange(collective, primals, devices)
@@ -96,7 +97,9 @@ def _jvp(primals: Any, tangents: Any, *, collective: Collective, devices: Places
     return results, [jax.jvp(collective.of_stack, [x], [tangent])[1] for x, tangent in pairs]
 
 
-def _transpose(cotangents: Any, *inputs: Any, collective: Collective, devices: Places) -> object:
+def _transpose(
+    cotangents: Sequence[Array], *inputs: object, collective: Collective, devices: Places
+) -> object:
     filled = list(map(ad.instantiate_zeros, cotangents))
     results = exchange(collective.transposed(), filled, devices)
     return [
@@ -105,7 +108,9 @@ def _transpose(cotangents: Any, *inputs: Any, collective: Collective, devices: P
     ]
 
 
-def _batch(inputs: Any, axes: Any, *, collective: Collective, devices: Places) -> object:
+def _batch(
+    inputs: Sequence[Array], axes: Sequence[int | None], *, collective: Collective, devices: Places
+) -> object:
     pairs = list(zip(inputs, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     stacks = [
