@@ -2,8 +2,8 @@ import itertools
 import json
 import re
 import socket
-import time
-from unittest import mock
+import threading
+from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 from maxjax import collectives
-from maxjax.collectives._command import job, values
+from maxjax.collectives._command import progress, values
 from maxjax.collectives._command.trials import Trial
 from tests.collectives.ranks import cpus
 
@@ -88,6 +88,18 @@ def test_inputs_differ_by_rank_position_and_iteration():
     assert (inputs.min(), inputs.max()) == (1, 256 / 8)
 
 
+@pytest.mark.parametrize("op", ["sum", "avg"])
+@pytest.mark.parametrize(("dtype", "exact"), [("bfloat16", 256), ("int8", 127)])
+def test_a_narrow_dtype_is_checked_on_more_ranks_than_it_can_count(dtype, exact, op):
+    ranks = tuple(range(300))
+    trial = Trial("all_reduce", "list", tuple(cpus()[:1]) * 300, (ranks,), np.dtype(dtype), 600, op)
+    inputs = np.array(values.buffers(trial, 0)).astype(np.int64)
+    assert inputs.sum(0).max() <= exact
+    assert inputs.any(0).all() and inputs.any(1).all()
+    want = getattr(inputs, op.replace("avg", "mean"))(0).astype(dtype)
+    assert next(values.expected(trial, 0)).tolist() == want.tolist()
+
+
 @pytest.mark.parametrize(
     ("name", "function", "via"),
     [
@@ -123,6 +135,24 @@ def test_every_reduction(run, dtype, ranks):
     assert [(row[3], row[8]) for row in rows] == [
         (op, "0") for op in ("sum", "prod", "min", "max", "avg")
     ]
+
+
+@pytest.mark.parametrize(
+    ("via", "dtype"),
+    [
+        ("shard_map", "int8"),
+        pytest.param("pmap", "bfloat16", marks=pytest.mark.exhaustive),
+        pytest.param("list", "uint64", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_reduce_scatter_takes_every_reduction(run, via, dtype):
+    status, rows, text = run(f"reduce_scatter -b 1K -e 1K -o all -g 3 -d {dtype} --via {via}")
+    assert status == 0
+    assert [(row[0], row[3], row[8], row[12]) for row in rows] == [
+        ("1008", op, "0", "0") for op in ("sum", "prod", "min", "max", "avg")
+    ]
+    noted = re.findall(r"Note: (\w+) of .* is an all-to-all and a local reduction", text)
+    assert (noted, "all-gather" in text) == (["prod", "min", "max", "avg"], False)
 
 
 def test_every_rank_is_the_root_in_turn(run):
@@ -176,6 +206,15 @@ def test_a_file_of_an_earlier_release_is_a_baseline(run, clock, tmp_path, column
         assert (status, "The baseline has 1 of 1 rows" in text) == (expected, True)
 
 
+def test_a_baseline_from_before_parts_were_aligned_is_compared(run, clock, tmp_path):
+    row = {"size": 1020, "count": 85, "type": "float32", "time_us": 500.0}
+    results = [{"collective": "all_gather", "rows": [row]}]
+    path = tmp_path / "before.json"
+    path.write_text(json.dumps({"platform": "cpu", "ranks": 3, "results": results}))
+    status, _, text = run("all_gather -g 3 -b 1K -e 1K -c 0 --baseline", str(path))
+    assert (status, "1008 bytes of float32 took 1000.0 us, 100% slower" in text) == (1, True)
+
+
 def test_duration_repeats_and_reports_the_spread(run, clock):
     costs = iter([0, 1, 0, 4, 0, 2])  # the first call of each pass is not timed
     clock.cost = lambda trial: 1e-3 if trial.in_place else next(costs, 1e-3)
@@ -199,16 +238,27 @@ def test_a_crash_is_not_a_wrong_element(run, monkeypatch):
     assert run("all_reduce -e 1K")[0] == 2
 
 
-@pytest.mark.exhaustive
-def test_the_timeout_is_for_one_iteration_and_not_for_all(run, monkeypatch):
-    def slow(inputs, correct=collectives.allreduce_sum):
-        time.sleep(0.05)
-        return correct(inputs)
+def test_each_operation_restarts_the_timeout(run, intercept):
+    steps = []
+    intercept(lambda trial, result: steps.append(progress._steps[0]) or result)
+    assert run("all_reduce -e 1K -m 5 -c 0")[0] == 0
+    assert len(set(steps)) == len(steps) == 2 * (1 + 5)
 
-    monkeypatch.setattr(collectives, "allreduce_sum", slow)
-    monkeypatch.setattr(job, "time_out", time_out := mock.Mock())
-    assert run("all_reduce -e 1K --via list -n 1 -m 50 -c 0 -T 2")[0] == 0
-    assert not time_out.called
+
+def test_the_timeout_counts_from_the_last_step(monkeypatch):
+    seconds, stalled = [], threading.Event()
+
+    def a_second_later():
+        seconds.append(len(seconds))
+        if seconds[-1] <= 10:
+            progress.step()
+        return seconds[-1]
+
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=a_second_later))
+    monkeypatch.setattr(progress, "_POLL", 0)
+    with progress.watched(3, stalled.set):
+        assert stalled.wait(60)
+    assert seconds[-1] == 11 + 3
 
 
 def test_low_bandwidth_fails_even_unchecked(run):
