@@ -1,8 +1,11 @@
 """Starts JAX's backends, and tells one that has failed from one that has no hardware."""
 
+import contextlib
 import functools
+import logging
 import os
 import re
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
@@ -29,7 +32,8 @@ def _failure() -> str | None:
     """
     asked = jax.config.values["jax_platforms"]
     try:
-        platform = jax.default_backend()
+        with _quiet_without_a_card():
+            platform = jax.default_backend()
     except RuntimeError as error:
         if not asked and _NO_CARD.search(str(error)) and not _has_card():
             return None
@@ -43,6 +47,19 @@ def _failure() -> str | None:
             f"JAX has logged why. {_ADVICE}"
         )
     return None
+
+
+@contextlib.contextmanager
+def _quiet_without_a_card() -> Iterator[None]:
+    """JAX logs a traceback for a CUDA plugin that cannot start, as none can without a card."""
+    log = logging.getLogger("jax")
+    level = log.level
+    if _has_cuda_plugin() and not _has_card():
+        log.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def _has_card() -> bool:

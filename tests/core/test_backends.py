@@ -1,5 +1,6 @@
 """A backend that fails is an error. One that has no hardware is not."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -91,3 +92,14 @@ def test_what_counts_as_a_failure(monkeypatch, tmp_path, machine, asked, outcome
         else:
             with pytest.raises(DeviceError, match=error):
                 device_backends.check_backends()
+
+
+@pytest.mark.parametrize("has_card", [False, True])
+def test_the_plugins_log_is_shown_only_beside_a_card(monkeypatch, caplog, has_card):
+    log = logging.getLogger("jax.plugin")
+    monkeypatch.setattr(device_backends, "_has_cuda_plugin", lambda: True)
+    monkeypatch.setattr(device_backends, "_has_card", lambda: has_card)
+    monkeypatch.setattr(device_backends.jax, "default_backend", lambda: log.error("no driver"))
+    device_backends._failure.__wrapped__()
+    log.error("later")
+    assert caplog.messages == ["no driver"] * has_card + ["later"]
