@@ -69,6 +69,12 @@ def test_attention_holds_no_square(length, options):
     assert factor_dtypes(report) == {IN_TEXT[options.get("dtype", "bfloat16")]}
 
 
+def test_an_installed_cudnn_is_not_asked_for_attention(monkeypatch):
+    """Where it is installed JAX's binding works, and XLA then fails for want of a card."""
+    monkeypatch.setattr("jax.nn.dot_product_attention", lambda *_, **__: pytest.fail("asked"))
+    assert attention(128).launches > 0
+
+
 def test_long_attention_in_float32_takes_about_the_room_of_its_operands():
     length = 2**15
     operands = 3 * (2 * length * 16 * 128 * 4)

@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching, mlir
 
 from maxjax._kit.shapes import is_static
 from maxjax._types.arrays import Shaped
-from maxjax._types.device import accelerator_architecture_name, accelerator_count
+from maxjax._types.device import accelerator_architecture_name, accelerator_count, stand_ins
 from maxjax.ops._shared.masks import causal, split
 from maxjax.ops._tuned._lowering import lowering
 from maxjax.ops._tuned.attention import Scale
@@ -97,6 +97,8 @@ def _needs_hiding(call: Attention, query: Shaped, key: Shaped) -> bool:
 
 def _suits(call: Attention, *operands: Array) -> bool:
     query, key, value, *masks = operands
+    if stand_ins.get():
+        return False  # XLA compiles a call of it only on a real card, so not in a dry run
     if not accelerator_count() or int(accelerator_architecture_name().removeprefix("sm_")) < 80:
         return False  # it takes Ampere or later
     if query.dtype.name not in _FAR_BELOW or key.shape != value.shape:
