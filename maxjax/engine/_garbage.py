@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Puts collections off until the block ends, and then collects only what is new.
+    """Puts collections off until the block ends, and then collects what is new.
 
     Recording, planning and lowering make many objects. That would set off full collections, each
     of which visits all that the process holds. It would also make a graph old, so that its cycles
@@ -21,4 +21,6 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         gc.enable()
-        gc.collect(0)
+        # Older generations get their usual turns, which a loop of builds would never give them.
+        (_, *counts), (_, *limits) = gc.get_count(), gc.get_threshold()
+        gc.collect(2 if counts[1] > limits[1] else 1 if counts[0] > limits[0] else 0)

@@ -1,13 +1,14 @@
 """Python's collector of cycles rests while a program is built, and is left as it was found."""
 
 import gc
+import weakref
 
 import jax
 import numpy as np
 import pytest
 
 import maxjax
-from maxjax import TensorType, nn
+from maxjax import Graph, InferenceSession, TensorType, nn
 from maxjax import functional as F
 
 ROWS = TensorType("float32", ["n", 24])
@@ -57,3 +58,11 @@ def test_a_dropped_model_frees_its_weights_at_once():
     assert weights() > before
     del model
     assert weights() == before
+
+
+def test_a_loop_of_builds_does_not_keep_its_graphs():
+    graphs = weakref.WeakSet()
+    for _ in range(200):
+        graphs.add(graph := Graph("g", F.relu, [ROWS]))
+        InferenceSession().load(graph)
+    assert len(graphs) < 40
