@@ -15,9 +15,9 @@ from collections.abc import Collection, Mapping
 from maxjax._ir.building import make_node
 from maxjax._ir.program import Node, Program, SizeOperand, Value
 from maxjax._ir.tracing import find_twins
-from maxjax._kit.shapes import as_size
-from maxjax._kit.signature import dims_in, map_sizes
+from maxjax._kit.signature import dims_in
 from maxjax._kit.traits import Sized
+from maxjax._passes.padding import pad, with_sizes
 from maxjax._types.dim import Dim, evaluate, names_in
 from maxjax.ops._shared.branching import BY_PARTS
 
@@ -30,16 +30,18 @@ _CACHED_BYTES = 2**23
 def split_batch(program: Program, sizes: Mapping[str, int], padded: Collection[str]) -> Program:
     """Makes the program a loop over parts of a named dim, if no op mixes the rows of that dim."""
     batch = next((x.shape[0] for x in program.outputs if x.shape), None)
-    if not isinstance(batch, Dim) or names_in([batch]) != [name := str(batch)] or name in padded:
+    if not isinstance(batch, Dim) or names_in([batch]) != [name := str(batch)]:
         return program
     rows = _rows_of_a_part(program, batch, sizes)
     if not (rows and _keeps_rows_apart(program, batch)):
         return program
-    others = {other: Dim(other) for other in sizes}
-    body = map_sizes(program, lambda dim: as_size(evaluate(dim, {**others, name: rows})))
+    # Of a padded batch the last part may be short, unless each has one row.
+    within = [other for other in padded if other != name or rows > 1]
+    masked = pad(program, within)
+    body = with_sizes(masked, {**sizes, name: rows}, within)
     inputs = tuple(input.value for input in program.inputs)
     cut = tuple(i for i, x in enumerate(inputs) if x.shape[:1] == (batch,))
-    arguments = inputs, body, find_twins(body), cut, sizes[name] // rows
+    arguments = inputs, body, find_twins(masked), cut, batch
     return dataclasses.replace(program, nodes=(make_node(BY_PARTS, arguments, program.outputs),))
 
 

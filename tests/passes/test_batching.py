@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import scipy.special
 
+import maxjax
 from maxjax import DType
 from maxjax import functional as F
 from maxjax._graph.graph import frozen
@@ -25,9 +26,9 @@ def _everything_is_large(monkeypatch):
     monkeypatch.setattr(batching, "_CACHED_BYTES", 0)
 
 
-def is_split(forward, size=8, padded=()):
+def is_split(forward, size=8):
     program = frozen(Graph("g", forward, [X])).program
-    return batching.split_batch(program, {"n": size}, padded) is not program
+    return batching.split_batch(program, {"n": size}, ()) is not program
 
 
 ROWWISE = {
@@ -67,8 +68,27 @@ def test_rows_that_meet_are_not(name):
     assert not is_split(MIXING[name])
 
 
-def test_a_prime_or_padded_batch_is_not():
-    assert not is_split(F.relu, size=7) and not is_split(F.relu, padded=["n"])
+def test_a_prime_batch_is_not():
+    assert not is_split(F.relu, size=7)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 4])
+def test_a_padded_batch_runs_in_parts_that_skip_its_padding(monkeypatch, rows):
+    def forward(tokens):
+        x = F.gather(TABLE, tokens - 9, axis=0)  # the padding's 0 is out of range
+        return F.softmax(x @ WEIGHT, axis=1), F.mean(x.reshape([x.shape[0], -1]), axis=1)
+
+    monkeypatch.setattr(batching, "_rows_of_a_part", lambda *_: rows)
+    tokens_type = tensor_type(DType.int64, ["n", "length"])
+    model = maxjax.compile(forward, tokens_type, buckets={"n": [8], "length": [4]})
+    for shape in [(5, 3), (8, 4), (2, 2), (7, 4)]:
+        tokens = RNG.integers(1, 17, shape)
+        (weights, mean), x = model(tokens), TABLE[tokens - 9]
+        np.testing.assert_allclose(weights, scipy.special.softmax(x @ WEIGHT, 1), 1e-5)
+        np.testing.assert_allclose(mean, x.mean((1, 2))[:, None], atol=1e-6)
+        tokens[-1, -1] = 20
+        with pytest.raises(IndexError, match="holds 11"):
+            model(tokens)
 
 
 def test_parts_give_the_whole_result_and_its_errors_at_any_length(monkeypatch):
@@ -76,8 +96,8 @@ def test_parts_give_the_whole_result_and_its_errors_at_any_length(monkeypatch):
         x = F.gather(TABLE, tokens, axis=0)
         return F.softmax(F.tanh(F.tanh(x @ WEIGHT)), axis=1), F.mean(x, axis=1)
 
-    loops, scan = [], jax.lax.scan
-    monkeypatch.setattr(jax.lax, "scan", lambda *args: loops.append(args[-1]) or scan(*args))
+    loops, loop = [], jax.lax.fori_loop
+    monkeypatch.setattr(jax.lax, "fori_loop", lambda *args: loops.append(args[1]) or loop(*args))
     model = compile_graph(forward, tensor_type(DType.int64, ["n", "length"]))
     for length in (5, 3, 6):
         tokens = RNG.integers(-8, 8, (6, length))

@@ -119,8 +119,8 @@ def test_rows_apart_give_what_they_give_together(name, monkeypatch):
         graph = Graph("calls", forward, [type for _, types, _ in calls for type in types])
         return InferenceSession(check_indices=False).load(graph)(*arrays)
 
-    loops, scan = [], jax.lax.scan
-    monkeypatch.setattr(jax.lax, "scan", lambda *args: loops.append(args[-1]) or scan(*args))
+    loops, loop = [], jax.lax.fori_loop
+    monkeypatch.setattr(jax.lax, "fori_loop", lambda *args: loops.append(args[1]) or loop(*args))
     apart = run()
     assert loops == [ROWS]
     monkeypatch.setattr(batching, "_CACHED_BYTES", math.inf)

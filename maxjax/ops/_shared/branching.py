@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, TypeAlias, TypeVar, cast
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,10 @@ from maxjax._ir.tracing import Twins, trace
 from maxjax._kit.checks import consult
 from maxjax._kit.op import Op, Spec
 from maxjax._kit.packed import Stored, in_form_of, unpack
-from maxjax._kit.padding import fit, is_data
+from maxjax._kit.padding import bucket_shape, fit, is_data, is_padded, true_size, true_sizes
 from maxjax._kit.roles import DeviceLike, Exact, Exacts, Operands, Role, Size
 from maxjax._kit.traits import PARALLEL, SIZED
+from maxjax._types.defaults import setting
 
 _R = TypeVar("_R")
 
@@ -25,6 +26,7 @@ _R = TypeVar("_R")
 # new values and then its own results.
 Body: TypeAlias = Program | Traced
 _Status: TypeAlias = Array | None
+_Arrays: TypeAlias = list[Array]
 _Checked: TypeAlias = Callable[..., tuple[_Status, _R]]
 
 
@@ -181,23 +183,33 @@ def _by_parts(
     body: Program,
     twins: Annotated[Twins, Role.OTHER],
     cut: tuple[int, ...],
-    count: int,
+    batch: Size,
 ) -> list[Array]:
-    """Runs a program on each of `count` parts of the operands that are `cut`, and joins them."""
-    parts = {i: operands[i].reshape(count, *body.inputs[i].value.shape) for i in cut}
+    """Runs a program on each part of the operands that are `cut`, but for those of padding."""
+    rows, true = int(body.outputs[0].shape[0]), true_size(batch)
 
-    def control(status: _Status, checked: _Checked[_R]) -> tuple[_Status, _R]:
-        def step(_: None, part: dict[int, Array]) -> tuple[None, object]:
-            arguments = [part.get(i, whole) for i, whole in enumerate(operands)]
-            return None, checked(status, trace, body, arguments, twins)
+    def on_part(start: Array) -> list[Stored]:
+        parts = {i: lax.dynamic_slice_in_dim(operands[i], start, rows) for i in cut}
+        own = {str(batch.dim): jnp.minimum(true - start, rows)} if is_padded(batch) else {}
+        with setting(true_sizes, {**true_sizes.get(), **own}):
+            return trace(body, [parts.get(i, whole) for i, whole in enumerate(operands)], twins)
 
-        statuses, results = cast(tuple[_Status, _R], lax.scan(step, None, parts, count)[1])
-        if statuses is None:
-            return None, results
-        numbers = jnp.where(statuses[:, 0] == 0, jnp.iinfo(statuses.dtype).max, statuses[:, 0])
-        return statuses[numbers.argmin()], results  # the first op that failed, in any part
+    def control(status: _Status, checked: _Checked[_Arrays]) -> tuple[_Status, _Arrays]:
+        def step(number: Array, before: tuple[_Status, _Arrays]) -> tuple[_Status, _Arrays]:
+            start, (failure, wholes) = number * rows, before
+            own, parts = checked(status, on_part, start)
+            put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=start, axis=0)
+            return jax.tree.map(_first_failure, failure, own), list(map(put, wholes, parts))
 
-    return [lax.collapse(x, 0, 2) for x in cast(list[Array], _threading_checks(control))]
+        blanks = [jnp.zeros(bucket_shape((batch, *x.shape[1:])), x.dtype) for x in body.outputs]
+        return lax.fori_loop(0, (true + rows - 1) // rows, step, (status, blanks))
+
+    return _threading_checks(control)
+
+
+def _first_failure(one: Array, other: Array) -> Array:
+    """Returns the status of the first op that failed, in either part."""
+    return jnp.where((other[0] == 0) | ((one[0] > 0) & (one[0] <= other[0])), one, other)
 
 
 BY_PARTS = Op(_by_parts, "by_parts", axes=PARALLEL)
