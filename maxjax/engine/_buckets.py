@@ -42,6 +42,12 @@ class Buckets:
         return ladder[step] if size > 1 and ladder[step] > below + 1 else None
 
 
+def finer(size: int, bucket: int, halvings: int) -> int:
+    """Returns a bucket on a ladder whose steps are so many halvings of `bucket`, to hold a size."""
+    step = max(bucket >> halvings, 1)
+    return min(-(-size // step) * step, bucket)
+
+
 def sizes_by_name(
     argument: str,
     given: Mapping[str, Iterable[SupportsIndex] | SupportsIndex],

@@ -28,15 +28,16 @@ from maxjax._types.defaults import setting
 from maxjax._types.device import DeviceRef, is_gpu, jax_device
 from maxjax._types.dim import evaluate, names_in
 from maxjax.engine import _edges
-from maxjax.engine._buckets import Buckets
+from maxjax.engine._buckets import Buckets, finer
 from maxjax.engine._garbage import collector_paused
 from maxjax.engine._stages import Slots
 from maxjax.engine._waste import Waste
 from maxjax.errors import MaxjaxError
 
 # How many programs a stage keeps, besides those of `warm_up`. The least recently used is dropped.
-CACHED_PROGRAMS = 64
+CACHED_PROGRAMS = 256
 CACHED_SIZES = 4096
+_MOST_HALVINGS = 4  # of a bucket, for the steps of a finer ladder
 
 
 Outcome: TypeAlias = tuple[list[Stored], Report | None]
@@ -190,6 +191,22 @@ class Compiled:
                 return variant if self._demands.are_met(sizes, {**sizes, **chosen}) else exact
         return exact
 
+    def _narrowed(self, own: Variant, sizes: Mapping[str, int]) -> Variant:
+        """Returns a variant on finer ladders, if the padding of several dims takes much memory.
+
+        The buckets that the user has chosen, or warmed up, stay as they are.
+        """
+        if self.buckets is None or not own.padded or own in self._warm:
+            return own
+        coarse = fine = self._named(own.sizes)
+        free = [name for name in own.padded if name not in self.buckets.chosen]
+        for halvings in range(2, _MOST_HALVINGS + 1):
+            if self._waste.has_room(sizes, fine):
+                break
+            fine = coarse | {name: finer(sizes[name], coarse[name], halvings) for name in free}
+        narrow = own._replace(sizes=tuple(fine.values()))
+        return narrow if narrow not in self._refused and self._demands.are_met(sizes, fine) else own
+
     def _widened(self, own: Variant, sizes: Mapping[str, int]) -> Variant:
         """Returns a wider variant than the sizes' own, if running it costs them little more.
 
@@ -228,7 +245,7 @@ class Compiled:
 
     def _find_route(self, *true: int) -> Route:
         sizes = self._named(true)
-        variant = self._widened(self.variant_for(sizes), sizes)
+        variant = self._widened(self._narrowed(self.variant_for(sizes), sizes), sizes)
         buckets = self._named(variant.sizes)
 
         def changes(values: Iterable[Value], to: dict[str, int]) -> dict[int, tuple[int, ...]]:

@@ -18,7 +18,7 @@ _PRODUCTS_IN_A_UNIT = 200  # multiplications and additions, by a kernel
 _UNKNOWN_COST = 16  # for each element of an op that is not rowwise, such as a sort or a user's
 _MOST_SLOWDOWN = 1.25
 # A run holds a few arrays at once, so this keeps it within 4 times an exact run's memory and 64 MB.
-_MOST_GROWTH, _FREE_BYTES = 4, 2**24
+_ARRAYS_AT_ONCE, _MOST_GROWTH, _FREE_BYTES = 4, 4, 2**24
 
 _Sizes = Mapping[str, int]
 
@@ -32,13 +32,17 @@ class Waste:
             (x, counts[kind]) for kind, x in dict(zip(kinds, nodes, strict=True)).items()
         ]
         self._inputs = [x.value for x in program.inputs if dims_in(x.value.shape)]
+        self._edges = [*self._inputs, *(x for x in program.outputs if dims_in(x.shape))]
         self.may_be_small = any(node.op.skips_padding for node in nodes)
 
     def is_small(self, sizes: _Sizes, buckets: _Sizes) -> bool:
         """Whether a run at these buckets takes little more time and memory than an exact one."""
         exact, padded = self._cost(sizes, sizes), self._cost(sizes, buckets)
-        room = max(_MOST_GROWTH * self._largest(sizes), _FREE_BYTES)
-        return padded <= _MOST_SLOWDOWN * exact and self._largest(buckets) <= room
+        return padded <= _MOST_SLOWDOWN * exact and self.has_room(sizes, buckets)
+
+    def has_room(self, sizes: _Sizes, buckets: _Sizes) -> bool:
+        """Whether it takes little more memory."""
+        return self._largest(buckets) <= max(_MOST_GROWTH * self._largest(sizes), _FREE_BYTES)
 
     def _cost(self, sizes: _Sizes, buckets: _Sizes) -> float:
         copied = sum(_elements(buckets, x) for x in self._inputs)
@@ -48,12 +52,18 @@ class Waste:
         )
 
     def _largest(self, sizes: _Sizes) -> int:
+        """Returns the bytes of the largest array, or a share of all that is held to the end."""
         arrays = (x for node, _ in self._nodes for x in node.outputs)
-        return max(_elements(sizes, x) * x.dtype.itemsize for x in arrays)
+        edges = sum(_bytes(sizes, x) for x in self._edges)
+        return max([edges // _ARRAYS_AT_ONCE, *(_bytes(sizes, x) for x in arrays)])
 
 
 def _elements(sizes: _Sizes, x: Shaped) -> int:
     return math.prod(abs(evaluate(size, sizes)) for size in x.shape)
+
+
+def _bytes(sizes: _Sizes, x: Shaped) -> int:
+    return _elements(sizes, x) * x.dtype.itemsize
 
 
 def _cost_of(node: Node, sizes: _Sizes) -> float:

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.special
 
 import maxjax
 from maxjax import TensorType
@@ -49,3 +50,16 @@ def test_chosen_buckets_and_warm_up_keep_their_meaning():
     model = maxjax.compile(products, ROWS)
     model.warm_up(n=[30, 7])
     assert compiled_for([25, 6], model=model) == ["<= 8", "<= 32"]
+
+
+def test_several_padded_dims_get_finer_buckets_unless_warmed_up(monkeypatch):
+    monkeypatch.setattr("maxjax.engine._waste._FREE_BYTES", 0)
+    cube = TensorType("float32", ["a", "b", "c"])
+    cold, warm = (maxjax.compile(lambda x: F.softmax(x, 1), cube) for _ in range(2))
+    warm.warm_up(a=[9, 16], b=[9, 16], c=[9, 16])
+    for model in (cold, warm):
+        for side in (3, 9):
+            x = normal(np.random.default_rng(0), side, side, side)
+            assert_near(np.asarray(model(x)), scipy.special.softmax(wide(x), 1))
+    assert "a <= 12, b <= 12, c <= 12" in cold.explain()
+    assert "a <= 16, b <= 16, c <= 16" in warm.explain() and "12" not in warm.explain()
