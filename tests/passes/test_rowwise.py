@@ -44,6 +44,7 @@ SAMPLES = every_op.SAMPLES | {
     "tensordot/first": (lambda x, y: F.tensordot(x, y, ([0], [0])), X, X),
     "tensordot/last": (lambda x, y: F.tensordot(x, y, ([-1], [-1])), X, X),
     "matmul/softmax": (lambda x, y: F.softmax(x) @ y, real(1, 16, 16), real(1, 16, 2)),
+    "matmul/attention": (lambda x: F.softmax(x @ x.transpose(2, 3)) @ x, real(1, 2, 3, 4)),
     "from_jax/rule": (F.from_jax(jax.nn.softplus), X),
     "from_jax/rows": (F.from_jax(lambda x, i: x[i]), X, np.array([1, -1, 5])),
     "from_jax/columns": (F.from_jax(lambda x, i: x[:, i]), X, np.array([1, -1, 5])),

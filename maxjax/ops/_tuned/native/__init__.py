@@ -5,9 +5,19 @@ from collections import Counter
 from maxjax._ir.program import Program
 from maxjax._ir.rules import body_of
 from maxjax._kit.target import Target
-from maxjax.ops._tuned.native import attention, caching, experts, lookups, picking, products, rows
+from maxjax.ops._tuned.native import (
+    attention,
+    caching,
+    experts,
+    lookups,
+    picking,
+    products,
+    rows,
+    written_out,
+)
 
-_STARTS = [*products.RULES, *experts.RULES, *attention.RULES, *caching.RULES, *rows.RULES]
+_FAMILIES = products, experts, attention, written_out, caching, rows
+_STARTS = [rule for family in _FAMILIES for rule in family.RULES]
 RULES = [*_STARTS, *products.FOLLOWING_RULES, *lookups.RULES, *picking.RULES]
 
 

@@ -25,7 +25,7 @@ from maxjax.ops.caching import LONGEST
 
 # Which axes of an array are the batch, the time, the heads and the dim. An array of a lower rank
 # counts as having leading axes of size 1.
-_Axes = tuple[int, ...]
+Axes = tuple[int, ...]
 
 
 def as_kept(x: Stored) -> Array:
@@ -33,17 +33,17 @@ def as_kept(x: Stored) -> Array:
     return x.bits if isinstance(x, Packed) else x
 
 
-def view_of(shape: Sequence[int], axes: _Axes) -> _Axes:
+def view_of(shape: Sequence[int], axes: Axes) -> Axes:
     return (*[1] * (4 - len(shape)), *shape, *axes)
 
 
-def _in_order(kept: Array, like: Spec, axes: _Axes) -> Array:
+def _in_order(kept: Array, like: Spec, axes: Axes) -> Array:
     """Returns keys or values as the op's body takes them. `like` has their true shape."""
     x = kept.view(like.dtype)[(None,) * (4 - kept.ndim)].transpose(axes)
-    return known_as(x, [_size(like.shape, axis) for axis in axes])
+    return known_as(x, [size_along(like.shape, axis) for axis in axes])
 
 
-def _size(shape: Sequence[Length], axis: int) -> Length:
+def size_along(shape: Sequence[Length], axis: int) -> Length:
     return ((1,) * (4 - len(shape)) + tuple(shape))[axis]
 
 
@@ -85,39 +85,41 @@ def _attention_type(
     key: Shaped,
     value: Shaped,
     mask: object,
-    key_axes: _Axes,
-    value_axes: _Axes,
+    key_axes: Axes,
+    value_axes: Axes,
     dtype: np.dtype,
     *_: object,
 ) -> Spec:
-    return Spec((*query.shape[:3], _size(value.shape, value_axes[3])), dtype)
+    return Spec((*query.shape[:3], size_along(value.shape, value_axes[3])), dtype)
 
 
-def _attention(
+def plain_attention(
     query: Exact,
     key: Exact,
     value: Exact,
     mask: Mask | None,
-    key_axes: _Axes,
-    value_axes: _Axes,
+    key_axes: Axes,
+    value_axes: Axes,
     dtype: DTypeLike,
     is_causal: bool,
     scale: float | None,
     kernels: str,
 ) -> Array:
     result = _attention_type(query, key, value, mask, key_axes, value_axes, dtype)
-    if _size(key.shape, key_axes[1]) == 0:
+    if size_along(key.shape, key_axes[1]) == 0:
         return jnp.zeros(result.shape, result.dtype)
     batch, length = map(true_size, true_shape(query)[:2])
     counts = jnp.where(jnp.arange(query.shape[0]) < batch, length, 0)
-    key_count = true_size(_size(true_shape(key), key_axes[1]))
+    key_count = true_size(size_along(true_shape(key), key_axes[1]))
     firsts = jnp.arange(query.shape[0]) * query.shape[1]
     spans = jnp.stack(jnp.broadcast_arrays(firsts, counts, 0, key_count), 1).astype(jnp.int32)
 
     def kernel(query: Array, key: Array, value: Array, spans: Array, *mask: Array) -> Array:
         bias, part = mask[0][(None,) * (4 - mask[0].ndim)] if mask else None, jnp.int32(0)
         if bias is not None:
-            bias = jnp.broadcast_to(bias, (*bias.shape[:3], int(_size(key.shape, key_axes[1]))))
+            bias = jnp.broadcast_to(
+                bias, (*bias.shape[:3], int(size_along(key.shape, key_axes[1])))
+            )
         return call_attend(
             kernels,
             result,
@@ -154,7 +156,7 @@ def suits_attention(site: Site, query: Use, *others: Use) -> bool:
     return bool(kernels_for(site)) and are_floats and all(is_static(n) and n > 0 for n in sizes)
 
 
-def _as_it_lies(site: Site, x: Use) -> tuple[Use, _Axes]:
+def as_it_lies(site: Site, x: Use) -> tuple[Use, Axes]:
     """Returns the array that `x` is a view of, so that XLA need not copy it."""
     source, axes = site.viewed(x)
     if len(source.shape) > 4:
@@ -169,14 +171,14 @@ def _plain(
 ) -> Arguments | None:
     if not (suits_attention(site, query, key, value) and is_static(key.shape[2])):
         return None
-    (key, key_axes), (value, value_axes) = _as_it_lies(site, key), _as_it_lies(site, value)
+    (key, key_axes), (value, value_axes) = as_it_lies(site, key), as_it_lies(site, value)
     operands = {"query": query, "key": key, "value": value, "mask": mask}
     types = {"key_axes": key_axes, "value_axes": value_axes, "dtype": site.node.outputs[0].dtype}
     return {**operands, **types, **options, "kernels": kernels_for(site)}
 
 
 _ATTENTION = Op(
-    _attention,
+    plain_attention,
     "attention",
     _attention_type,
     SIZED,
