@@ -11,18 +11,28 @@ from jax import Array
 
 from maxjax._dispatch import mode
 from maxjax._dispatch.define import call_op, composite, named_in_errors, op_with
-from maxjax._dispatch.handles import described, shape_of, unwrapped
+from maxjax._dispatch.handles import Handle, described, shape_of, unwrapped
+from maxjax._dispatch.storage import is_sharded, location
 from maxjax._kit.checks import checked_indices, require
 from maxjax._kit.dtypes import check_integer, index_dtype, is_float
 from maxjax._kit.op import Spec
 from maxjax._kit.padding import is_data, true_shape, true_size, with_tail
 from maxjax._kit.roles import Exact, Exacts, Size, Sizes
-from maxjax._kit.shapes import check_rank, is_static, is_tensor, show
+from maxjax._kit.shapes import check_rank, holds_tracer, is_static, is_tensor, show
 from maxjax._kit.sizes import may_equal
 from maxjax._kit.traits import SIZED, Sized
 from maxjax._types.arrays import Shaped, TensorLike
+from maxjax._types.defaults import chosen_device, setting
+from maxjax._types.device import DeviceRef
 from maxjax._types.dim import DimLike, Length
-from maxjax.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, UsageError
+from maxjax.errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    OutOfRangeError,
+    ShapeError,
+    UsageError,
+)
 from maxjax.ops import caching
 from maxjax.ops._shared.ragged import Sequences
 from maxjax.ops.stores import check_destination
@@ -71,7 +81,7 @@ def paged_store(
         raise ShapeError(f"new must be [rows, {shape[-2]}, {shape[-1]}], got {show(rows)}.")
 
     def store() -> None:
-        span = _span(lengths, offsets, rows[0], table, (shape[0], shape[-3]))
+        span = _paged_span(table, lengths, offsets, rows[0], pool=pool, new=new)
         call_op(caching.append, pool, new, span, False, table, _part("at", at, shape))
 
     mode.giving_tensors(store)
@@ -98,7 +108,7 @@ def paged_read(
     """
     _check_floats(pool=pool)
     shape = _pool_shape("pool", pool)
-    span = _span(lengths, offsets, rows, table, (shape[0], shape[-3]))
+    span = _paged_span(table, lengths, offsets, rows, pool=pool)
     return caching.cache_read(pool, rows, span, table, _part("at", at, shape))  # type: ignore[return-value]
 
 
@@ -160,7 +170,7 @@ def paged_attention(
         query,
         keys,
         values,
-        _span(lengths, offsets, rows[0], table, (shape[0], shape[-3])),
+        _paged_span(table, lengths, offsets, rows[0], keys=keys, values=values, query=query),
         scale,
         reach("window", window),
         table=table,
@@ -199,6 +209,11 @@ def reach(argument: str, size: int | None) -> int | None:
     """Checks a window or a chunk. One that is longer than any sequence hides nothing."""
     if size is None:
         return None
+    if holds_tracer(described(size)):
+        raise UsageError(
+            f"{argument} must be an int, got a traced value.\n"
+            "It fixes what is compiled: under jax.jit, mark it with static_argnums."
+        )
     if not isinstance(size, SupportsIndex):
         raise UsageError(f"{argument} must be an int, got {size!r}.")
     if (number := operator.index(size)) < 1:
@@ -217,6 +232,34 @@ def _pool_shape(name: str, pool: object) -> Sequence[Length]:
     if len(shape := shape_of(pool)) < 4:
         raise ShapeError(f"{name} must be [pages, ..., page size, heads, dim], got {show(shape)}.")
     return shape
+
+
+def _paged_span(
+    table: TensorLike, lengths: TensorLike, offsets: TensorLike, rows: DimLike, **others: TensorLike
+) -> TensorLike:
+    """Checks a batch against the pool that is first of `others`, and on the device of those."""
+    if table is None:
+        raise UsageError("table must be a tensor of integers, got None.")
+    operands = {**others, "table": table, "lengths": lengths, "offsets": offsets}
+    places = [(name, place) for name, x in operands.items() if (place := _fixed_device(x))]
+    first, device = places[0] if places else ("", chosen_device.get())
+    for name, place in places:
+        if place != device:
+            raise DeviceError(
+                f"{first} is on {device} but {name} is on {place}.\n"
+                "Nothing moves by itself: use .to(device) or F.transfer_to."
+            )
+    shape = shape_of(next(iter(others.values())))
+    with setting(chosen_device, device):  # or a batch of NumPy arrays would not follow the pool
+        return _span(lengths, offsets, rows, table, (shape[0], shape[-3]))
+
+
+def _fixed_device(x: object) -> DeviceRef | None:
+    """Returns None for an operand that follows the others, or is on several devices."""
+    if holds_tracer(value := described(x)) or is_sharded(value):
+        return None
+    is_fixed = isinstance(x, Handle) or (isinstance(x, Array) and x.committed)
+    return location(value) if is_fixed else None
 
 
 def _part(argument: str, at: Index | Sequence[Index], pool: Sequence[Length]) -> object:

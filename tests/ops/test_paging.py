@@ -1,5 +1,6 @@
 """The paged ops against NumPy: eagerly, and in padded models with and without the CPU kernels."""
 
+import contextlib
 import functools
 
 import jax
@@ -10,6 +11,7 @@ import pytest
 import maxjax
 from maxjax import BufferType, Tensor, TensorType
 from maxjax import functional as F
+from maxjax.driver import CPU
 from maxjax.engine._compiled import Variant
 from tests.paged import draw_batch
 
@@ -143,6 +145,12 @@ def attend(query=ROWS, values=POOL, **options):
         (lambda: attend(np.zeros((1, 3, 1), "f4")), "a multiple of 2"),
         (lambda: attend(ROWS.astype(int)), "query must be a tensor of floats"),
         (lambda: attend(values=POOL[:1]), "values must be shaped as keys"),
+        (lambda: F.paged_store(Tensor(POOL), ROWS, None, *ONE[1:], at=0), "table must be a tensor"),
+        (
+            lambda: F.paged_read(Tensor(POOL, device=CPU(1)), 1, *map(Tensor, ONE), at=0),
+            "pool is on cpu:1 but table is on",
+        ),
+        (lambda: jax.jit(attend)(window=2), "window must be an int, got a traced value"),
         (lambda: attend(window=0), "window must be 1 or more"),
         (lambda: attend(window=2, is_causal=False), "needs is_causal=True"),
         (lambda: attend(sinks=np.zeros(1, "f4")), r"sinks must be \[2\]"),
@@ -201,3 +209,26 @@ def test_layers_share_one_check_and_copy_no_pool():
         jitted = stage._jit(Variant(tuple(map(sizes.get, stage.names))))
         program = jitted.lower(*stage.argument_types(sizes)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 2**16
+
+
+@pytest.mark.parametrize("mode", ["eager", "lazy", "compiled"])
+def test_a_batch_of_numpy_arrays_follows_the_pool_to_its_device(mode):
+    def stored_and_read(pool):
+        F.paged_store(pool, ROWS + 6, *ONE, at=np.array(1))
+        mixed = F.paged_attention(ROWS, pool, pool, *ONE, keys_at=0, values_at=1)
+        return mixed, F.paged_read(pool, 1, *ONE, at=1)
+
+    pool, function = Tensor(POOL, device=CPU(1)), stored_and_read
+    if mode == "compiled":
+        function = maxjax.compile(function, BufferType("float32", POOL.shape, CPU(1)))
+    with F.lazy() if mode == "lazy" else contextlib.nullcontext():
+        mixed, found = function(pool)
+    assert mixed.device == found.device == CPU(1)
+    assert (mixed.tolist(), found.tolist()) == ([[[2], [2]]], [[[6], [6]]])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_batch_of_numpy_arrays_follows_a_jax_array(count):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[1 : 1 + count], ["heads"])
+    pool = jax.device_put(POOL + 6, jax.NamedSharding(mesh, jax.P(None, None, None, "heads")))
+    assert F.paged_read(pool, 1, *ONE, at=1).tolist() == [[[6], [6]]]
