@@ -330,10 +330,11 @@ def _span(
     starts, ends = with_tail(lengths, 0).astype(index_dtype()), offsets.astype(index_dtype())
     ends = jnp.take(ends, jnp.arange(starts.shape[0] + 1), mode="clip")
     counts = jnp.diff(ends) if is_sequence is None else jnp.where(is_sequence, jnp.diff(ends), 0)
-    require(ends[0] == 0, "offsets must start at 0, got {}.", ends[0], ArgumentError)
-    require(counts >= 0, "offsets must not fall, but fall to {}.", ends[1:], ArgumentError)
+    starts_at_0, rises, fits = ends[0] == 0, counts >= 0, counts.sum() <= true_size(rows)
+    require(starts_at_0, "offsets must start at 0, got {}.", ends[0], ArgumentError)
+    require(rises, "offsets must not fall, but fall to {}.", ends[1:], ArgumentError)
     message = f"offsets end at {{}}, but the batch has {rows} rows."
-    require(counts.sum() <= true_size(rows), message, counts.sum())
+    require(fits, message, counts.sum())
     is_length = (starts >= 0) & (starts <= caching.LONGEST - counts)
     require(is_length, "lengths holds {}, which is no length.", starts)
     if table is not None and pool is not None:
@@ -345,4 +346,6 @@ def _span(
         is_idle = jnp.arange(table.shape[1]) * size >= held[:, None]
         message = f"the table holds {{}} for a position in use, but the pool has {pages} pages."
         require(is_idle | ((entries >= 0) & (entries < pages)), message, entries)
+    # Where no check can raise, negative positions drop the writes and make the reads NaN.
+    starts = jnp.where(starts_at_0 & rises.all() & fits & is_length, starts, -caching.LONGEST)
     return jnp.stack([starts, counts]).astype(np.int32)

@@ -178,6 +178,35 @@ def test_under_jit_a_bad_read_is_nan_and_a_bad_write_is_dropped():
     assert np.isnan(attend(ROWS, POOL, POOL, np.int32([[2]]), *ONE[1:])).all()
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_under_jit_a_bad_position_is_not_clamped(is_compiled):
+    def stored_and_attended(pool, *layout):
+        F.paged_store(pool, np.ones((2, 2, 1), "f4"), *layout, at=0)
+        return F.paged_attention(
+            np.ones((2, 2, 1), "f4"), pool, pool, *layout, keys_at=0, values_at=0
+        )
+
+    function = stored_and_attended
+    if is_compiled:
+        types = [TensorType("int32", x.shape) for x in ONE]
+        function = maxjax.compile(function, BufferType("float32", POOL.shape), *types)
+    jitted = jax.jit(lambda pool, *layout: (function(pool, *layout), pool))
+    for length, offsets in [
+        (4, [0, 2]),
+        (-1, [0, 2]),
+        (2**31 - 1, [0, 2]),
+        (0, [1, 3]),
+        (0, [0, 3]),
+    ]:
+        mixed, pool = jitted(Tensor(POOL), ONE[0], np.int32([length]), np.int32(offsets))
+        assert np.isnan(jax.tree.leaves(mixed)[0]).all()
+        assert not np.asarray(pool).any()
+    mixed, _ = jitted(Tensor(POOL), ONE[0], np.int32([2]), np.int32([0, 2]))
+    np.testing.assert_allclose(
+        jax.tree.leaves(mixed)[0][:, 0, 0], [np.e / (np.e + 2), np.e / (np.e + 1)], rtol=1e-6
+    )
+
+
 @pytest.mark.exhaustive
 def test_the_gradient_over_several_blocks_is_that_of_plain_attention():
     batch = draw_batch(np.random.default_rng(0), [600], [3], size=8)

@@ -81,6 +81,7 @@ def _attend(
     def of_tiles(owners: Array, own_rows: Array, is_used: Array) -> Array:
         firsts, counts, starts = (x[owners, None] for x in sequences)
         lowest, after = scoring.seen_from(starts + own_rows - firsts, starts + counts)
+        is_lost = ((starts < 0) | (after > capacity))[..., None, None, None]
         lowest, after = jnp.where(is_used, lowest, capacity), jnp.where(is_used, after, 0)
         queries = jnp.where(is_used[..., None, None, None], rows[own_rows], 0)
 
@@ -110,7 +111,7 @@ def _attend(
             last = jnp.minimum(after.max(), capacity) if skips else capacity
             bounds = lowest.min() // width if skips else 0, (last + width - 1) // width
             sums = lax.fori_loop(*bounds, jax.checkpoint(add_block), sums)
-        return sums.mean().swapaxes(1, 2).astype(query.dtype)
+        return jnp.where(is_lost, jnp.nan, sums.mean().swapaxes(1, 2)).astype(query.dtype)
 
     if turns == 1:
         mixed = of_tiles(*tiles[:3])

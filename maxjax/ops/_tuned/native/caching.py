@@ -24,7 +24,8 @@ from maxjax.ops._tuned.native.library import choose_kernels
 
 
 def _spans(sequences: Sequences) -> Array:
-    return jnp.stack([*sequences, sequences.starts + sequences.counts], 1)
+    """Even a sequence with a bad position has a key, so that the kernel looks for its page."""
+    return jnp.stack([*sequences, jnp.maximum(sequences.starts + sequences.counts, 1)], 1)
 
 
 def _view(pool: Pool, batch: int) -> tuple[int, ...]:
@@ -35,8 +36,10 @@ def _view(pool: Pool, batch: int) -> tuple[int, ...]:
     return math.prod(shape[:-3]), *shape[-3:], 0, 1, 2, 3
 
 
-def _table(pool: Pool, batch: int) -> Array:
-    return own_pages(batch) if pool.table is None else pool.table.astype(jnp.int32)
+def _table(pool: Pool, is_sound: Array) -> Array:
+    """A kernel would clamp a bad position. Without pages, its sequence is skipped or gives NaN."""
+    table = own_pages(len(is_sound)) if pool.table is None else pool.table.astype(jnp.int32)
+    return jnp.where(is_sound[:, None], table, -1)
 
 
 def _part(pool: Pool) -> Array:
@@ -79,7 +82,11 @@ def _attention(
     def kernel(
         query: Array, keys: Pool, values: Pool, sequences: Sequences, scoring: Scoring
     ) -> Array:
-        pages = as_kept(keys.pages), as_kept(values.pages), _spans(sequences), _table(keys, batch)
+        most = keys.capacity if scoring.bias is None else min(keys.capacity, scoring.bias.shape[3])
+        table = _table(
+            keys, (sequences.starts >= 0) & (sequences.starts <= most - sequences.counts)
+        )
+        pages = as_kept(keys.pages), as_kept(values.pages), _spans(sequences), table
         return call_attend(
             kernels,
             result,
@@ -117,7 +124,8 @@ def _append(
 
     def kernel(pool: Pool, new: Array, sequences: Sequences) -> Array:
         pages, rows = as_kept(pool.pages), new.astype(dtype).reshape(-1, *new.shape[-2:])
-        arrays = rows.view(pages.dtype), _spans(sequences), _table(pool, batch), _part(pool)
+        table = _table(pool, sequences.starts >= 0)
+        arrays = rows.view(pages.dtype), _spans(sequences), table, _part(pool)
         layout = {"view": _view(pool, batch), "parts": _parts(pool)}
         return call_handler("append", kernels, pages.shape, pages, *arrays, **layout)
 
