@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import operator
 import weakref
@@ -248,7 +249,12 @@ class KVCache:
         held, given = self._lengths(), host.as_numpy(rows) if is_tensor(rows) else rows
         if not (isinstance(given, Iterable) and getattr(given, "ndim", 1) == 1):
             raise UsageError(f"rows must be a sequence of row numbers, got {rows!r:.80}.")
-        chosen = [None if row is None else count(self, "a row", row) for row in given]
+        if np.asarray(self._spans[0])[1, 0] != caching.LONGEST:
+            raise UsageError("a step cannot change its cache's rows. Select them between steps.")
+        listed = list(given)
+        if any(isinstance(row, bool | np.bool_) for row in listed):
+            raise UsageError("rows must be row numbers, not a mask. Pass numpy.flatnonzero(mask).")
+        chosen = [None if row is None else count(self, "a row", row) for row in listed]
         if not chosen:
             raise ArgumentError("a cache needs a row, but none is selected.")
         if (sources := np.array([row or 0 for row in chosen])).max() >= len(held):
@@ -332,10 +338,27 @@ class KVCache:
         cache._devices, cache._heads = layout
         vars(cache).update(zip(("_buffers", "_spans"), children, strict=True))
         if all(isinstance(span, jax.Array) for span in cache._spans) and cache._knows_lengths():
-            # `jax.device_put` may have moved it.
-            pairs = zip(cache._buffers, cache._devices, strict=True)
-            cache._devices = tuple(location(described(own[0])) or old for own, old in pairs)
+            cache._follow_buffers()  # `jax.device_put` may have moved them
         return cache
+
+    def _follow_buffers(self) -> None:
+        pairs = zip(self._buffers, self._devices, strict=True)
+        self._devices = tuple(location(described(own[0])) or old for own, old in pairs)
+
+    def __copy__(self) -> Self:
+        buffers = [list(map(copy.copy, own)) for own in self._buffers]
+        return self.tree_unflatten((self._devices, self._heads), (buffers, self._spans))
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return copy.copy(self)  # the deep copy of a Tensor is that Tensor, stores and all
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Tensors are unpickled on the default device, which the parts of a split cannot share."""
+        vars(self).update(state)
+        if len(self._devices) > 1 and isinstance(self._buffers[0][0], Tensor):
+            pairs = zip(self._buffers, self._devices, strict=True)
+            self._buffers = [[x.to(device) for x in own] for own, device in pairs]
+        self._follow_buffers()
 
     def __repr__(self) -> str:
         like = self._buffers[0][0]

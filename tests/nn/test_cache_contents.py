@@ -1,6 +1,8 @@
 """What a cache keeps under JAX's transforms, and what it forgets."""
 
+import copy
 import functools
+import pickle
 import sys
 
 import jax
@@ -117,10 +119,42 @@ def test_rows_are_forked_reordered_dropped_and_added():
     cache.feed(step, [[1, 3], [9], [5]])
     cache.select([2, 0, None, 0])
     assert cache.feed(step, [[7], [2], [4], [8]]).tolist() == [[6, 60], [2, 20], [4, 40], [4, 40]]
-    for rows, message in [([4], "no row 4"), ([], "needs a row"), (1, "a sequence of row")]:
+    for rows, message in [
+        ([4], "no row 4"),
+        ([], "needs a row"),
+        (1, "a sequence of row"),
+        ([True, False, True, True], "not a mask"),
+        (np.ones(4, bool), "not a mask"),
+    ]:
         with pytest.raises(MaxjaxError, match=message):
             cache.select(rows)
+    with pytest.raises(MaxjaxError, match="between steps"):
+        cache.feed(lambda tokens, cache: cache.select([0]), [[1]] * 4)
     assert cache.lengths == (2, 3, 1, 3)
+
+
+@pytest.mark.parametrize("fork", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_copy_goes_its_own_way(fork, is_compiled):
+    cache = new_cache(dtype="bfloat16", device=CPU(1))
+    step = maxjax.compile(running_mean, *cache.step_types) if is_compiled else running_mean
+    cache.feed(step, [[2]])
+    twin = fork(cache)
+    turns = [(twin, 100), (cache, 4), (twin, 0), (cache, 0)]
+    assert [x.feed(step, [[token]]).item() for x, token in turns] == pytest.approx([51, 3, 34, 2])
+
+
+@pytest.mark.parametrize("numbers", [[1], [2, 1]])
+def test_a_pickled_cache_goes_on_from_any_devices(numbers):
+    def on_each_device(tokens, cache):
+        _, types = cache.step_types
+        places = [own[0].device for own in types.tree_flatten()[0][0]]
+        return [running_mean(tokens.to(place), cache).item() for place in places]
+
+    cache = nn.KVCache(1, len(numbers), 1, 8, device=list(map(CPU, numbers)))
+    cache.feed(on_each_device, [[1, 3]])
+    loaded = pickle.loads(pickle.dumps(cache))
+    assert loaded.feed(on_each_device, [[8]]) == pytest.approx([4] * len(numbers))
 
 
 @pytest.mark.bulk
