@@ -14,7 +14,7 @@ from maxjax._dispatch.define import call_op, composite, named_in_errors, op_with
 from maxjax._dispatch.handles import Handle, described, shape_of, unwrapped
 from maxjax._dispatch.storage import is_sharded, location
 from maxjax._kit.checks import checked_indices, require
-from maxjax._kit.dtypes import check_integer, index_dtype, is_float
+from maxjax._kit.dtypes import check_integer, index_dtype
 from maxjax._kit.op import Spec
 from maxjax._kit.padding import is_data, true_shape, true_size, with_tail
 from maxjax._kit.roles import Exact, Exacts, Size, Sizes
@@ -25,6 +25,7 @@ from maxjax._types.arrays import Shaped, TensorLike
 from maxjax._types.defaults import chosen_device, setting
 from maxjax._types.device import DeviceRef
 from maxjax._types.dim import DimLike, Length
+from maxjax.dtype import DType
 from maxjax.errors import (
     ArgumentError,
     DeviceError,
@@ -223,7 +224,7 @@ def reach(argument: str, size: int | None) -> int | None:
 
 def _check_floats(**operands: object) -> None:
     for name, x in operands.items():
-        if not (is_tensor(x) and is_float(described(x).dtype)):
+        if not (is_tensor(x) and DType(described(x).dtype).is_float()):
             got = described(x).dtype if is_tensor(x) else type(x).__name__
             raise DTypeError(f"{name} must be a tensor of floats, got {got}.")
 

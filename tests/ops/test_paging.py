@@ -261,3 +261,19 @@ def test_a_batch_of_numpy_arrays_follows_a_jax_array(count):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[1 : 1 + count], ["heads"])
     pool = jax.device_put(POOL + 6, jax.NamedSharding(mesh, jax.P(None, None, None, "heads")))
     assert F.paged_read(pool, 1, *ONE, at=1).tolist() == [[[6], [6]]]
+
+
+@pytest.mark.torch
+def test_torch_tensors_are_operands():
+    torch = pytest.importorskip("torch")
+    pool, layout = Tensor(POOL), list(map(torch.tensor, ONE))
+    F.paged_store(pool, torch.full(ROWS.shape, 6, dtype=torch.bfloat16), *layout, at=1)
+    pool, query = torch.tensor(pool.to_numpy()), torch.tensor(ROWS)
+    assert F.paged_read(pool, 1, *layout, at=1).tolist() == [[[6], [6]]]
+    mixed = F.paged_attention(query, pool, pool, *layout, keys_at=0, values_at=1)
+    assert mixed.tolist() == [[[2], [2]]]
+
+
+def test_a_row_that_sees_no_key_gives_zeros_beside_any_sink():
+    mixed = attend(bias=np.full(3, -np.inf, "f4"), sinks=np.float32([np.inf, np.nan]))
+    assert mixed.tolist() == [[[0], [0]]]

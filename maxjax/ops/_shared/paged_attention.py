@@ -111,7 +111,8 @@ def _attend(
             last = jnp.minimum(after.max(), capacity) if skips else capacity
             bounds = lowest.min() // width if skips else 0, (last + width - 1) // width
             sums = lax.fori_loop(*bounds, jax.checkpoint(add_block), sums)
-        return jnp.where(is_lost, jnp.nan, sums.mean().swapaxes(1, 2)).astype(query.dtype)
+        mean = jnp.where(sums.sees, sums.mean(), 0)  # whatever its sink is
+        return jnp.where(is_lost, jnp.nan, mean.swapaxes(1, 2)).astype(query.dtype)
 
     if turns == 1:
         mixed = of_tiles(*tiles[:3])
