@@ -11,18 +11,29 @@ from jax import Array
 
 from maxjax._dispatch import mode
 from maxjax._dispatch.define import call_op, composite, named_in_errors, op_with
-from maxjax._dispatch.handles import described, shape_of, unwrapped
+from maxjax._dispatch.handles import Handle, described, shape_of, unwrapped
+from maxjax._dispatch.storage import is_sharded, location
 from maxjax._kit.checks import checked_indices, require
-from maxjax._kit.dtypes import check_integer, index_dtype, is_float
+from maxjax._kit.dtypes import check_integer, index_dtype
 from maxjax._kit.op import Spec
 from maxjax._kit.padding import is_data, true_shape, true_size, with_tail
 from maxjax._kit.roles import Exact, Exacts, Size, Sizes
-from maxjax._kit.shapes import check_rank, is_static, is_tensor, show
+from maxjax._kit.shapes import check_rank, holds_tracer, is_static, is_tensor, show
 from maxjax._kit.sizes import may_equal
 from maxjax._kit.traits import SIZED, Sized
 from maxjax._types.arrays import Shaped, TensorLike
+from maxjax._types.defaults import chosen_device, setting
+from maxjax._types.device import DeviceRef
 from maxjax._types.dim import DimLike, Length
-from maxjax.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, UsageError
+from maxjax.dtype import DType
+from maxjax.errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    OutOfRangeError,
+    ShapeError,
+    UsageError,
+)
 from maxjax.ops import caching
 from maxjax.ops._shared.ragged import Sequences
 from maxjax.ops.stores import check_destination
@@ -71,7 +82,7 @@ def paged_store(
         raise ShapeError(f"new must be [rows, {shape[-2]}, {shape[-1]}], got {show(rows)}.")
 
     def store() -> None:
-        span = _span(lengths, offsets, rows[0], table, (shape[0], shape[-3]))
+        span = _paged_span(table, lengths, offsets, rows[0], pool=pool, new=new)
         call_op(caching.append, pool, new, span, False, table, _part("at", at, shape))
 
     mode.giving_tensors(store)
@@ -98,7 +109,7 @@ def paged_read(
     """
     _check_floats(pool=pool)
     shape = _pool_shape("pool", pool)
-    span = _span(lengths, offsets, rows, table, (shape[0], shape[-3]))
+    span = _paged_span(table, lengths, offsets, rows, pool=pool)
     return caching.cache_read(pool, rows, span, table, _part("at", at, shape))  # type: ignore[return-value]
 
 
@@ -160,7 +171,7 @@ def paged_attention(
         query,
         keys,
         values,
-        _span(lengths, offsets, rows[0], table, (shape[0], shape[-3])),
+        _paged_span(table, lengths, offsets, rows[0], keys=keys, values=values, query=query),
         scale,
         reach("window", window),
         table=table,
@@ -199,6 +210,11 @@ def reach(argument: str, size: int | None) -> int | None:
     """Checks a window or a chunk. One that is longer than any sequence hides nothing."""
     if size is None:
         return None
+    if holds_tracer(described(size)):
+        raise UsageError(
+            f"{argument} must be an int, got a traced value.\n"
+            "It fixes what is compiled: under jax.jit, mark it with static_argnums."
+        )
     if not isinstance(size, SupportsIndex):
         raise UsageError(f"{argument} must be an int, got {size!r}.")
     if (number := operator.index(size)) < 1:
@@ -208,7 +224,7 @@ def reach(argument: str, size: int | None) -> int | None:
 
 def _check_floats(**operands: object) -> None:
     for name, x in operands.items():
-        if not (is_tensor(x) and is_float(described(x).dtype)):
+        if not (is_tensor(x) and DType(described(x).dtype).is_float()):
             got = described(x).dtype if is_tensor(x) else type(x).__name__
             raise DTypeError(f"{name} must be a tensor of floats, got {got}.")
 
@@ -217,6 +233,34 @@ def _pool_shape(name: str, pool: object) -> Sequence[Length]:
     if len(shape := shape_of(pool)) < 4:
         raise ShapeError(f"{name} must be [pages, ..., page size, heads, dim], got {show(shape)}.")
     return shape
+
+
+def _paged_span(
+    table: TensorLike, lengths: TensorLike, offsets: TensorLike, rows: DimLike, **others: TensorLike
+) -> TensorLike:
+    """Checks a batch against the pool that is first of `others`, and on the device of those."""
+    if table is None:
+        raise UsageError("table must be a tensor of integers, got None.")
+    operands = {**others, "table": table, "lengths": lengths, "offsets": offsets}
+    places = [(name, place) for name, x in operands.items() if (place := _fixed_device(x))]
+    first, device = places[0] if places else ("", chosen_device.get())
+    for name, place in places:
+        if place != device:
+            raise DeviceError(
+                f"{first} is on {device} but {name} is on {place}.\n"
+                "Nothing moves by itself: use .to(device) or F.transfer_to."
+            )
+    shape = shape_of(next(iter(others.values())))
+    with setting(chosen_device, device):  # or a batch of NumPy arrays would not follow the pool
+        return _span(lengths, offsets, rows, table, (shape[0], shape[-3]))
+
+
+def _fixed_device(x: object) -> DeviceRef | None:
+    """Returns None for an operand that follows the others, or is on several devices."""
+    if holds_tracer(value := described(x)) or is_sharded(value):
+        return None
+    is_fixed = isinstance(x, Handle) or (isinstance(x, Array) and x.committed)
+    return location(value) if is_fixed else None
 
 
 def _part(argument: str, at: Index | Sequence[Index], pool: Sequence[Length]) -> object:
@@ -287,10 +331,11 @@ def _span(
     starts, ends = with_tail(lengths, 0).astype(index_dtype()), offsets.astype(index_dtype())
     ends = jnp.take(ends, jnp.arange(starts.shape[0] + 1), mode="clip")
     counts = jnp.diff(ends) if is_sequence is None else jnp.where(is_sequence, jnp.diff(ends), 0)
-    require(ends[0] == 0, "offsets must start at 0, got {}.", ends[0], ArgumentError)
-    require(counts >= 0, "offsets must not fall, but fall to {}.", ends[1:], ArgumentError)
+    starts_at_0, rises, fits = ends[0] == 0, counts >= 0, counts.sum() <= true_size(rows)
+    require(starts_at_0, "offsets must start at 0, got {}.", ends[0], ArgumentError)
+    require(rises, "offsets must not fall, but fall to {}.", ends[1:], ArgumentError)
     message = f"offsets end at {{}}, but the batch has {rows} rows."
-    require(counts.sum() <= true_size(rows), message, counts.sum())
+    require(fits, message, counts.sum())
     is_length = (starts >= 0) & (starts <= caching.LONGEST - counts)
     require(is_length, "lengths holds {}, which is no length.", starts)
     if table is not None and pool is not None:
@@ -302,4 +347,6 @@ def _span(
         is_idle = jnp.arange(table.shape[1]) * size >= held[:, None]
         message = f"the table holds {{}} for a position in use, but the pool has {pages} pages."
         require(is_idle | ((entries >= 0) & (entries < pages)), message, entries)
+    # Where no check can raise, negative positions drop the writes and make the reads NaN.
+    starts = jnp.where(starts_at_0 & rises.all() & fits & is_length, starts, -caching.LONGEST)
     return jnp.stack([starts, counts]).astype(np.int32)

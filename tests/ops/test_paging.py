@@ -1,5 +1,6 @@
 """The paged ops against NumPy: eagerly, and in padded models with and without the CPU kernels."""
 
+import contextlib
 import functools
 
 import jax
@@ -10,6 +11,7 @@ import pytest
 import maxjax
 from maxjax import BufferType, Tensor, TensorType
 from maxjax import functional as F
+from maxjax.driver import CPU
 from maxjax.engine._compiled import Variant
 from tests.paged import draw_batch
 
@@ -143,6 +145,12 @@ def attend(query=ROWS, values=POOL, **options):
         (lambda: attend(np.zeros((1, 3, 1), "f4")), "a multiple of 2"),
         (lambda: attend(ROWS.astype(int)), "query must be a tensor of floats"),
         (lambda: attend(values=POOL[:1]), "values must be shaped as keys"),
+        (lambda: F.paged_store(Tensor(POOL), ROWS, None, *ONE[1:], at=0), "table must be a tensor"),
+        (
+            lambda: F.paged_read(Tensor(POOL, device=CPU(1)), 1, *map(Tensor, ONE), at=0),
+            "pool is on cpu:1 but table is on",
+        ),
+        (lambda: jax.jit(attend)(window=2), "window must be an int, got a traced value"),
         (lambda: attend(window=0), "window must be 1 or more"),
         (lambda: attend(window=2, is_causal=False), "needs is_causal=True"),
         (lambda: attend(sinks=np.zeros(1, "f4")), r"sinks must be \[2\]"),
@@ -168,6 +176,35 @@ def test_under_jit_a_bad_read_is_nan_and_a_bad_write_is_dropped():
     assert np.isnan(attend(values_at=1, bias=np.zeros(2, "f4"))).all()
     attend = jax.jit(functools.partial(F.paged_attention, keys_at=0, values_at=1))
     assert np.isnan(attend(ROWS, POOL, POOL, np.int32([[2]]), *ONE[1:])).all()
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_under_jit_a_bad_position_is_not_clamped(is_compiled):
+    def stored_and_attended(pool, *layout):
+        F.paged_store(pool, np.ones((2, 2, 1), "f4"), *layout, at=0)
+        return F.paged_attention(
+            np.ones((2, 2, 1), "f4"), pool, pool, *layout, keys_at=0, values_at=0
+        )
+
+    function = stored_and_attended
+    if is_compiled:
+        types = [TensorType("int32", x.shape) for x in ONE]
+        function = maxjax.compile(function, BufferType("float32", POOL.shape), *types)
+    jitted = jax.jit(lambda pool, *layout: (function(pool, *layout), pool))
+    for length, offsets in [
+        (4, [0, 2]),
+        (-1, [0, 2]),
+        (2**31 - 1, [0, 2]),
+        (0, [1, 3]),
+        (0, [0, 3]),
+    ]:
+        mixed, pool = jitted(Tensor(POOL), ONE[0], np.int32([length]), np.int32(offsets))
+        assert np.isnan(jax.tree.leaves(mixed)[0]).all()
+        assert not np.asarray(pool).any()
+    mixed, _ = jitted(Tensor(POOL), ONE[0], np.int32([2]), np.int32([0, 2]))
+    np.testing.assert_allclose(
+        jax.tree.leaves(mixed)[0][:, 0, 0], [np.e / (np.e + 2), np.e / (np.e + 1)], rtol=1e-6
+    )
 
 
 @pytest.mark.exhaustive
@@ -201,3 +238,42 @@ def test_layers_share_one_check_and_copy_no_pool():
         jitted = stage._jit(Variant(tuple(map(sizes.get, stage.names))))
         program = jitted.lower(*stage.argument_types(sizes)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 2**16
+
+
+@pytest.mark.parametrize("mode", ["eager", "lazy", "compiled"])
+def test_a_batch_of_numpy_arrays_follows_the_pool_to_its_device(mode):
+    def stored_and_read(pool):
+        F.paged_store(pool, ROWS + 6, *ONE, at=np.array(1))
+        mixed = F.paged_attention(ROWS, pool, pool, *ONE, keys_at=0, values_at=1)
+        return mixed, F.paged_read(pool, 1, *ONE, at=1)
+
+    pool, function = Tensor(POOL, device=CPU(1)), stored_and_read
+    if mode == "compiled":
+        function = maxjax.compile(function, BufferType("float32", POOL.shape, CPU(1)))
+    with F.lazy() if mode == "lazy" else contextlib.nullcontext():
+        mixed, found = function(pool)
+    assert mixed.device == found.device == CPU(1)
+    assert (mixed.tolist(), found.tolist()) == ([[[2], [2]]], [[[6], [6]]])
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_batch_of_numpy_arrays_follows_a_jax_array(count):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[1 : 1 + count], ["heads"])
+    pool = jax.device_put(POOL + 6, jax.NamedSharding(mesh, jax.P(None, None, None, "heads")))
+    assert F.paged_read(pool, 1, *ONE, at=1).tolist() == [[[6], [6]]]
+
+
+@pytest.mark.torch
+def test_torch_tensors_are_operands():
+    torch = pytest.importorskip("torch")
+    pool, layout = Tensor(POOL), list(map(torch.tensor, ONE))
+    F.paged_store(pool, torch.full(ROWS.shape, 6, dtype=torch.bfloat16), *layout, at=1)
+    pool, query = torch.tensor(pool.to_numpy()), torch.tensor(ROWS)
+    assert F.paged_read(pool, 1, *layout, at=1).tolist() == [[[6], [6]]]
+    mixed = F.paged_attention(query, pool, pool, *layout, keys_at=0, values_at=1)
+    assert mixed.tolist() == [[[2], [2]]]
+
+
+def test_a_row_that_sees_no_key_gives_zeros_beside_any_sink():
+    mixed = attend(bias=np.full(3, -np.inf, "f4"), sinks=np.float32([np.inf, np.nan]))
+    assert mixed.tolist() == [[[0], [0]]]
