@@ -200,8 +200,9 @@ class Compiled:
             return own
         coarse = fine = self._named(own.sizes)
         free = [name for name in own.padded if name not in self.buckets.chosen]
+        finest = coarse | {name: sizes[name] for name in free}
         for halvings in range(2, _MOST_HALVINGS + 1):
-            if self._waste.has_room(sizes, fine):
+            if self._waste.has_room(finest, fine):
                 break
             fine = coarse | {name: finer(sizes[name], coarse[name], halvings) for name in free}
         narrow = own._replace(sizes=tuple(fine.values()))

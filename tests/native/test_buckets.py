@@ -63,3 +63,11 @@ def test_several_padded_dims_get_finer_buckets_unless_warmed_up(monkeypatch):
             assert_near(np.asarray(model(x)), scipy.special.softmax(wide(x), 1))
     assert "a <= 12, b <= 12, c <= 12" in cold.explain()
     assert "a <= 16, b <= 16, c <= 16" in warm.explain() and "12" not in warm.explain()
+
+
+def test_a_wide_bucket_that_the_user_chose_makes_no_other_finer(monkeypatch):
+    monkeypatch.setattr("maxjax.engine._waste._FREE_BYTES", 0)
+    model = maxjax.compile(F.relu, TensorType("float32", ["a", "b"]), buckets={"b": [64]})
+    for rows in (3, 5):
+        model(np.ones((rows, 3), "f"))
+    assert "a <= 8, b <= 64" in model.explain()

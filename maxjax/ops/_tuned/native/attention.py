@@ -117,9 +117,8 @@ def plain_attention(
     def kernel(query: Array, key: Array, value: Array, spans: Array, *mask: Array) -> Array:
         bias, part = mask[0][(None,) * (4 - mask[0].ndim)] if mask else None, jnp.int32(0)
         if bias is not None:
-            bias = jnp.broadcast_to(
-                bias, (*bias.shape[:3], int(size_along(key.shape, key_axes[1])))
-            )
+            keys = int(size_along(key.shape, key_axes[1]))
+            bias = jnp.broadcast_to(bias, (*bias.shape[:3], keys))
         return call_attend(
             kernels,
             result,
