@@ -14,6 +14,8 @@ from maxjax.models._requests import FinishReason, GenerationError, Request
 from maxjax.models._stepping import MOST_SEQUENCES, MOST_TOKENS, PAGE_SIZE, Chunk, Stepper
 from maxjax.nn._pages import PageAllocator
 
+_THREAD_NAME = "maxjax.models"
+
 
 class Usage(NamedTuple):
     """What a model's cache holds now, and the work that it has done.
@@ -56,13 +58,11 @@ class Scheduler:
 
     def submit(self, requests: Sequence[Request]) -> None:
         self._submitted.extend(requests)
-        threading.Thread(target=self._work, name="maxjax.models", daemon=True).start()
+        threading.Thread(target=self._work, name=_THREAD_NAME, daemon=True).start()
 
     def close(self) -> None:
-        """Ends all requests, and waits for the step that is running."""
+        """Ends all requests, after the step that is running."""
         self._is_closed = True
-        with self._turn:
-            pass
 
     def _work(self) -> None:
         """Leaves at once if another thread is at work, which looks again after its turn."""
@@ -176,3 +176,7 @@ def _close_all() -> None:
     """Python would stop a thread in the midst of XLA's work, which aborts the process."""
     for scheduler in list(_schedulers):
         scheduler.close()
+    # A thread whose work is done may still be freeing a model that its caller has dropped.
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME and thread.is_alive():
+            thread.join()
