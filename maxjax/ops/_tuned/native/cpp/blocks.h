@@ -4,7 +4,8 @@
 #include "activations.h"
 #include "work.h"
 
-constexpr Size kBlockRows = 144, kBlockPanels = 16;
+// Fewer rows stay in the cache better, but more share the work of converting narrow weights.
+constexpr Size kFloatBlockRows = 72, kConvertingBlockRows = 144, kBlockPanels = 16;
 
 struct Block {
   Range rows, panels;
@@ -84,7 +85,7 @@ __attribute__((flatten, noinline)) inline void finish(const Block& block, const 
 }
 
 // Calls `fill(block)` for the sums of every block, and then applies the steps and stores them.
-template <class Fill>
+template <Size kBlockRows, class Fill>
 void by_blocks(const Result& result, Size depth, const Threads& threads, const Fill& fill) {
   const Size panels = divide_up(result.outputs, kPanel);
   // A few rows take as long as 4 would, since they wait for the weights.

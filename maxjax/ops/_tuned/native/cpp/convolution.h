@@ -132,7 +132,9 @@ void sum_windows(const Convolution& call, const Block& block) {
 inline void convolve(const Convolution& call, const Threads& threads) {
   const Size depth = call.x.down.size * call.x.across.size * call.x.channels;
   with_element(call.element, [&](auto element) {
-    by_blocks(call.result, depth, threads,
-              [&](const Block& block) { sum_windows<decltype(element)::value>(call, block); });
+    constexpr Element kElement = decltype(element)::value;
+    constexpr Size kRows = kElement == Element::kFloat32 ? kFloatBlockRows : kConvertingBlockRows;
+    by_blocks<kRows>(call.result, depth, threads,
+                     [&](const Block& block) { sum_windows<kElement>(call, block); });
   });
 }

@@ -193,7 +193,7 @@ inline void multiply_quantized(const QuantizedProduct& call, const Threads& thre
   with_format(call.encoding, [&](auto format) {
     using Format = decltype(format);
     const Size stride = groups / Format::kGroups * Format::kRecordBytes;
-    by_blocks(call.result, call.depth / 2, threads, [&](const Block& block) {
+    by_blocks<kConvertingBlockRows>(call.result, call.depth / 2, threads, [&](const Block& block) {
       const Records records{static_cast<const char*>(call.weights) + block.panels.begin * stride,
                             block.panels.size(), stride};
       sum_rounded<Format>(rounded + block.rows.begin * groups, groups, records, block);
