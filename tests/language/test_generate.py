@@ -177,7 +177,7 @@ def test_files_that_were_saved_on_windows(tmp_path):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("config.json", '{"a": 1,}', "config.json: Expecting property name"),
+        ("config.json", "{a: 1}", "config.json: Expecting property name"),
         ("config.json", '{"model_type": "llama"}', "config.json lacks hidden_size"),
         ("generation_config.json", '{"eos_token_id": "2"}', "generation_config.json's eos_token"),
         (
