@@ -176,7 +176,7 @@ def _bring_together(
     Operands are moved only to a device that the call names, or if they are scalar indices.
     """
     parameters = signature.operand_parameters(statics)
-    places = {i: place for i, x in enumerate(operands) if (place := _pinned_to(x))}
+    places = {i: place for i, x in enumerate(operands) if (place := pinned_to(x))}
     device = signature.device(statics)
     if op.spans_devices:
         return next(iter(places.values()), None), operands
@@ -196,7 +196,7 @@ def _bring_together(
     return device or (places[first] if mode.current_recorder() else None), moved
 
 
-def _pinned_to(x: Converted) -> DeviceRef | None:
+def pinned_to(x: object) -> DeviceRef | None:
     """Returns an operand's device, unless it follows the others or is on several."""
     if isinstance(x, jax.core.Tracer) or not isinstance(x, Handle | jax.Array):
         return None

@@ -11,8 +11,8 @@ from jax import Array
 
 from maxjax._dispatch import mode
 from maxjax._dispatch.define import call_op, composite, named_in_errors, op_with
-from maxjax._dispatch.handles import Handle, described, shape_of, unwrapped
-from maxjax._dispatch.storage import is_sharded, location
+from maxjax._dispatch.dispatcher import pinned_to
+from maxjax._dispatch.handles import described, shape_of, unwrapped
 from maxjax._kit.checks import checked_indices, require
 from maxjax._kit.dtypes import check_integer, index_dtype
 from maxjax._kit.op import Spec
@@ -23,7 +23,6 @@ from maxjax._kit.sizes import may_equal
 from maxjax._kit.traits import SIZED, Sized
 from maxjax._types.arrays import Shaped, TensorLike
 from maxjax._types.defaults import chosen_device, setting
-from maxjax._types.device import DeviceRef
 from maxjax._types.dim import DimLike, Length
 from maxjax.dtype import DType
 from maxjax.errors import (
@@ -242,7 +241,7 @@ def _paged_span(
     if table is None:
         raise UsageError("table must be a tensor of integers, got None.")
     operands = {**others, "table": table, "lengths": lengths, "offsets": offsets}
-    places = [(name, place) for name, x in operands.items() if (place := _fixed_device(x))]
+    places = [(name, place) for name, x in operands.items() if (place := pinned_to(x))]
     first, device = places[0] if places else ("", chosen_device.get())
     for name, place in places:
         if place != device:
@@ -253,14 +252,6 @@ def _paged_span(
     shape = shape_of(next(iter(others.values())))
     with setting(chosen_device, device):  # or a batch of NumPy arrays would not follow the pool
         return _span(lengths, offsets, rows, table, (shape[0], shape[-3]))
-
-
-def _fixed_device(x: object) -> DeviceRef | None:
-    """Returns None for an operand that follows the others, or is on several devices."""
-    if holds_tracer(value := described(x)) or is_sharded(value):
-        return None
-    is_fixed = isinstance(x, Handle) or (isinstance(x, Array) and x.committed)
-    return location(value) if is_fixed else None
 
 
 def _part(argument: str, at: Index | Sequence[Index], pool: Sequence[Length]) -> object:
